@@ -1,0 +1,182 @@
+"""Rows of a table, held as offsets into their bytes. Python only ever touches a column's distinct values."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import InputError
+
+__all__ = ["MISSING", "Chunk", "Vocabulary", "is_number"]
+
+MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "nil", "?", "-", ".", "\\n"}
+GROUPED = {  # digits in thousands, by decimal mark
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}([, '\xa0\u202f]\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '\xa0\u202f]\d{3})+(,\d*)?"),
+}
+WORD_MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
+MAX_WORDS = 8  # longer cells are not worth comparing as 64-bit words
+
+
+def _number(text: str, decimal: str) -> float | None:
+    """NaN for a missing value, None for what is no finite number."""
+    if text.lower() in MISSING:
+        return math.nan
+    if GROUPED[decimal].fullmatch(text):
+        text = re.sub(rf"[^\d+\-{decimal}]", "", text)
+    with suppress(ValueError):
+        if "_" not in text and math.isfinite(value := float(text.replace(decimal, ".").replace("\u2212", "-"))):
+            return value
+    return None
+
+
+def is_number(text: str) -> bool:
+    return text.lower() not in MISSING and any(_number(text, mark) is not None for mark in ".,")
+
+
+def _first_occurrences(words: np.ndarray) -> np.ndarray:
+    """For each column of `words`, the first equal column. A hash table in array operations, several times faster
+    than sorting. Matches are verified, and cells that met a different one in their slot go round again."""
+    first = pending = np.arange(words.shape[1])
+    for attempt in count(1):
+        bits = len(pending).bit_length() + 1
+        multiplier = np.uint64(pow(0x9E3779B97F4A7C15, attempt, 1 << 64))
+        slots = words[0] * multiplier
+        for word in words[1:]:
+            slots = (slots ^ (slots >> np.uint64(29)) ^ word) * multiplier
+        slots = (slots >> np.uint64(64 - bits)).view(np.int64)
+        owners = np.empty(1 << bits, np.int32)
+        owners[slots[::-1]] = np.arange(len(pending) - 1, -1, -1, dtype=np.int32)  # the last write wins
+        owner = owners.take(slots).astype(np.intp)
+        if attempt == 1:
+            first = owner
+        else:
+            first[pending] = pending[owner]
+        unsettled = np.flatnonzero((words.take(owner, axis=1) != words).any(axis=0))
+        if not len(unsettled):
+            break
+        pending, words = pending[unsettled], words[:, unsettled]
+    return first
+
+
+@dataclass
+class Chunk:
+    """Columns are numbered as in the schema, and `places` says where each stands in this file."""
+
+    path: Path
+    data: bytes
+    starts: np.ndarray  # (rows, width)
+    ends: np.ndarray  # (rows, width)
+    lines: np.ndarray  # (rows,) line numbers, for messages
+    places: dict[int, int]
+    decimals: dict[int, str]  # decimal marks found so far, shared by the chunks of a file
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def error(self, row: int, column: int, problem: str) -> InputError:
+        return InputError(f"{self.path}, line {self.lines[row]}, column {self.places[column] + 1}: {problem}")
+
+    def distinct(self, column: int) -> tuple[list[str], np.ndarray]:
+        """The column's spellings by first appearance, stripped of spaces, and each row's index among them."""
+        starts = np.ascontiguousarray(self.starts[:, self.places[column]])
+        lengths = self.ends[:, self.places[column]] - starts
+        size = max(1, -(-int(lengths.max()) // 8))
+        if size > MAX_WORDS:
+            spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+            return [self.data[start:end].decode().strip() for start, end in spans], np.arange(len(self))
+        # The 8 bytes at every offset, as one number. `data` ends in padding, so that none reads past it.
+        windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
+        words = np.stack([windows[starts + 8 * k] & WORD_MASKS.take(lengths - 8 * k, mode="clip") for k in range(size)])
+        first = _first_occurrences(words)
+        rows = np.flatnonzero(first == np.arange(len(self)))
+        index = np.empty(len(self), np.intp)
+        index[rows] = np.arange(len(rows))
+        spellings = np.ascontiguousarray(words[:, rows].T).view(f"S{8 * size}").ravel().tolist()
+        return list(map(str.strip, map(bytes.decode, spellings))), index.take(first)
+
+    def texts(self, column: int) -> list[str]:
+        spellings, index = self.distinct(column)
+        return [spellings[i] for i in index.tolist()]
+
+    def numbers(self, column: int) -> np.ndarray:
+        """float64, NaN where missing."""
+        spellings, index = self.distinct(column)
+        if self.decimals.get(column) != "," and "_" not in "".join(spellings):
+            with suppress(ValueError):
+                plain = np.array([text or "nan" for text in spellings], np.float64)
+                if not np.isinf(plain).any():
+                    return plain.take(index)
+        decimal = self._decimal_mark(column, spellings, index)
+        values = [_number(text, decimal) for text in spellings]
+        if None in values:
+            problem = "is not a finite number. Mend it, or leave the cell empty"
+            raise self._spelling_error(column, spellings, index, values.index(None), problem)
+        return np.array(values).take(index)
+
+    def _decimal_mark(self, column: int, spellings: Sequence[str], index: np.ndarray) -> str:
+        """A value that only one mark can read, such as 3,5, decides. 1,234 alone does not."""
+        if column not in self.decimals:
+            readings = [(_number(text, "."), _number(text, ",")) for text in spellings]
+            if any(point is None and comma is not None for point, comma in readings):
+                self.decimals[column] = ","
+            elif any("." in text and is_number(text) and not GROUPED[","].fullmatch(text) for text in spellings):
+                self.decimals[column] = "."
+            for which, (point, comma) in enumerate(readings):
+                if column not in self.decimals and "," in spellings[which] and point is not None:
+                    if comma is not None:
+                        problem = f"could mean {point:g} or {comma:g}. Say which with --decimal . or --decimal ,"
+                        raise self._spelling_error(column, spellings, index, which, problem)
+                    self.decimals[column] = "."
+        return self.decimals.get(column, ".")
+
+    def times(self, column: int) -> np.ndarray:
+        """Numbers as they are, or ISO dates as seconds."""
+        with suppress(InputError):
+            if not np.isnan(numbers := self.numbers(column)).any():
+                return numbers
+        spellings, index = self.distinct(column)
+        seconds = []
+        for which, text in enumerate(spellings):
+            try:
+                moment = datetime.fromisoformat(re.sub("(Z| UTC)$", "+00:00", text))
+            except ValueError:
+                if is_number(text):
+                    seconds.append(math.nan)
+                    continue
+                problem = "is neither a number nor a date like 2024-01-31 09:30. Mend it, or order by row instead"
+                raise self._spelling_error(column, spellings, index, which, problem) from None
+            seconds.append(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
+        if np.isnan(seconds).any():
+            raise self._spelling_error(column, spellings, index, int(np.argmax(np.isnan(seconds))), "is among dates")
+        return np.array(seconds).take(index)
+
+    def _spelling_error(
+        self, column: int, spellings: Sequence[str], index: np.ndarray, which: int, problem: str
+    ) -> InputError:
+        return self.error(int(np.argmax(index == which)), column, f"{spellings[which][:40]!r} {problem}")
+
+
+class Vocabulary:
+    """Numbers text ids from 0 by first appearance. The empty id is -1."""
+
+    def __init__(self, ids: Iterable[str] = ()) -> None:
+        self._numbers = defaultdict(None, zip(["", *ids], count(-1), strict=False))
+        self._numbers.default_factory = count(len(self)).__next__
+
+    def __len__(self) -> int:
+        return len(self._numbers) - 1
+
+    def ids(self) -> list[str]:
+        return list(self._numbers)[1:]
+
+    def encode(self, ids: Sequence[str]) -> np.ndarray:
+        """int32 numbers. An id not met before takes the next one."""
+        return np.fromiter(map(self._numbers.__getitem__, ids), np.int32, len(ids))

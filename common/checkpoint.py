@@ -1,0 +1,96 @@
+"""Saving tensors, and loading them without trusting the file."""
+
+import pickle
+import shlex
+import zipfile
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import cli, files, log
+from common.errors import InputError
+
+__all__ = ["FORMAT_VERSION", "Damaged", "copy_rows_by_id", "load", "load_trained", "save", "snapshot"]
+
+FORMAT_VERSION = 1
+
+
+class Damaged(InputError):
+    """The file is truncated, fails its checksum, or is no checkpoint."""
+
+
+def snapshot(model: torch.nn.Module) -> dict[str, Tensor]:
+    """A copy of the model's state, on the CPU."""
+    return {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in model.state_dict().items()
+    }
+
+
+def save(path: Path, content: Mapping[str, Any], keep_old_as: Path | None = None) -> None:
+    with files.atomic(path, keep_old_as) as file:
+        torch.save(content, file)
+
+
+def load(path: Path, trainer: str) -> dict[str, Any]:
+    """Load a file of this trainer. A bare state dict comes back as {"model": state dict}."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such checkpoint file")
+    try:
+        _verify(path)
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except pickle.UnpicklingError as error:
+        raise Damaged(f"{path} is not a checkpoint of plain tensors; loading it could run code") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # broken bytes surface from the zip and pickle readers as almost any type
+        raise Damaged(f"{path} is damaged or is not a checkpoint") from error
+    if not isinstance(content, dict) or not content:
+        raise Damaged(f"{path} is not a checkpoint")
+    if all(isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()):
+        return {"model": {name.removeprefix("module."): tensor for name, tensor in content.items()}}
+    if content.get("trainer") != trainer:
+        raise InputError(f"{path} was written by {content.get('trainer', 'another program')}, not by {trainer}")
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} has format {content['format_version']}, which needs a newer release of {trainer}")
+    return content
+
+
+def _verify(path: Path) -> None:
+    """torch.save writes a zip archive with a CRC-32 for every record, which torch.load never looks at."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return  # torch's older format has no checksum
+    with zipfile.ZipFile(path) as archive:
+        for record in archive.infolist():
+            if record.external_attr & 0x10:  # marked as a folder, which torch would read as empty
+                raise zipfile.BadZipFile(record.filename)
+            with archive.open(record) as stream:
+                while stream.read(1 << 24):
+                    pass
+
+
+def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
+    """The model to predict with: --checkpoint, else the best one in the run's folder."""
+    path = Path(args.checkpoint or args.output_dir)
+    if not args.checkpoint or path.is_dir():
+        if not (path / "best.pt").exists():
+            command = f"{cli.program(trainer)} --train_data FILE --output_dir {shlex.quote(str(path))}"
+            raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one:\n  {command}")
+        path /= "best.pt"
+    content = load(path, trainer)
+    log.info(f"model: {path}" + (f", from step {content['step']}" if "step" in content else ""))
+    return content
+
+
+def copy_rows_by_id(new: Tensor, new_ids: Sequence[object], old: Tensor, old_ids: Sequence[object]) -> None:
+    """Overwrite the rows of `new` whose id also has a row in `old`."""
+    old_row = {name: row for row, name in enumerate(old_ids)}
+    rows = [row for row, name in enumerate(new_ids) if name in old_row]
+    new[rows] = old[[old_row[new_ids[row]] for row in rows]].to(new)

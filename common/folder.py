@@ -1,0 +1,116 @@
+"""A run's folder: who holds it, which files in it are the run's, and whether a command may continue that run."""
+
+import fcntl
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from common import checkpoint, files, log
+from common.errors import FolderInUse, InputError
+
+__all__ = ["archive", "fingerprint", "last_checkpoint", "lock", "read_json", "refuse_changes"]
+
+# In the order in which --restart moves them: once the checkpoints have gone, nothing can resume from a part.
+RUN_FILES = [
+    "checkpoint.previous.pt", "checkpoint.pt", "checkpoint.damaged.pt", "best.pt", "summary.json", "metrics.csv",
+    "log.txt", "curves.png", "trace.json", "tensorboard", "config.json",
+]  # fmt: skip
+WAYS_OUT = "Add --restart to start over (the old run moves to a subfolder), or choose another --output_dir"
+
+
+def lock(folder: Path) -> TextIO:
+    """Hold the folder until the returned file is closed or the process dies. The file is never removed or renamed."""
+    with files.writing(folder):
+        known = {name for name in (".lock", *RUN_FILES) if (folder / name).exists()} - {"log.txt", "tensorboard"}
+        if known and not known & {".lock", "checkpoint.pt"} and "trainer" not in read_json(folder / "config.json"):
+            raise InputError(f"{folder / min(known)} is not a run's and would be lost; choose another --output_dir")
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise FolderInUse(f"{folder} is in use by another run. Wait for it, or choose another --output_dir") from None
+    except OSError:
+        log.warn(f"{folder} cannot be locked on this file system, so see to it that only one run uses it")
+    return file
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def last_checkpoint(folder: Path, trainer: str) -> dict[str, Any] | None:
+    """The newest whole checkpoint, or None in a folder that has none."""
+    newest, previous = folder / "checkpoint.pt", folder / "checkpoint.previous.pt"
+    problem: InputError | None = None
+    for path in filter(Path.exists, (newest, previous)):
+        try:
+            saved = checkpoint.load(path, trainer)
+            if "optimizers" not in saved:
+                raise checkpoint.Damaged(f"{path} holds weights only, and cannot be resumed")
+        except checkpoint.Damaged as damage:
+            problem = problem or damage
+            continue
+        except InputError as error:
+            raise InputError(f"{error}. {WAYS_OUT}") from error
+        if path == previous:
+            log.warn(f"{problem or f'{newest} is missing'}; going back to {previous.name}")
+            with files.writing(folder):
+                if problem:
+                    newest.replace(folder / "checkpoint.damaged.pt")
+                previous.replace(newest)
+        return saved
+    if problem:
+        raise InputError(f"{problem}, and there is no earlier one. {WAYS_OUT}")
+    return None
+
+
+def archive(folder: Path, own_files: Sequence[str]) -> None:
+    """Move the old run aside. `own_files` are the patterns of what the script writes besides RUN_FILES."""
+    if not any((folder / name).exists() for name in ("config.json", "checkpoint.pt")):
+        return
+    target = next(path for number in itertools.count(1) if not (path := folder / f"old-{number}").exists())
+    with files.writing(target):
+        target.mkdir()
+        for path in [path for pattern in (*RUN_FILES, *own_files) for path in folder.glob(pattern)]:
+            path.replace(target / path.name)
+    log.info(f"moved the old run to {target}")
+
+
+def fingerprint(*parts: np.ndarray | Sequence[str] | bytes) -> str:
+    """A digest of data as it was understood, so that a moved or re-saved file still counts as the same."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(part if isinstance(part, bytes) else "\0".join(part).encode())
+        digest.update(b"\1")
+    return digest.hexdigest()[:16]
+
+
+def refuse_changes(
+    folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any], data: Mapping[str, str]
+) -> None:
+    """A setting that the saved run does not know was added by a later release, and is let through."""
+    changes = [f"the {name} data" for name in {**saved["data"], **data} if saved["data"].get(name) != data.get(name)]
+    changes += [
+        f"--{name} (was {before}, now {value})"
+        for name, value in settings.items()
+        if (before := saved["settings"].get(name, value)) != value
+    ]
+    if changes:
+        raise InputError(
+            f"{folder} holds a run that differs in {', '.join(changes)}. Undo that to continue it. "
+            f"{WAYS_OUT}; with either, --init_from {folder / 'best.pt'} starts from its weights"
+        )

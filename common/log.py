@@ -1,0 +1,99 @@
+"""Messages: whole flushed lines for files and pipes, and a progress line besides for a terminal."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+from common import stop
+
+__all__ = ["Progress", "copy_to", "error", "fields", "info", "reset", "warn"]
+
+_silent = False
+_path: Path | None = None
+_backlog: list[str] = []  # lines from before the run's folder was ready
+_progress_shown = False
+
+
+def reset(silent: bool = False) -> None:
+    global _silent, _path
+    _silent, _path = silent, None
+    _backlog.clear()
+
+
+def copy_to(path: Path) -> None:
+    """Append every message, earlier ones included, to a file."""
+    global _path
+    _path = path
+    _write_backlog()
+
+
+def info(message: str) -> None:
+    _say(message, None if _silent else sys.stdout)
+
+
+def warn(message: str) -> None:
+    _say(f"WARNING: {message}", None if _silent else sys.stderr)
+
+
+def error(message: str) -> None:
+    _say(f"error: {message}", sys.stderr)
+
+
+def fields(values: Mapping[str, object]) -> str:
+    """`name=value` pairs for one line, without those that are None."""
+    shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in values.items()}
+    return " ".join(f"{name}={value}" for name, value in shown.items() if value is not None)
+
+
+class Progress:
+    """A long piece of work. Each update is also a point at which the command can be stopped."""
+
+    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+        self.label, self.total, self.unit, self.done_before = label, total, unit, done
+        self.started = self.shown = time.monotonic()
+
+    def update(self, done: float) -> None:
+        global _progress_shown
+        stop.check()
+        now = time.monotonic()
+        if now - self.shown < 0.25 or _silent or done <= self.done_before:
+            return
+        self.shown = now
+        if sys.stderr and sys.stderr.isatty():
+            rate = (done - self.done_before) / (now - self.started)
+            minutes, seconds = divmod(round(max(self.total - done, 0) / rate), 60)
+            line = f"{self.label} {done:,.0f}/{self.total:,}, {rate:,.1f} {self.unit}/s, {minutes}:{seconds:02} left"
+            _print("\r\x1b[K" + line[1 - shutil.get_terminal_size().columns :], sys.stderr)
+            _progress_shown = True
+
+
+def _say(line: str, stream: TextIO | None) -> None:
+    global _progress_shown
+    if _progress_shown:
+        _print("\r\x1b[K", sys.stderr)
+        _progress_shown = False
+    if stream:
+        _print(line + "\n", stream)
+    _backlog.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
+    _write_backlog()
+
+
+def _print(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError:  # whoever was reading has gone, which is no reason to lose the run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _write_backlog() -> None:
+    if _path:  # a full disk is reported by the next save
+        with suppress(OSError), _path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(_backlog)
+        _backlog.clear()

@@ -1,0 +1,56 @@
+"""Writing predictions: CSV that is safe to open in a spreadsheet, or verbatim tab-separated text."""
+
+import csv
+import gzip
+import io
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from common import files, log
+from common.errors import InputError
+
+__all__ = ["output_path", "writer"]
+
+FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d+([eE][+-]?\d+)?$)")  # a signed number is no formula
+Rows = Iterable[Sequence[object]]
+
+
+def output_path(args: Namespace, default: Path) -> Path:
+    """Where the predictions go. No file that the command reads, or that a run needs, may be lost to them."""
+    path = Path(args.predictions_path or default)
+    if path.is_dir():
+        raise InputError(f"--predictions_path {path} is a folder; name a file")
+    inputs = [args.predict, args.train_data, args.valid_data, args.test_data, args.checkpoint, args.init_from]
+    inputs += [Path(args.output_dir, name) for name in ("best.pt", "checkpoint.pt", "config.json", "metrics.csv")]
+    for source in (Path(name) for name in inputs if name and Path(name).exists()):
+        if (path if path.exists() else path.parent).resolve() == source.resolve() or _is_inside(path, source):
+            raise InputError(f"{path} would overwrite or join the input {source}; choose another --predictions_path")
+    return path
+
+
+def _is_inside(path: Path, source: Path) -> bool:
+    return path.exists() and source.samefile(path.parent if source.is_dir() else path)
+
+
+@contextmanager
+def writer(path: Path, header: Sequence[str] | None) -> Iterator[Callable[[Rows], None]]:
+    """Yield a function that appends rows. None becomes an empty cell. Without a header the file is tab-separated."""
+    tabs = header is None or ".tsv" in [suffix.lower() for suffix in path.suffixes]
+
+    def cell(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+
+    def write(rows: Rows) -> None:
+        text = io.StringIO()
+        table = csv.writer(text, delimiter="\t" if tabs else ",", lineterminator="\n")
+        table.writerows(rows if tabs else (map(cell, row) for row in rows))
+        encoded = text.getvalue().encode()
+        file.write(gzip.compress(encoded, 3, mtime=0) if path.suffix.lower() == ".gz" else encoded)
+
+    with files.atomic(path) as file:
+        write([header] if header else [])
+        yield write
+    log.info(f"wrote {path}")

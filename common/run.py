@@ -1,0 +1,291 @@
+"""One training run: starting or resuming it, saving it, and closing it with a summary.
+
+The script keeps its loop. It wraps each update in `with run.training_step(...)`, and a checkpoint is only ever
+written on entering that block, on a stop, or at the end. So whatever else the loop does between two steps (logging,
+validation) is either wholly in a checkpoint or is done again after a resume, provided it changes the run's state
+only after its last interruptible call.
+"""
+
+import os
+import platform
+import shlex
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common import checkpoint, cli, files, folder, log
+from common.errors import Diverged, InputError, Stopped, require
+from common.metrics import Metrics
+
+__all__ = ["Run", "Scores"]
+
+Scores = Mapping[str, Any]
+# Flags that may differ between two starts of one run. The data is compared by content, not by path or dialect.
+OPERATIONAL = """preset output_dir train_data valid_data test_data predict predictions_path checkpoint max_minutes
+    stop_after_steps checkpoint_seconds restart init_from threads forcecpu forcecuda gpu_ids silent tensorboard profile
+    delimiter header encoding decimal skip_rows quotes""".split()
+HIGHER_IS_BETTER = {"accuracy", "auc", "ndcg", "recall"}
+PROFILED_STEPS = 20  # a trace of a whole run would not fit in memory
+
+
+class Run:
+    """Use as a context manager around loading and training. With `write=False` nothing touches the disk."""
+
+    def __init__(
+        self, args: Namespace, trainer: str, script: str, own_files: Sequence[str] = (), write: bool = True
+    ) -> None:
+        self.args, self.trainer, self.own_files = args, trainer, own_files
+        self.folder = Path(args.output_dir) if write else None
+        sources = [Path(script), *sorted(Path(__file__).parent.glob("*.py"))]
+        self.code = folder.fingerprint(*(path.read_bytes() for path in sources))
+        self.step = 0
+        self.state: dict[str, Any] = {}  # the script's own plain values, such as its epoch; saved and restored
+        self.best: dict[str, Any] = {}  # model, step and valid
+        self._saved: dict[str, Any] | None = None
+        self._began = False
+        self._steps_here = self._timed_examples = 0
+        self._timed_seconds = 0.0
+        self._profiler: torch.profiler.profile | None = None
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "Run":
+        log.info(f"{self.trainer}: preset {self.args.preset}, " + (f"in {self.folder}" if self.folder else "no files"))
+        if self.args.tensorboard:
+            require("tensorboard", "--tensorboard")
+        if self.args.restart and os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0"):
+            log.info("SLURM has requeued this job, so --restart is ignored")
+            self.args.restart = False
+        with ExitStack() as cleanup:
+            if self.folder:
+                cleanup.enter_context(folder.lock(self.folder))
+                self._saved = None if self.args.restart else folder.last_checkpoint(self.folder, self.trainer)
+            self._cleanup = cleanup.pop_all()
+        self.resuming = self._saved is not None
+        self.saved_settings: dict[str, Any] = self._saved["settings"] if self._saved else {}
+        return self
+
+    def begin(
+        self,
+        model: torch.nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        *,
+        steps: int,
+        encoders: Mapping[str, Any],
+        data: Mapping[str, str],
+        columns: Sequence[str],
+        may_change: Sequence[str] = (),
+    ) -> None:
+        """Restore the folder's run into the model and optimizers if there is one, and bring its files in line.
+
+        `data` holds a fingerprint per part, and `columns` names those of metrics.csv. `may_change` lists the script's
+        flags that do not affect the result, with the epoch count if the schedule does not depend on it.
+        """
+        self.model, self.optimizers, self.steps, self.encoders = model, optimizers, steps, encoders
+        settings = {name: value for name, value in vars(self.args).items() if name != "typed"}
+        self.config = {"format_version": checkpoint.FORMAT_VERSION, "trainer": self.trainer, "code": self.code}
+        self.config |= {"settings": settings, "data": dict(data)}
+        self.metrics = Metrics(self.folder, columns, [])
+        if self.folder and self._saved:
+            fixed = {name: value for name, value in settings.items() if name not in (*OPERATIONAL, *may_change)}
+            folder.refuse_changes(self.folder, self._saved, fixed, data)
+            self._restore(self._saved)
+            self._saved = None
+        self._progress = log.Progress("training", steps, "steps", self.step)
+        self._last_save = time.monotonic()
+        summary = folder.read_json(self.folder / "summary.json") if self.folder and self.resuming else {}
+        self.finished = summary.get("status") == "finished" and summary.get("steps") == self.step == steps
+        self.summary = summary if self.finished else {}
+        if self.folder:
+            self._prepare_folder(self.folder)
+        self._began = True
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        if saved["step"] > self.steps:
+            raise InputError(f"{self.folder} holds a run that is already past this many epochs. {folder.WAYS_OUT}")
+        if saved["code"] != self.code:
+            log.warn("THE CODE HAS CHANGED since this run began, so its results are not this code's. See --restart")
+            self.config["code"] = saved["code"]
+        try:
+            self.model.load_state_dict(saved["model"])
+            for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
+                optimizer.load_state_dict(state)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"{self.folder} holds a run of a model with other shapes. {folder.WAYS_OUT}") from error
+        self.step, self.state, self.best = saved["step"], saved["state"], saved["best"]
+        self.metrics.lines = saved["metrics"]
+        torch.set_rng_state(saved["random"])
+        if torch.cuda.is_initialized():
+            for index, state in enumerate(saved["cuda_random"][: torch.cuda.device_count()]):
+                torch.cuda.set_rng_state(state, index)
+
+    def _prepare_folder(self, path: Path) -> None:
+        if self.args.restart:
+            folder.archive(path, self.own_files)
+        log.copy_to(path / "log.txt")
+        if self.finished:
+            log.info("this run has finished; --restart would train again")
+            with suppress(InputError):
+                checkpoint.load(path / "best.pt", self.trainer)
+                return
+        else:
+            versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
+            files.write_json(path / "config.json", self.config | {"versions": versions})
+            self._write_summary("running")
+        self.metrics.rewrite(self.step, self.args.tensorboard)
+        self._cleanup.callback(self.metrics.close)
+        if self.resuming:
+            log.info(f"resuming at step {self.step} of {self.steps}")
+            self._write_best()
+        elif self.args.restart and self.args.init_from:
+            self.save()  # the starting weights may just have moved, and a requeued job could not find them
+
+    @contextmanager
+    def training_step(self, examples: int) -> Iterator[None]:
+        """Stop or save if that is due, then time and count the step inside the block."""
+        self._progress.update(self.step)
+        if self._steps_here == self.args.stop_after_steps > 0:
+            raise Stopped("stopped by --stop_after_steps")
+        if self._steps_here and time.monotonic() - self._last_save >= self.args.checkpoint_seconds:
+            self.save()
+        if self.args.profile and not self._steps_here:
+            self._profiler = torch.profiler.profile()
+            self._profiler.start()
+        started = time.perf_counter()
+        yield
+        if self._steps_here:  # the first step pays for allocations and warm-up
+            self._timed_seconds += time.perf_counter() - started
+            self._timed_examples += examples
+        self.step += 1
+        self._steps_here += 1
+        if self._steps_here == PROFILED_STEPS:
+            self._report_profile()
+
+    def _report_profile(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            profiler.stop()
+            log.info(profiler.key_averages().table(sort_by="cpu_time_total", row_limit=10))
+            trace = (self.folder or Path()) / "trace.json"
+            with files.writing(trace):
+                profiler.export_chrome_trace(str(partial := trace.with_name(".trace.json.partial")))
+                partial.replace(trace)
+            log.info(f"wrote {trace}")
+
+    def require_finite(self, value: float, what: str = "loss") -> float:
+        if not np.isfinite(value):
+            raise Diverged(f"the {what} is not finite at step {self.step}")
+        return value
+
+    def keep_if_best(self, valid: Scores, metric: str) -> None:
+        """Remember the present weights if they score best so far. Without a score, best means last."""
+        self._require_finite_weights()
+        score, before = valid.get(metric), self.best.get("valid", {}).get(metric)
+        if score is not None:
+            self.require_finite(score, f"validation {metric}")
+        if score is None or before is None or _is_better(metric, score, before):
+            self.best = {"model": checkpoint.snapshot(self.model), "step": self.step, "valid": dict(valid)}
+
+    def _require_finite_weights(self) -> None:
+        for name, tensor in self.model.state_dict().items():
+            if tensor.is_floating_point() and tensor.numel():
+                self.require_finite(float(tensor.max() - tensor.min()), f"weight {name}")
+
+    def save(self) -> None:
+        """Commit the run. best.pt follows, and can always be written again from the checkpoint."""
+        if self.folder:
+            self._require_finite_weights()
+            content = self.config | {
+                "model": {name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
+                "encoders": self.encoders,
+                "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+                "step": self.step,
+                "state": self.state,
+                "best": self.best,
+                "metrics": self.metrics.lines,
+                "random": torch.get_rng_state(),
+                "cuda_random": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+            }
+            checkpoint.save(self.folder / "checkpoint.pt", content, self.folder / "checkpoint.previous.pt")
+            self._write_best()
+        self._last_save = time.monotonic()
+
+    def best_checkpoint(self) -> dict[str, Any]:
+        """What best.pt holds. Until the first validation, that is the latest weights."""
+        best = self.best or {"model": checkpoint.snapshot(self.model), "step": self.step, "valid": {}}
+        return self.config | {"encoders": self.encoders} | best
+
+    def _write_best(self) -> None:
+        if self.folder:
+            checkpoint.save(self.folder / "best.pt", self.best_checkpoint())
+
+    def finish(self, valid: Scores, test: Scores, baseline_valid: Scores, baseline_test: Scores) -> None:
+        """Record the scores of the best model and of the trivial predictor. Call after `save` and any exports."""
+        for name, score in [*valid.items(), *test.items()]:
+            if isinstance(score, float):
+                self.require_finite(score, f"final {name}")
+        self._report_profile()
+        self.metrics.plot(baseline_valid)
+        scores = {"valid": valid, "test": test, "baseline": baseline_test or baseline_valid}
+        self._write_summary("finished", **scores, baseline_valid=baseline_valid)
+        self.finished = True
+
+    def report(self, metric: str, baseline_name: str, next_flags: Sequence[str] = ("--predict FILE",)) -> None:
+        """The closing lines: scores beside the baseline's, and what to type next."""
+        log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
+        for part, baseline in (("valid", self.summary["baseline_valid"]), ("test", self.summary["baseline"])):
+            if scores := self.summary[part]:
+                log.info(f"{part}: {log.fields(scores)} | baseline ({baseline_name}): {log.fields(baseline)}")
+                if scores.get(metric) is not None and not _is_better(metric, scores[metric], baseline[metric]):
+                    log.warn(f"the model's {part} {metric} is no better than the baseline's")
+        for flags in next_flags if self.folder else ():
+            log.info(f"next: {cli.program(self.trainer)} --output_dir {shlex.quote(str(self.folder))} {flags}")
+
+    def _write_summary(self, status: str, **scores: Scores) -> None:
+        timed_steps = self._steps_here - 1
+        self.summary = {
+            "status": status,
+            "steps": self.step,
+            "seconds_per_step": self._timed_seconds / timed_steps if timed_steps > 0 else None,
+            "examples_per_second": self._timed_examples / self._timed_seconds if timed_steps > 0 else None,
+            "best_step": self.best.get("step"),
+            "valid": self.best.get("valid", {}),
+            "test": {},
+            "baseline": {},
+        } | scores
+        if self.folder:
+            files.write_json(self.folder / "summary.json", self.summary)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._cleanup:
+            self._report_profile()
+            if isinstance(error, Stopped) and not (self._began and self.finished):
+                try:
+                    self._save_stopped(error)
+                except Diverged as diverged:
+                    error = diverged
+            if isinstance(error, Diverged):
+                self._write_summary("diverged")
+                saved = self.folder and (self.folder / "checkpoint.pt").exists()
+                advice = " and --restart (the last good checkpoint is untouched)" if saved else ""
+                raise Diverged(f"training diverged: {error}. Try a lower learning rate{advice}")
+
+    def _save_stopped(self, stopped: Stopped) -> None:
+        if self._began:
+            self.save()
+        elif self.folder and self.args.restart and not self.args.init_from:
+            folder.archive(self.folder, self.own_files)  # a requeued job must not find the run it was to replace
+        if self._began or not (self.folder and (self.folder / "summary.json").exists()):
+            self._write_summary("stopped")
+        where = f"at step {self.step} of {self.steps}" if self._began else "before training"
+        again = "Run the same command" + (" without --restart" if self.args.restart and self._began else "")
+        raise Stopped(f"{stopped} {where}" + (f". {again} to continue" if self.folder else ""))
+
+
+def _is_better(metric: str, score: float, other: float) -> bool:
+    return score > other if metric in HIGHER_IS_BETTER else score < other

@@ -1,0 +1,205 @@
+"""Delimited files, read in chunks: by array operations where a block is clean, by the csv module where it is not."""
+
+import csv
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common import dialect, log, text
+from common.cells import Chunk
+from common.dialect import Dialect, name_key
+from common.errors import InputError
+
+__all__ = ["SUFFIXES", "Table"]
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data")
+BLOCK_BYTES = 1 << 22
+PADDING = bytes(72)  # Chunk reads cells in words of 8 bytes
+
+
+class Table:
+    """A file or a folder of part files. `known` are column names to expect, which help to recognise a header.
+
+    `names` ("" for a column without one) and `sample` are those of the first part. Rows must be equally wide, except
+    that with `ragged_after` N, any row of at least N cells is cut or filled to fit.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        args: Namespace,
+        known: Collection[str] = (),
+        suffixes: Collection[str] = SUFFIXES,
+        ragged_after: int | None = None,
+    ) -> None:
+        self.path, self.decimal, self.ragged_after = Path(path), args.decimal, ragged_after
+        keys = {name_key(name) for name in known if name}
+        self._parts: list[tuple[text.TextFile, Dialect]] = []
+        for part in text.parts(self.path, suffixes):
+            file = text.TextFile(part, args.encoding)
+            if (form := dialect.sniff(file, args, keys)).sample:
+                self._parts.append((file, form))
+                keys |= {name_key(name) for name in form.names or () if name}
+        if not self._parts:
+            raise InputError(f"{path} has no data rows")
+        first = self._parts[0][1]
+        self.sample = first.sample
+        self.names = first.names or [""] * len(first.sample[0])
+
+    def find(self, column: str, flag: str) -> int:
+        """The index of a column that a flag gives by name, or by number from 1."""
+        matches = [index for index, name in enumerate(self.names) if name == column]
+        matches = matches or [index for index, name in enumerate(self.names) if name_key(name) == name_key(column)]
+        if len(matches) == 1:
+            return matches[0]
+        if not matches and column in map(str, range(1, len(self.names) + 1)):
+            return int(column) - 1
+        names = ", ".join(name or str(number) for number, name in enumerate(self.names, 1))
+        raise InputError(f"{flag} {column} is not exactly one column of {self.path}. Give a number or one of: {names}")
+
+    def chunks(
+        self,
+        schema: Sequence[str],
+        required: Sequence[int],
+        optional: Sequence[int] = (),
+        synonyms: Mapping[int, Collection[str]] | None = None,
+    ) -> Iterator[Chunk]:
+        """Read the columns that the training data, whose names were `schema`, had at these indices.
+
+        An optional column that a file lacks is absent from its chunks' `places`.
+        """
+        sizes = [file.path.stat().st_size / 1e6 for file, _ in self._parts]
+        progress = log.Progress(f"reading {self.path.name}", round(sum(sizes)), "MB")
+        self._skipped = rows = 0
+        for number, (file, form) in enumerate(self._parts):
+            places = _match(file.path, form, schema, required, optional, synonyms or {})
+            decimals = dict.fromkeys(places, self.decimal) if self.decimal else {}
+            for data, starts, ends, lines in self._split(file, form):
+                progress.update(sum(sizes[:number]) + file.position / 1e6)
+                rows += len(lines)
+                if len(lines):
+                    yield Chunk(file.path, data + PADDING, starts, ends, lines, places, decimals)
+        file, form = self._parts[0]
+        notes = [f"{rows:,} rows", f"{len(sizes)} files" * (len(sizes) > 1), file.encoding, form.describe()]
+        notes += ["decimal commas" * ("," in decimals.values())]
+        notes += [f"skipped {self._skipped} comments or repeated headers" * (self._skipped > 0)]
+        log.info(f"{self.path}: {', '.join(filter(None, notes))}")
+
+    def _split(self, file: text.TextFile, form: Dialect) -> Iterator[tuple[bytes, np.ndarray, np.ndarray, np.ndarray]]:
+        """Per block: its bytes, where each cell starts and ends, and each row's line number."""
+        line, unfinished = 1, b""
+        for block in file.blocks(BLOCK_BYTES):
+            if (skip := form.lines_before_data + 1 - line) > 0:
+                *skipped, block = block.split(b"\n", skip)
+                line += len(skipped)
+            block = unfinished + block
+            if not block:
+                continue
+            data = form.tidy(block)
+            ends = _clean_ends(data, form)
+            if ends is not None:
+                lines, unfinished = line + np.arange(len(ends)), b""
+                line += len(ends)
+            else:
+                cells, numbers, used = self._parse(file.path, form, block, line)
+                data = "".join(["\0".join(cells), "\0" * bool(cells)]).encode()
+                ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0).reshape(-1, len(form.sample[0]))
+                lines, unfinished = np.array(numbers), block.split(b"\n", used)[-1]
+                line += used
+            starts = np.zeros_like(ends)
+            np.add(ends.ravel()[:-1], 1, out=starts.ravel()[1:])
+            yield data, starts, ends, lines
+        if unfinished:
+            raise InputError(f"{file.path}, line {line}: a quote is never closed. Mend it, or set --quotes false")
+
+    def _parse(self, path: Path, form: Dialect, block: bytes, line: int) -> tuple[list[str], list[int], int]:
+        """All cells, each row's line number, and the lines used: a quoted cell may go on in the next block."""
+        reader, width = form.reader(block), len(form.sample[0])
+        cells: list[str] = []
+        numbers, used = [], 0
+        try:
+            for row in reader:
+                number, used = line + used, reader.line_num
+                if not "".join(row).strip():
+                    continue
+                if form.header and row[0].strip() == form.header[0] and [c.strip() for c in row] == form.header:
+                    self._skipped += 1
+                    continue
+                if len(row) != width:
+                    if row[0].startswith("#"):
+                        self._skipped += 1
+                        continue
+                    if len(row) < min(width, self.ragged_after or width) or (
+                        any(map(str.strip, row[width:])) and not self.ragged_after
+                    ):
+                        raise InputError(
+                            f"{path}, line {number}: {len(row)} cells where other rows have {width}. Mend the line, "
+                            f"or set --delimiter or --skip_rows if the file is not {form.describe()}"
+                        )
+                    row = (row + [""] * width)[:width]
+                cells += row
+                numbers.append(number)
+        except csv.Error as error:
+            if "unexpected end" not in str(error):
+                problem = "a quote is out of place or never closed. Mend it, or set --quotes false"
+                raise InputError(f"{path}, line {line + used}: {problem}") from error
+        return cells, numbers, used
+
+
+def _clean_ends(data: bytes, form: Dialect) -> np.ndarray | None:
+    """Where the cells end, (rows, width), if the block has only plain rows of the usual width."""
+    width, separator = len(form.sample[0]), form.separator.encode()
+    if (form.quotes and b'"' in data) or (form.header and separator.join(map(str.encode, form.header)) + b"\n" in data):
+        return None
+    codes = np.frombuffer(data, np.uint8)
+    line_ends = codes == ord("\n")
+    ends = np.flatnonzero(line_ends | (codes == separator[0]))
+    if len(ends) != width * np.count_nonzero(line_ends) or not line_ends[ends[width - 1 :: width]].all():
+        return None
+    has_blank_row = (np.diff(ends[width - 1 :: width], prepend=-1) == width).any()
+    return None if has_blank_row else ends.reshape(-1, width)
+
+
+def _match(
+    path: Path,
+    form: Dialect,
+    schema: Sequence[str],
+    required: Sequence[int],
+    optional: Sequence[int],
+    synonyms: Mapping[int, Collection[str]],
+) -> dict[int, int]:
+    """Find the schema's columns in a file: by name, else by width."""
+    keys, wanted = [name_key(name) for name in form.names or ()], [*required, *optional]
+    if (form.names or [""] * len(form.sample[0])) == list(schema):
+        return {column: column for column in wanted}
+    by_name = {}
+    for column in wanted:
+        for key in filter(None, map(name_key, [schema[column], *synonyms.get(column, ())])):
+            places = [place for place, other in enumerate(keys) if other == key]
+            repeat = sum(name_key(name) == key for name in schema[:column])  # the n-th of a name takes the n-th
+            if repeat < len(places):
+                by_name[column] = places[repeat]
+                break
+    named = all(column in by_name for column in required)
+    if named and (len(by_name) == len(wanted) or any(schema)):
+        return by_name
+
+    present = [place for place in range(len(form.sample[0])) if not keys or keys[place]]
+    widths = [present, present[:-1]] if not any(row[-1] for row in form.sample) else [present]
+    everything = list(range(len(schema)))
+    layouts = [[c for c in everything if c not in optional[kept:]] for kept in range(len(optional), -1, -1)]
+    layouts += [sorted([*required, *optional[:kept]]) for kept in range(len(optional), -1, -1)]
+    for places in widths:
+        for layout in layouts:
+            by_width = dict(zip(layout, places, strict=False))
+            if len(layout) == len(places) and all(by_width.get(c) == place for c, place in by_name.items()):
+                return {column: place for column, place in by_width.items() if column in wanted}
+    if named:
+        return by_name
+    missing = ", ".join(schema[column] or f"column {column + 1}" for column in required if column not in by_name)
+    raise InputError(
+        f"{path}: cannot find the training data's {missing} among its {len(form.sample[0])} columns. "
+        f"Give it the same header, or the same {len(schema)} columns"
+    )
