@@ -28,8 +28,9 @@ from argparse import Namespace
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -48,9 +49,9 @@ TRAINER = "train_autoencoder"
 
 # ---------------------------------------------------------------------------------------------- flags and presets
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "selu": F.selu, "relu": F.relu, "relu6": F.relu6, "sigmoid": torch.sigmoid, "tanh": torch.tanh, "elu": F.elu,
-    "lrelu": F.leaky_relu, "swish": F.silu, "none": lambda x: x,
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # in place, which spares a (B, N) array
+    "selu": F.selu_, "relu": F.relu_, "relu6": lambda x: F.relu6(x, inplace=True), "sigmoid": torch.sigmoid_,
+    "tanh": torch.tanh_, "elu": F.elu_, "lrelu": F.leaky_relu_, "swish": F.silu, "none": lambda x: x,
 }  # fmt: skip
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "momentum": functools.partial(torch.optim.SGD, momentum=0.9, fused=True),
@@ -67,7 +68,7 @@ TUNED = {
 }  # fmt: skip
 PAPER = {"hidden_layers": [512, 512, 1024], "drop_prob": 0.8, "lr": 0.005, "batch_size": 128, "aug_step": 1}
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": TUNED | {"hidden_layers": [64], "num_epochs": 10},
+    "demo": TUNED | {"hidden_layers": [128]},
     "tuned": TUNED,
     "upstream": {"valid_fraction": 0.0, "output_dir": "logs"},
     "paper": PAPER | {"num_epochs": 102, "summary_frequency": 1000},
@@ -160,7 +161,7 @@ def size_to_data(args: Namespace, data: "Data", inherited: Mapping[str, Any]) ->
             setattr(args, name, inherited.get(name, value))
 
     users, items = data.train.shape
-    weights = max(15_000_000, len(data.train.values))  # as many as there are ratings, so memory follows the data
+    weights = max(15_000_000, len(data.train.values) * 3 // 4)  # so that memory follows the data
     # Item vectors predict better, unless there are so many users that the layers would have to be thin.
     settle("major", "user" if data.implicit or users > max(items, min(weights / (3 * 128), 10 * items)) else "item")
     vectors, width = (users, items) if args.major == "user" else (items, users)
@@ -214,9 +215,8 @@ class Ratings:
         counts = np.zeros(shape[0], np.int64)
         sorted_columns, sorted_values, filled = np.empty(len(rows), np.int32), np.empty(len(rows), values.dtype), 0
         for low, high, entries in bands(rows, shape[0]):
-            keys = rows[entries].astype(np.int64) * shape[1] + columns[entries]
-            order = np.argsort(keys)
-            kept = np.maximum.reduceat(entries[order], np.flatnonzero(np.diff(keys[order], prepend=-1)))
+            keys, order = stable_sort((rows[entries] - low).astype(np.int64) * shape[1] + columns[entries])
+            kept = entries[order[np.append(keys[1:] != keys[:-1], True)]]
             counts[low:high] = np.bincount(rows[kept] - low, minlength=high - low)
             sorted_columns[filled : filled + len(kept)] = columns[kept]
             sorted_values[filled : filled + len(kept)] = values[kept]
@@ -236,13 +236,16 @@ class Ratings:
         return Ratings(starts, self.columns[entries], self.values[entries], (len(rows), self.shape[1]))
 
     def where(self, keep: np.ndarray) -> "Ratings":
-        starts = np.append(np.int32(0), keep.cumsum(dtype=np.int32))[self.starts].astype(np.int64)
+        if 2 * np.count_nonzero(keep) < len(keep):  # list the rarer kind, which takes less memory
+            starts = np.searchsorted(np.flatnonzero(keep), self.starts)
+        else:
+            starts = self.starts - np.searchsorted(np.flatnonzero(~keep), self.starts)
         return Ratings(starts, self.columns[keep], self.values[keep], self.shape)
 
     def pieces(self) -> Iterator["Ratings"]:
         """Views of consecutive rows, about a million entries each."""
         cuts = np.unique([0, *np.searchsorted(self.starts, range(0, len(self.values), 1 << 20)), self.shape[0]])
-        for low, high in zip(cuts, cuts[1:], strict=False):
+        for low, high in pairwise(cuts):
             stop.check()
             entries = slice(self.starts[low], self.starts[high])
             starts = self.starts[low : high + 1] - self.starts[low]
@@ -265,11 +268,20 @@ class Ratings:
         return (x, rated) if where.type == "cpu" and not dense else (x.to(where).to_dense(), rated.to(where).to_dense())
 
 
+def stable_sort(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted keys and their positions. Sorting both packed in one number is several times faster than argsort."""
+    bits = len(keys).bit_length()
+    if keys.max() >> (63 - bits):
+        return np.sort(keys), np.argsort(keys, kind="stable")
+    packed = np.sort(keys << bits | np.arange(len(keys)))
+    return packed >> bits, packed & (1 << bits) - 1
+
+
 def bands(rows: np.ndarray, height: int) -> Iterator[tuple[int, int, np.ndarray]]:
     """Up to 32 ranges of rows with about equally many entries, each with the positions of those."""
     sample = np.sort(rows[:: len(rows) // 4096 + 1])
     cuts = np.unique([0, *sample[:: len(sample) // min(32, len(rows) // 200_000 + 1) + 1], height]).tolist()
-    for low, high in zip(cuts, cuts[1:], strict=False):
+    for low, high in pairwise(cuts):
         stop.check()
         if len(entries := np.flatnonzero((rows >= low) & (rows < high))):
             yield low, high, entries
@@ -328,12 +340,10 @@ def choose_columns(table: Table, args: Namespace) -> Schema:
             roles[role] = free.pop(0)
     times = [c for c in free if looks_like_time(cells[c]) or re.search("time|date", keys[c])]
     roles.setdefault("time", times[0] if times else None)
-    free = [c for c in free if c not in times]
-    if "rating" not in roles and any(keys):
-        free = [c for c in free if any(map(is_number, cells[c])) and not keys[c].endswith("id")]
-        if len(free) > 1:
-            options = ", ".join(table.names[c] for c in free)
-            raise InputError(f"{table.path}: which is the rating? Set --rating_column to one of {options}, or none")
+    free = [c for c in free if c not in times and any(map(is_number, cells[c])) and not keys[c].endswith("id")]
+    if "rating" not in roles and any(keys) and len(free) > 1:
+        options = ", ".join(table.names[c] for c in free)
+        raise InputError(f"{table.path}: which is the rating? Set --rating_column to one of {options}, or none")
     roles.setdefault("rating", free[0] if free else None)
     shown = {role: "none" if c is None else table.names[c] or c + 1 for role in COLUMN_NAMES for c in [roles[role]]}
     log.info(f"columns: {log.fields(shown)}")
@@ -363,22 +373,24 @@ def read_lines(
     user_numbers, item_numbers, ratings, times = array("i"), array("i"), array("f"), array("d")
     for chunk in table.chunks(schema["names"], required, optional, synonyms):
         for role, vocabulary, numbers in (("user", users, user_numbers), ("item", items, item_numbers)):
-            ids, index = (
-                chunk.distinct(roles[role]) if roles[role] in chunk.places else ([""], np.zeros(len(chunk), int))
-            )
-            numbers.frombytes(vocabulary.encode(ids).take(index).tobytes())
-        if (column := roles.get("rating")) in chunk.places:
-            if table.names == schema["names"] or not looks_like_time(chunk.distinct(column)[0][:100]):
-                values = chunk.numbers(column)
-                if len(huge := np.flatnonzero(abs(values) > MAX_RATING)):
-                    raise chunk.error(huge[0], column, f"ratings are limited to {MAX_RATING:g}. Scale them down")
-                ratings.frombytes(values.astype(np.float32).tobytes())
+            present = roles[role] in chunk.places
+            codes = vocabulary.encode(chunk, roles[role]) if present else np.full(len(chunk), -1, np.int32)
+            numbers.frombytes(codes.tobytes())
+        column = roles.get("rating", -1)
+        # Of three columns without names, the last may be a time rather than the rating.
+        if column in chunk.places and (
+            table.names == schema["names"] or not looks_like_time(chunk.distinct(column)[0])
+        ):
+            values = chunk.numbers(column)
+            if len(huge := np.flatnonzero(abs(values) > MAX_RATING)):
+                raise chunk.error(huge[0], column, f"ratings are limited to {MAX_RATING:g}. Scale them down")
+            ratings.frombytes(values.astype(np.float32).tobytes())
         if timed and roles.get("time") in chunk.places:
             times.frombytes(chunk.times(roles["time"]).tobytes())
     if not {len(ratings), len(times)} <= {0, len(user_numbers)}:
         raise InputError(f"{table.path}: some of its files lack the rating or time column that others have")
-    numbers = np.asarray(user_numbers), np.asarray(item_numbers)
-    return Lines(*numbers, np.asarray(ratings) if ratings else None, np.asarray(times) if times else None)
+    others = (np.asarray(part) if part else None for part in (ratings, times))
+    return Lines(np.asarray(user_numbers), np.asarray(item_numbers), *others)
 
 
 def usable(lines: Lines, source: object, implicit: bool) -> Lines:
@@ -520,16 +532,28 @@ def with_values(pattern: Tensor, values: Tensor) -> Tensor:
     return csr(pattern.crow_indices(), pattern.col_indices(), values, pattern.shape)
 
 
-class WideLinear(torch.autograd.Function):
-    """x @ weight.T for the layers that are N wide, on a CPU. `x` may be sparse, and a sparse `at` asks for those
-    outputs only. The weight's gradient is added straight into `gradient`, since a fresh array of that size would
-    cost more than the product."""
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b by the quickest CPU kernel for its shape."""
+    if a.is_sparse_csr:
+        bags = a.col_indices(), b.detach(), a.crow_indices()
+        return F.embedding_bag(*bags, mode="sum", per_sample_weights=a.values(), include_last_offset=True)
+    if b.shape[1] > 4096 and b.T.is_contiguous():
+        # As a 1 x 1 convolution this goes to oneDNN, which on AMD cores is twice as fast as MKL.
+        return F.conv2d(b.T[None, :, None].permute(0, 3, 1, 2), a[:, :, None, None])[0, :, :, 0].detach()
+    return a @ b
+
+
+class KeptLinear(torch.autograd.Function):
+    """x @ weight.T on a CPU. `x` may be sparse, and a sparse `at` asks for those outputs only. The weight's gradient
+    is added straight into `gradient`, which is kept between steps: a fresh array costs more than the product."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, gradient: Tensor | None, at: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, at)
         ctx.gradient = gradient
-        return x @ weight.T if at is None else torch.sparse.sampled_addmm(at, x, weight.T, beta=0).values()
+        if at is None:
+            return product(x, weight.T)
+        return torch.sparse.sampled_addmm(at, x, weight.T, beta=0).values().clone()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None]:
@@ -537,7 +561,7 @@ class WideLinear(torch.autograd.Function):
         dy = dy if at is None else with_values(at, dy.contiguous())
         target, wide, narrow = (ctx.gradient.T, x, dy) if x.is_sparse_csr else (ctx.gradient, dy, x)
         target.addmm_(wide.t().to_sparse_csr() if wide.is_sparse_csr else wide.T, narrow)
-        return dy @ weight if ctx.needs_input_grad[0] else None, None, None, None
+        return product(dy, weight) if ctx.needs_input_grad[0] else None, None, None, None
 
 
 class Autoencoder(nn.Module):
@@ -594,51 +618,52 @@ class Autoencoder(nn.Module):
             x = with_values(x, (x.values() - self.column_means[x.col_indices()]) / self.spread)
         elif self.centred:
             x = (x - self.column_means) * rated / self.spread
-        h = self.wide(x, self.encode_w[0])
+        h = self.linear(x, self.encode_w[0])
         if self.normalise:
             ones = torch.ones(x.shape[1], 1, device=x.device)  # a product sums rows in either layout
             length = rated @ ones + PRIOR_RATINGS
             if self.centred:
-                h, bias = h + self.wide(rated, self.rated_w), self.spread * (x @ ones) / length
+                h, bias = h + self.linear(rated, self.rated_w), self.spread * (x @ ones) / length
             h = h * length.rsqrt()
         h, depth = f(h + self.encode_b[0]), len(self.encode_b)
         for k in range(1, depth):
-            h = f(F.linear(h, self.encode_w[k], self.encode_b[k]))
+            h = f(self.linear(h, self.encode_w[k]) + self.encode_b[k])
         h = F.dropout(h, self.drop_prob, self.training)
         for k in range(depth - 1):
-            weight = self.decode_w[k] if len(self.decode_w) else self.encode_w[depth - 1 - k].T
-            h = f(F.linear(h, weight, self.decode_b[k]))
+            h = f(self.linear(h, *self.decoder_weight(k)) + self.decode_b[k])
         return h, bias
 
     def output(self, h: Tensor, bias: Tensor, at: Tensor | None = None) -> Tensor:
         """All outputs (B, N); those at the entries of a sparse `at` (entries,); or those of the columns `at` (B, C)."""
-        tied = not len(self.decode_w)
-        weight, columns = self.encode_w[0] if tied else self.decode_w[-1], at
+        (weight, tied), columns = self.decoder_weight(len(self.decode_b) - 1), at
 
         def per_output(vector: Tensor) -> Tensor:
             return vector if columns is None else vector.index_select(0, columns)  # its backward is deterministic
 
         if at is None:
-            y = self.wide(h, weight, tied)
+            y = self.linear(h, weight, tied)
         elif at.is_sparse_csr:
-            y, columns = self.wide(h, weight, tied, at), at.col_indices()
+            y, columns = self.linear(h, weight, tied, at), at.col_indices()
             bias = bias[:, 0].repeat_interleave(at.crow_indices().diff())
         else:
             y = h @ per_output(weight.T if tied else weight).T
-        y = y + per_output(self.decode_b[-1])
+        y += per_output(self.decode_b[-1])
         y = y if self.linear_output else ACTIVATIONS[self.activation](y)
         if self.centred:
             y = per_output(self.column_means) + bias + self.spread * (y if self.training else self.gain * y)
         return y
 
-    def wide(self, x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor | None = None) -> Tensor:
-        learning = self.training and torch.is_grad_enabled()
-        if at is None and not (weight.is_cpu and learning):
+    def decoder_weight(self, k: int) -> tuple[Tensor, bool]:
+        """The matrix of a decoder layer, and whether it is the encoder's, to be transposed."""
+        return (self.decode_w[k], False) if len(self.decode_w) else (self.encode_w[len(self.encode_b) - 1 - k], True)
+
+    def linear(self, x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor | None = None) -> Tensor:
+        if at is None and not x.is_sparse_csr and not (weight.is_cpu and self.training):
             return x @ (weight if transposed else weight.T)
-        if learning and weight.grad is None:
+        if torch.is_grad_enabled() and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         gradient = weight.grad.T if transposed and weight.grad is not None else weight.grad
-        return WideLinear.apply(x, weight.T if transposed else weight, gradient, at)
+        return KeptLinear.apply(x, weight.T if transposed else weight, gradient, at)
 
 
 def build_model(settings: Mapping[str, Any], width: int, implicit: bool) -> Autoencoder:
@@ -649,7 +674,7 @@ def build_model(settings: Mapping[str, Any], width: int, implicit: bool) -> Auto
 def run_network(net: nn.Module, given: Ratings, wanted: Ratings, keep_all: bool = False) -> tuple[Tensor, Any]:
     """Outputs at the entries of `wanted` and, with `keep_all`, all of them as a constant (B, N). `net` is the model
     or its DataParallel; off a CPU the batch is dense. Without ratings, an output is a log-probability."""
-    model: Any = getattr(net, "module", net)
+    model = cast(Autoencoder, getattr(net, "module", net))
     where = model.spread.device
     if net is model and where.type == "cpu":
         hidden = model.hidden(*given.tensors(where))
@@ -674,8 +699,8 @@ def entries_of(ratings: Ratings, where: torch.device) -> tuple[Tensor, Tensor]:
 # ----------------------------------------------------------------------------------------------------- evaluation
 
 TOP = 10  # recall and NDCG are taken over this many recommendations
-POPULARITY_WEIGHTS = [0.0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4]  # tried on validation data, in deviations of a rating
-DEFAULT_POPULARITY_WEIGHT = 0.8
+CHOICE_WEIGHTS = [0.0, 0.25, 0.5, 1.0, 2.0]  # of Predictor.choices beside the predicted rating; validation picks one
+DEFAULT_CHOICE_WEIGHT = 1.0
 VALIDATION_USERS = 5000  # ranking all items is costly, so validation does it for a sample
 Scores = dict[str, Any]
 
@@ -688,7 +713,7 @@ class Predictor:
         self.vectors = known if self.by_user else known.transposed()
         self.learned = self.vectors.column_sums() > 0 if learned is None else learned
         self.biases, self.item_counts = fit_biases(self.vectors), known.column_sums()
-        self.liked_from = -math.inf if model.implicit else self.biases.mean
+        self.liked_from = -math.inf if model.implicit else min(self.biases.mean, known.values.max())
         self.popularity = known.column_sums(lambda piece: piece.values >= self.liked_from)
         self.item_sums = known.column_sums(lambda piece: piece.values)
         self.limits = (known.values.min(), known.values.max()) if model.centred else (-math.inf, math.inf)
@@ -740,10 +765,10 @@ class Predictor:
         return y
 
     @functools.cached_property
-    def item_states(self) -> list[Tensor]:
+    def item_states(self) -> tuple[Tensor, Tensor]:
         batches = in_batches(np.arange(self.vectors.shape[0]), self.vectors.shape[1], "encoding items")
         states = [self.model.hidden(*self.vectors.take(batch).tensors(self.device)) for batch in batches]
-        return [torch.cat(part) for part in zip(*states, strict=True)]
+        return torch.cat([h for h, _ in states]), torch.cat([bias for _, bias in states])
 
     @functools.cached_property
     def known_tastes(self) -> tuple[Tensor, Tensor]:
@@ -760,12 +785,30 @@ class Predictor:
         residuals = torch.from_numpy(profile.values) - mean[profile.columns]
         return mean + tastes @ torch.linalg.solve(rated.T @ rated + ridge, rated.T @ residuals)
 
-    def best_items(self, outputs: Tensor, weight: float, rated: Sequence[Ratings], k: int, min_ratings: int) -> Tensor:
-        """(users, k) items, best first, -1 where none is left. A predicted rating says how much a user would like an
-        item, not whether they would pick it, so `weight` adds the item's popularity."""
-        scores = outputs + torch.from_numpy(weight * self.biases.spread * np.log1p(self.popularity)).float()
+    @functools.cached_property
+    def choice_patterns(self) -> Tensor:
+        """(items, 16): the leading singular vectors of who rated what (PureSVD, Cremonesi et al. 2010)."""
+        sample = self.known.take(evenly(np.arange(self.known.shape[0]), 20_000))
+        rated = sample.sparse(torch.from_numpy(sample.counts()[sample.rows()] ** -0.5).float())
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            return torch.svd_lowrank(rated.to_sparse_coo(), min(24, *rated.shape), niter=3)[2][:, :16]
+
+    def choices(self, profiles: Ratings) -> Tensor:
+        """(users, items). A predicted rating says how much a user would like an item, not whether they would pick it.
+        This is the log of how well it fits their other picks, or everyone's for a user with none, in rating units."""
+        if self.model.implicit:
+            return torch.zeros(())  # picking is what the network itself has learned
+        everyone = torch.from_numpy(self.popularity / self.popularity.sum()).float()
+        patterns = self.choice_patterns
+        fit = ((profiles.tensors(patterns.device)[1] @ patterns + everyone @ patterns) @ patterns.T).clamp(min=0)
+        return self.biases.spread * (fit + fit.amax(1, keepdim=True) / 50 + 1e-12).log()
+
+    def best_items(self, scores: Tensor, rated: Sequence[Ratings], k: int, min_ratings: int) -> Tensor:
+        """(users, k) items, best first, without the `rated`; -1 where none is left. Rarely rated items come last."""
         counts = self.item_counts * (self.learned if self.by_user else 1)
-        scores -= torch.from_numpy(np.maximum(min_ratings - counts, 0)).float() * 2 * (scores.max() - scores.min())
+        shortfall = torch.from_numpy(np.maximum(min_ratings - counts, 0)).float()
+        scores = scores - shortfall * 2 * (scores.amax(1, keepdim=True) - scores.amin(1, keepdim=True))
         for part in rated:
             scores[entries_of(part, scores.device)] = -math.inf
         best = scores.topk(min(k, scores.shape[1]))
@@ -796,7 +839,7 @@ def rating_scores(predicted: np.ndarray, seen: np.ndarray, ratings: np.ndarray) 
 def ranking_scores(
     predictor: Predictor, held: Ratings, rated: Ratings, weights: Sequence[float], min_ratings: int, most: int
 ) -> list[Scores]:
-    """Mean recall and NDCG for each popularity weight, and last for popularity alone. A hit is a held-out item that
+    """Mean recall and NDCG for each choice weight, and last for popularity alone. A hit is a held-out item that
     the user liked (rated at or above the mean); `rated` holds what is to be left out besides the known ratings."""
     liked, (height, width) = held.where(held.values >= predictor.liked_from), predictor.known.shape
     users = evenly(np.flatnonzero((liked.counts()[:height] > 0) & (predictor.known.counts() > 0)), most)
@@ -806,8 +849,10 @@ def ranking_scores(
         outputs, ideal = predictor.all_items(batch, profiles), discounts.cumsum()[np.minimum(wanted.counts(), TOP) - 1]
         is_liked = np.zeros((len(batch), wanted.shape[1] + 1), bool)  # the spare column is item -1
         is_liked[wanted.rows(), wanted.columns] = True
-        for total, (base, weight) in zip(totals, [*((outputs, w) for w in weights), (0 * outputs, 1)], strict=True):
-            best = predictor.best_items(base, weight, [profiles, rated.take(batch)], TOP, min_ratings).numpy()
+        choices, popularity = predictor.choices(profiles), torch.from_numpy(predictor.popularity).float()
+        for total, weight in zip(totals, [*weights, None], strict=True):
+            scores = popularity.expand_as(outputs) if weight is None else outputs + weight * choices
+            best = predictor.best_items(scores, [profiles, rated.take(batch)], TOP, min_ratings).numpy()
             hits = np.take_along_axis(is_liked, best, 1)
             total += (hits.sum(1) / wanted.counts()).sum(), (hits @ discounts[: hits.shape[1]] / ideal).sum()
     means = (totals / len(users)).tolist() if len(users) else [[None, None]] * len(totals)
@@ -840,12 +885,12 @@ def validate(predictor: Predictor, valid: Ratings, args: Namespace) -> Scores:
 
 
 def final_scores(run: Run, model: Autoencoder, data: Data, learned: np.ndarray, args: Namespace) -> list[Scores]:
-    """Validation and test scores of the best model, then the baseline's. Chooses the popularity weight on the way."""
+    """Validation and test scores of the best model, then the baseline's. Chooses the choice weight on the way."""
     valid, test, baseline_valid, baseline_test = dict(run.best["valid"]), {}, {}, {}
-    weights = [0.0] if data.implicit else [DEFAULT_POPULARITY_WEIGHT]
+    weights = [DEFAULT_CHOICE_WEIGHT]
     if data.valid:
         predictor, nothing = Predictor(model, args.major, data.train, learned), within(None, data.known.shape)
-        tried = weights if data.implicit else POPULARITY_WEIGHTS
+        tried = weights if data.implicit else CHOICE_WEIGHTS
         *ranked, baseline_valid = ranking_scores(
             predictor, data.valid, nothing, tried, args.min_ratings, VALIDATION_USERS
         )
@@ -860,7 +905,7 @@ def final_scores(run: Run, model: Autoencoder, data: Data, learned: np.ndarray, 
             predicted, seen = predictor.predict(data.test.rows(), data.test.columns)
             test = rating_scores(predicted.clip(*predictor.limits), seen, data.test.values) | test
             baseline_test = {"rmse": rmse(predictor.biases.mean, data.test.values), **baseline_test}
-    run.best["popularity_weight"] = weights[0]
+    run.best["choice_weight"] = weights[0]
     return [valid, test, baseline_valid, baseline_test]
 
 
@@ -877,17 +922,27 @@ def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
     return args.lr / 2**halvings if args.optimizer == "momentum" else args.lr
 
 
+def in_memory_order(parameter: Tensor) -> Tensor:
+    """A contiguous view of a parameter, with a gradient that lasts. Fused optimizers copy any other at each step."""
+    parameter.grad = torch.zeros_like(parameter)
+    if parameter.is_contiguous():
+        return parameter
+    view = parameter.detach().T
+    view.grad = parameter.grad.T
+    return view
+
+
 @dataclass
 class Learner:
-    """The two kinds of update. Gradients are zeroed, not freed, because WideLinear adds into them."""
+    """The two kinds of update. Gradients are zeroed, not freed, because KeptLinear adds into them."""
 
     model: Autoencoder
     args: Namespace
 
     def __post_init__(self) -> None:
         self.net, self.device = device.parallel(self.model, self.args), self.model.spread.device
-        make = OPTIMIZERS[self.args.optimizer]
-        self.optimizer = make(self.model.parameters(), lr=self.args.lr, weight_decay=self.args.weight_decay)
+        make, parameters = OPTIMIZERS[self.args.optimizer], map(in_memory_order, self.model.parameters())
+        self.optimizer = make(parameters, lr=self.args.lr, weight_decay=self.args.weight_decay)
 
     def learn(self, batch: Ratings) -> tuple[float, Tensor]:
         """One update on the rated entries. Returns the loss and, for re-feeding, the outputs from before it."""
@@ -898,22 +953,27 @@ class Learner:
         with device.autocast(self.device, self.args):
             y, everything = run_network(self.net, given, wanted, keep_all=self.args.aug_step > 0)
         losses = -y if self.model.implicit else (y - torch.from_numpy(wanted.values).to(y)) ** 2
-        return self.update(losses.sum() / max(len(losses), 1)), everything
+        loss = losses.sum() / max(len(losses), 1)
+        self.update(loss, torch.ones_like(loss))
+        return loss.item(), everything
 
     def refeed(self, x: Tensor) -> tuple[float, Tensor]:
         """One update towards reproducing dense vectors, at their entries that are not 0."""
         x = F.dropout(x, self.args.noise_prob)
         with device.autocast(self.device, self.args):
             y = self.net(x).float()
-        count = int(torch.count_nonzero(x))
-        loss = F.mse_loss(y if count == x.numel() else y * (x != 0), x, reduction="sum") / max(count, 1)
-        return self.update(loss), y.detach()
+        error, count = y.detach() - x, int(torch.count_nonzero(x))
+        if count < x.numel():
+            error *= x != 0
+        # The mean squared error and its gradient at y, without the (B, N) temporaries that autograd would make.
+        loss = float(torch.linalg.vector_norm(error, dim=1).square().sum()) / max(count, 1)
+        self.update(y, error.mul_(2 / max(count, 1)))
+        return loss, y.detach()
 
-    def update(self, loss: Tensor) -> float:
+    def update(self, output: Tensor, gradient: Tensor) -> None:
         self.optimizer.zero_grad(set_to_none=False)
-        (loss / self.model.spread**2).backward()  # a centred model learns alike on any rating scale
+        output.backward(gradient.div_(self.model.spread**2))  # a centred model learns alike on any rating scale
         self.optimizer.step()
-        return loss.item()
 
 
 def starting_weights(args: Namespace, run: Run) -> dict[str, Any]:
@@ -1040,7 +1100,8 @@ def mean_loss(model: Autoencoder, losses: Sequence[float]) -> dict[str, float]:
 
 def summarise(run: Run, model: Autoencoder, epoch: int, index: int, losses: Sequence[float]) -> None:
     """The recent loss, and the norm of each parameter and of its gradient, under upstream's names."""
-    loss, norms, shown = mean_loss(model, losses), {}, []
+    loss, shown = mean_loss(model, losses), []
+    norms: dict[str, float] = {}
     for name, parameter in model.named_parameters():
         label = name.capitalize().replace("_w", "_W").replace(".", "_")
         value, gradient = (float(torch.linalg.vector_norm(t)) for t in (parameter.detach(), parameter.grad))
@@ -1068,7 +1129,6 @@ def close_epoch(run: Run, predictor: Predictor, valid: Ratings | None, epoch: in
 
 def best_model(run: Run, model: Autoencoder) -> Autoencoder:
     """A copy, so that a stop during the last evaluation still saves the latest weights."""
-    model.zero_grad()
     best = copy.deepcopy(model)
     best.load_state_dict(run.best["model"])
     return best.eval()
@@ -1181,7 +1241,7 @@ def id_headers(schema: Schema) -> list[str]:
 
 
 def predict(args: Namespace, where: torch.device) -> None:
-    """A prediction for each row of --predict."""
+    """A prediction for each row of --predict; under upstream's flags, in upstream's layout."""
     upstream = args.preset == "upstream" and args.predict == args.valid_data
     path = predictions.output_path(args, Path("out.txt" if upstream else f"{args.output_dir}/predictions.csv"))
     predictor, saved = load_predictor(args, where)
@@ -1195,24 +1255,24 @@ def predict(args: Namespace, where: torch.device) -> None:
     if not seen.any():
         log.warn("no row has a known user and item. Are the columns swapped, or the ids spelled another way?")
     if lines.ratings is not None and (scored := whole & ~np.isnan(lines.ratings)).any():
-        scores = rating_scores(
-            np.rint(predicted[scored]) if args.round else predicted[scored], seen[scored], lines.ratings[scored]
-        )
-        log.info(
-            f"{log.fields(scores)} | baseline: {log.fields({'rmse': rmse(predictor.biases.mean, lines.ratings[scored])})}"
-        )
+        guesses, truth = np.rint(predicted[scored]) if args.round else predicted[scored], lines.ratings[scored]
+        baseline = log.fields({"rmse": rmse(predictor.biases.mean, truth)})
+        log.info(f"{log.fields(rating_scores(guesses, seen[scored], truth))} | baseline (mean rating): {baseline}")
+
     user_ids, item_ids = np.array([*users.ids(), ""], object), np.array([*items.ids(), ""], object)
     notes = np.array(["empty id", "unseen user or item: fallback", ""], object)[whole.astype(np.int8) + seen]
     with predictions.writer(path, None if upstream else [*id_headers(schema), "prediction", "note"]) as write:
         for rows in in_batches(np.arange(len(seen)), 1, "writing"):
+            ids = user_ids[lines.users[rows]], item_ids[lines.items[rows]]
             if upstream and lines.ratings is not None:
-                rest = [predicted[rows].tolist(), map(float, map(str, lines.ratings[rows]))]
+                write(zip(*ids, predicted[rows].tolist(), lines.ratings[rows], strict=True))
             else:
-                rest = [
-                    [float(f"{p:.7g}") if ok else None for p, ok in zip(predicted[rows], whole[rows], strict=True)],
-                    notes[rows],
-                ]
-            write(zip(user_ids[lines.users[rows]], item_ids[lines.items[rows]], *rest, strict=True))
+                write(zip(*ids, np.where(whole[rows], short(predicted[rows]), ""), notes[rows], strict=True))
+
+
+def short(values: np.ndarray) -> np.ndarray:
+    """As text, with no more digits than float32 has."""
+    return values.astype(np.float32).astype(str)
 
 
 def in_upstream_order(lines: Lines) -> Lines:
@@ -1235,17 +1295,18 @@ def recommend(args: Namespace, where: torch.device) -> None:
         table, schema = open_table(args.predict, args, encoders["schema"]), encoders["schema"]
         lines = read_lines(table, schema, users, Vocabulary(items), items_optional=True)
         asked, numbers, profiles, rated = add_brought_ratings(lines, known, rated, len(users), implicit)
-    weight, user_ids = saved.get("popularity_weight", 0 if implicit else DEFAULT_POPULARITY_WEIGHT), users.ids()
+    weight, user_ids = saved.get("choice_weight", DEFAULT_CHOICE_WEIGHT), users.ids()
     user_header, item_header = id_headers(encoders["schema"])
     with predictions.writer(path, [user_header, "rank", item_header, "prediction"]) as write:
         for batch in in_batches(asked, len(items), "recommending"):
             outputs = predictor.all_items(numbers[batch], profile := profiles.take(batch))
-            best = predictor.best_items(outputs, weight, [profile, rated.take(batch)], args.recommend, args.min_ratings)
+            scores = outputs + weight * predictor.choices(profile)
+            best = predictor.best_items(scores, [profile, rated.take(batch)], args.recommend, args.min_ratings)
             values = outputs.gather(1, best.clamp(min=0))
             values = values.exp() if implicit else values.clamp(*predictor.limits)
             write(
-                (user_ids[user], rank, items[item], float(f"{value:.7g}"))
-                for user, user_items, user_values in zip(batch, best.tolist(), values.tolist(), strict=True)
+                (user_ids[user], rank, items[item], value)
+                for user, user_items, user_values in zip(batch, best.tolist(), short(values.numpy()), strict=True)
                 for rank, (item, value) in enumerate(zip(user_items, user_values, strict=True), 1)
                 if item >= 0
             )
@@ -1265,9 +1326,8 @@ def add_brought_ratings(
     users = lines.users[lines.users >= 0]
     asked = users[np.sort(np.unique(users, return_index=True)[1])]
     skipped = int(((lines.users < 0) | (lines.items >= known.shape[1])).sum())
-    log.info(
-        f"{len(asked):,} users, {(asked >= known.shape[0]).sum():,} new; {skipped:,} rows with unknown item or no user"
-    )
+    new = (asked >= known.shape[0]).sum()
+    log.info(f"{len(asked):,} users, {new:,} of them new; skipped {skipped:,} rows with an unknown item or no user")
     lines = lines.where((lines.users >= 0) & (lines.items >= 0) & (lines.items < known.shape[1]))
     values = (
         np.full(len(lines.users), 1 if implicit else np.nan, np.float32) if lines.ratings is None else lines.ratings

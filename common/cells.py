@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
@@ -41,6 +41,14 @@ def is_number(text: str) -> bool:
     return text.lower() not in MISSING and any(_number(text, mark) is not None for mark in ".,")
 
 
+def _seconds(text: str) -> float | None:
+    """Only dates that start with the year, since 01/02/2024 has two readings."""
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text.replace("/", "-").replace(" UTC", "Z"))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None
+
+
 def _first_occurrences(words: np.ndarray) -> np.ndarray:
     """For each column of `words`, the first equal column. A hash table in array operations, several times faster
     than sorting. Matches are verified, and cells that met a different one in their slot go round again."""
@@ -66,6 +74,19 @@ def _first_occurrences(words: np.ndarray) -> np.ndarray:
     return first
 
 
+def _distinct(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    first = _first_occurrences(words)
+    rows = np.flatnonzero(first == np.arange(len(first)))
+    index = np.empty(len(first), np.intp)
+    index[rows] = np.arange(len(rows))
+    return words[:, rows], index.take(first)
+
+
+def _decode(words: np.ndarray) -> list[str]:
+    spellings = np.ascontiguousarray(words.T).view(f"S{8 * len(words)}").ravel().tolist()
+    return list(map(str.strip, map(bytes.decode, spellings)))
+
+
 @dataclass
 class Chunk:
     """Columns are numbered as in the schema, and `places` says where each stands in this file."""
@@ -84,27 +105,24 @@ class Chunk:
     def error(self, row: int, column: int, problem: str) -> InputError:
         return InputError(f"{self.path}, line {self.lines[row]}, column {self.places[column] + 1}: {problem}")
 
-    def distinct(self, column: int) -> tuple[list[str], np.ndarray]:
-        """The column's spellings by first appearance, stripped of spaces, and each row's index among them."""
+    def words(self, column: int) -> np.ndarray | None:
+        """The cells as 64-bit numbers (words, rows), filled with zeros; None if one is too long for that to pay."""
         starts = np.ascontiguousarray(self.starts[:, self.places[column]])
         lengths = self.ends[:, self.places[column]] - starts
         size = max(1, -(-int(lengths.max()) // 8))
         if size > MAX_WORDS:
-            spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-            return [self.data[start:end].decode().strip() for start, end in spans], np.arange(len(self))
+            return None
         # The 8 bytes at every offset, as one number. `data` ends in padding, so that none reads past it.
         windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
-        words = np.stack([windows[starts + 8 * k] & WORD_MASKS.take(lengths - 8 * k, mode="clip") for k in range(size)])
-        first = _first_occurrences(words)
-        rows = np.flatnonzero(first == np.arange(len(self)))
-        index = np.empty(len(self), np.intp)
-        index[rows] = np.arange(len(rows))
-        spellings = np.ascontiguousarray(words[:, rows].T).view(f"S{8 * size}").ravel().tolist()
-        return list(map(str.strip, map(bytes.decode, spellings))), index.take(first)
+        return np.stack([windows[starts + 8 * k] & WORD_MASKS.take(lengths - 8 * k, mode="clip") for k in range(size)])
 
-    def texts(self, column: int) -> list[str]:
-        spellings, index = self.distinct(column)
-        return [spellings[i] for i in index.tolist()]
+    def distinct(self, column: int) -> tuple[list[str], np.ndarray]:
+        """The column's spellings by first appearance, stripped of spaces, and each row's index among them."""
+        if (words := self.words(column)) is not None:
+            words, index = _distinct(words)
+            return _decode(words), index
+        spans = zip(*(offsets[:, self.places[column]].tolist() for offsets in (self.starts, self.ends)), strict=True)
+        return [self.data[start:end].decode().strip() for start, end in spans], np.arange(len(self))
 
     def numbers(self, column: int) -> np.ndarray:
         """float64, NaN where missing."""
@@ -143,19 +161,12 @@ class Chunk:
             if not np.isnan(numbers := self.numbers(column)).any():
                 return numbers
         spellings, index = self.distinct(column)
-        seconds = []
-        for which, text in enumerate(spellings):
-            try:
-                moment = datetime.fromisoformat(re.sub("(Z| UTC)$", "+00:00", text))
-            except ValueError:
-                if is_number(text):
-                    seconds.append(math.nan)
-                    continue
-                problem = "is neither a number nor a date like 2024-01-31 09:30. Mend it, or order by row instead"
-                raise self._spelling_error(column, spellings, index, which, problem) from None
-            seconds.append(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
-        if np.isnan(seconds).any():
-            raise self._spelling_error(column, spellings, index, int(np.argmax(np.isnan(seconds))), "is among dates")
+        seconds = [_seconds(text) for text in spellings]
+        if None in seconds:
+            wrong = next((text for text in spellings if _seconds(text) is None and not is_number(text)), None)
+            which = seconds.index(None) if wrong is None else spellings.index(wrong)
+            problem = "is no time. Give all as numbers or like 2024-01-31 09:30, or set --time_column none"
+            raise self._spelling_error(column, spellings, index, which, problem)
         return np.array(seconds).take(index)
 
     def _spelling_error(
@@ -170,6 +181,9 @@ class Vocabulary:
     def __init__(self, ids: Iterable[str] = ()) -> None:
         self._numbers = defaultdict(None, zip(["", *ids], count(-1), strict=False))
         self._numbers.default_factory = count(len(self)).__next__
+        # Spellings of up to 8 bytes are also kept as sorted words, which are searched without Python. No UTF-8
+        # text gives the last word, so every search ends inside the array.
+        self._short_keys, self._short_numbers = WORD_MASKS[-1:], np.zeros(1, np.int32)
 
     def __len__(self) -> int:
         return len(self._numbers) - 1
@@ -177,6 +191,21 @@ class Vocabulary:
     def ids(self) -> list[str]:
         return list(self._numbers)[1:]
 
-    def encode(self, ids: Sequence[str]) -> np.ndarray:
-        """int32 numbers. An id not met before takes the next one."""
+    def encode(self, chunk: Chunk, column: int) -> np.ndarray:
+        """An int32 number per row. An id not met before takes the next one."""
+        words = chunk.words(column)
+        if words is None or len(words) > 1:
+            ids, index = chunk.distinct(column)
+            return self._look_up(ids).take(index)
+        (keys,), index = _distinct(words)
+        order, places = np.argsort(keys), np.empty(len(keys), np.intp)
+        places[order] = np.searchsorted(self._short_keys, keys[order])
+        numbers, new = self._short_numbers[places], self._short_keys[places] != keys
+        numbers[new] = self._look_up(_decode(keys[None, new]))
+        added = order[new[order]]
+        self._short_keys = np.insert(self._short_keys, places[added], keys[added])
+        self._short_numbers = np.insert(self._short_numbers, places[added], numbers[added])
+        return numbers.take(index)
+
+    def _look_up(self, ids: Sequence[str]) -> np.ndarray:
         return np.fromiter(map(self._numbers.__getitem__, ids), np.int32, len(ids))

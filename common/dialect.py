@@ -79,7 +79,7 @@ class Dialect:
     def reader(self, block: bytes, strict: bool = True) -> Any:
         csv.field_size_limit(MAX_LINE_BYTES)
         lines = (line + "\n" for line in self.tidy(block).decode().split("\n")[:-1])
-        quoting = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=strict)
 
     def describe(self) -> str:

@@ -154,6 +154,7 @@ class Run:
         if self._steps_here and time.monotonic() - self._last_save >= self.args.checkpoint_seconds:
             self.save()
         if self.args.profile and not self._steps_here:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it announces itself on stderr, even under --silent
             self._profiler = torch.profiler.profile()
             self._profiler.start()
         started = time.perf_counter()

@@ -74,7 +74,9 @@ class Table:
         progress = log.Progress(f"reading {self.path.name}", round(sum(sizes)), "MB")
         self._skipped = rows = 0
         for number, (file, form) in enumerate(self._parts):
-            places = _match(file.path, form, schema, required, optional, synonyms or {})
+            places = {column: column for column in (*required, *optional) if column < len(form.sample[0])}
+            if form.names or any(schema) or not self.ragged_after or not places.keys() >= set(required):
+                places = _match(file.path, form, schema, required, optional, synonyms or {})
             decimals = dict.fromkeys(places, self.decimal) if self.decimal else {}
             for data, starts, ends, lines in self._split(file, form):
                 progress.update(sum(sizes[:number]) + file.position / 1e6)

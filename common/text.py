@@ -97,8 +97,8 @@ class TextFile:
             if start.startswith(magic):
                 raise InputError(f"{self.path} is {kind}; unpack it or save it as CSV (gzip is read as it is)")
         marked = [name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)]
-        zeros = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-        self.encoding = self.encoding or (marked[0] if marked else zeros.get(tuple(b == 0 for b in start[:4])))
+        unmarked = {b"\1\0\1\0": "utf-16-le", b"\0\1\0\1": "utf-16-be"}  # by where the zero bytes are
+        self.encoding = self.encoding or (marked[0] if marked else unmarked.get(bytes(map(bool, start[:4]))))
 
     def _as_utf8(self, block: bytes) -> bytes:
         if b"\0" in block:

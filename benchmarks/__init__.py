@@ -1,0 +1,3 @@
+"""Speed beside a plain baseline, and quality beside other libraries. Run as `python -m benchmarks.NAME`."""
+
+__all__: list[str] = []

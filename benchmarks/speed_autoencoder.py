@@ -1,0 +1,165 @@
+"""Speed and memory of train_autoencoder.py, on generated ratings of the published size."""
+
+import argparse
+import itertools
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import train_autoencoder as trainer
+from benchmarks.timing import compare, seconds
+from common import device
+from train_autoencoder import Ratings
+
+__all__ = ["main"]
+
+ITEMS, RATINGS_PER_USER = 17_768, 125
+
+
+class Plain:
+    """The same network and updates, written the direct way: dense vectors and torch's default optimizer."""
+
+    def __init__(self, state: Mapping[str, Tensor], args: argparse.Namespace) -> None:
+        self.weights = {name: tensor.contiguous().clone().requires_grad_() for name, tensor in state.items()}
+        self.optimizer, self.args = torch.optim.SGD(self.weights.values(), args.lr, momentum=0.9), args
+
+    def forward(self, x: Tensor, training: bool) -> Tensor:
+        for half in ("encode", "decode"):
+            for k in range(len(self.args.hidden_layers)):
+                x = F.selu(F.linear(x, self.weights[f"{half}_w.{k}"], self.weights[f"{half}_b.{k}"]))
+            x = F.dropout(x, self.args.drop_prob, training and half == "encode")
+        return x
+
+    def step(self, x: Tensor) -> None:
+        for _ in range(1 + self.args.aug_step):
+            y, mask = self.forward(x, training=True), (x != 0).float()
+            self.optimizer.zero_grad()
+            (F.mse_loss(y * mask, x, reduction="sum") / mask.sum()).backward()
+            self.optimizer.step()
+            x = y.detach()
+
+
+def random_ratings(users: int, per_user: int, items: int, seed: int) -> Ratings:
+    """Item k is drawn in proportion to 1 / (k + 50), a long tail like that of film ratings."""
+    random = np.random.default_rng(seed)
+    columns = (50 * (items / 50 + 1) ** random.random(users * per_user) - 50).astype(np.int32)
+    stars = random.integers(1, 6, len(columns)).astype(np.float32)
+    return Ratings.build(np.repeat(np.arange(users, dtype=np.int32), per_user), columns, stars, (users, items))
+
+
+def published_model(flags: list[str]) -> tuple[trainer.Learner, Plain]:
+    args = trainer.parse_flags(["--preset", "paper", "--silent", *flags])
+    learner = trainer.Learner(trainer.new_model(args, ITEMS, False, device.select(args)), args)
+    return learner, Plain(learner.model.state_dict(), args)
+
+
+def time_steps(aug_step: int, flags: list[str]) -> None:
+    # The rate does not change the work. At the published one, random ratings drive the weights to infinity.
+    learner, plain = published_model(["--aug_step", str(aug_step), "--lr", "1e-4", *flags])
+    start = {name: weight.detach().clone() for name, weight in plain.weights.items()}
+    ratings = random_ratings(128 * 8, RATINGS_PER_USER + 5, ITEMS, 0)  # some draws repeat
+
+    def batches() -> Iterator[Ratings]:
+        for step in itertools.count():
+            torch.manual_seed(step)  # the same dropout for both
+            yield ratings.take(np.arange(128) + step % 8 * 128)
+
+    def tuned_step(batch: Ratings) -> None:
+        output = learner.learn(batch)[1]
+        for _ in range(aug_step):
+            output = learner.refeed(output)[1]
+
+    for_plain, for_tuned = batches(), batches()
+    compare(
+        f"step with {aug_step} re-feeds",
+        lambda: plain.step(next(for_plain).tensors(learner.device, dense=True)[0]),
+        lambda: tuned_step(next(for_tuned)),
+        rounds=25,
+    )
+    for name, weight in learner.model.named_parameters():
+        difference, change = (weight - plain.weights[name]).norm(), (weight - start[name]).norm()
+        assert difference < 0.01 * change, f"{name} differs by {difference}, after moving by {change}"
+
+
+@torch.no_grad()
+def time_evaluation(flags: list[str]) -> None:
+    learner, plain = published_model(flags)
+    known, wanted = random_ratings(1024, RATINGS_PER_USER + 5, ITEMS, 0), random_ratings(1024, 12, ITEMS, 1)
+    predictor, results = trainer.Predictor(learner.model, "user", known, np.ones(ITEMS, bool)), {}
+
+    def one_at_a_time() -> None:
+        outputs = []
+        for user in np.arange(1024)[:, None]:
+            x = known.take(user).tensors(learner.device, dense=True)[0]
+            outputs.append(plain.forward(x, training=False)[0, wanted.take(user).columns])
+        results["plain"] = torch.cat(outputs).cpu().numpy()
+
+    def batched() -> None:
+        results["tuned"] = predictor.predict(wanted.rows(), wanted.columns)[0]
+
+    compare("evaluation of 1,024 users", one_at_a_time, batched, rounds=3)
+    np.testing.assert_allclose(results["tuned"], results["plain"], atol=1e-4)
+
+
+def write_ratings(path: Path, millions: int, shuffled: bool) -> int:
+    """Upstream's layout, in the proportions of MovieLens 25M: 6,500 users a million, and 59,000 items."""
+    total, random = 0, np.random.default_rng(0)
+    with path.open("w") as file:
+        for block in range(millions):
+            ratings = random_ratings(6500, 160, 59_000, block)
+            users = (
+                random.integers(0, 6500 * millions, len(ratings.values)) if shuffled else ratings.rows() + 6500 * block
+            )
+            rows = zip(users.tolist(), ratings.columns.tolist(), ratings.values.tolist(), strict=True)
+            file.writelines(f"{user}\t{item}\t{rating}\n" for user, item, rating in rows)
+            total += len(users)
+    return total
+
+
+def time_loading(path: Path, shuffled: bool) -> None:
+    total = write_ratings(path, 5, shuffled)
+    args = trainer.parse_flags(["--path_to_train_data", str(path), "--silent"])
+    taken = sorted(seconds(lambda: trainer.load_data(args)) for _ in range(3))[1]
+    print(f"loading {total:,} ratings, {'shuffled' if shuffled else 'by user'}: {total / taken / 1e6:.2f} million/s")
+
+
+def peak_bytes(statement: str, *flags: str) -> int:
+    """The peak resident memory of a fresh process."""
+    report = "print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
+    code = f"import sys; from train_autoencoder import load_data, main, parse_flags; {statement}; {report}"
+    return 1024 * int(subprocess.check_output([sys.executable, "-c", code, "--silent", *flags]))
+
+
+def measure_memory(path: Path, millions: int) -> None:
+    total, idle = write_ratings(path, millions, shuffled=False), peak_bytes("pass")
+    flags = ["--train_data", str(path), "--output_dir", str(path.with_name("run")), "--num_epochs", "1", "--onnx", "no"]
+    for label, statement in (("loading", "load_data(parse_flags(None))"), ("a tuned run", "assert main() == 0")):
+        peak = peak_bytes(statement, *flags)
+        print(f"{label}, {total:,} ratings: peak {peak / total:.1f} bytes each, {(peak - idle) / total:.1f} above idle")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=f"{__doc__} Other flags, such as --forcecuda, go to the trainer.")
+    parser.add_argument("--only", choices=["steps", "evaluation", "loading", "memory"])
+    args, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "ratings.txt")
+        for aug_step in (1, 0) if args.only in (None, "steps") else ():
+            time_steps(aug_step, flags)
+        if args.only in (None, "evaluation"):
+            time_evaluation(flags)
+        for shuffled in (False, True) if args.only in (None, "loading") else ():
+            time_loading(path, shuffled)
+        if args.only in (None, "memory"):
+            measure_memory(path, 25)
+
+
+if __name__ == "__main__":
+    main()

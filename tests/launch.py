@@ -1,0 +1,66 @@
+"""Runs a script in a process of its own, forked from a server that has already paid for importing torch."""
+
+import multiprocessing
+import os
+import resource
+import runpy
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"])
+
+
+def _as_main(script, flags, cwd, outputs, env, max_file_bytes, missing):
+    for number, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY), number)
+    os.chdir(cwd)
+    os.environ.update(env)
+    if max_file_bytes:  # stands in for a full disk
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
+    sys.modules.update(dict.fromkeys(missing))
+    sys.path.insert(0, str(script.parent))
+    sys.argv = [str(script), *flags]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+class Job:
+    """`missing` names packages that are to seem not installed."""
+
+    def __init__(self, script, *flags, cwd, env=(), max_file_bytes=0, missing=()):
+        self._folder = tempfile.TemporaryDirectory()
+        self._outputs = [Path(self._folder.name, name) for name in ("out", "err")]
+        for path in self._outputs:
+            path.touch()
+        arguments = (ROOT / script, [*map(str, flags)], cwd, self._outputs, dict(env), max_file_bytes, missing)
+        self.process = FORKS.Process(target=_as_main, args=arguments)
+        self.process.start()
+
+    @property
+    def out(self):
+        return self._outputs[0].read_text()
+
+    @property
+    def err(self):
+        return self._outputs[1].read_text()
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert (self.process.is_alive() and time.monotonic() < deadline) or condition(), self.out + self.err
+            time.sleep(0.002)
+
+    def send(self, number):
+        os.kill(self.process.pid, number)
+
+    def ends(self, *statuses):
+        self.process.join(300)
+        self.process.kill()
+        assert self.process.exitcode in statuses, f"status {self.process.exitcode}\n{self.out}{self.err}"
+        assert "Traceback" not in self.err
+        return self

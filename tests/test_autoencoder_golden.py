@@ -1,0 +1,135 @@
+"""Upstream's numbers, through the code that users run."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import train_autoencoder as trainer
+from train_autoencoder import Autoencoder, Learner, Predictor, main
+
+GOLDEN = Path(__file__).parent / "golden/autoencoder"
+DATA = ["--path_to_train_data", str(GOLDEN / "train"), "--path_to_eval_data", str(GOLDEN / "eval")]
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(torch.as_tensor(actual).detach().cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(params=["unconstrained", "constrained"])
+def golden(request):
+    return dict(np.load(GOLDEN / f"{request.param}.npz"))
+
+
+def starting_model(golden, *arguments, **options):
+    model = Autoencoder(12, [8, 6, 5], *arguments, constrained="init/decode_w.0" not in golden, **options)
+    model.load_state_dict({key[5:]: torch.tensor(value) for key, value in golden.items() if key.startswith("init/")})
+    return model
+
+
+def learner_and_data(golden, flags="", path="sparse"):
+    args = trainer.parse_flags([*DATA, "--lr", "0.005", "--aug_step", "1", *flags.split()])
+    args.gpu_ids = [0, 0] if path == "two replicas" else [0]
+    learner = Learner(starting_model(golden).to("cpu" if path in ("sparse", "dense") else "cuda"), args)
+    if path == "dense":  # on a CPU the wrapper only calls the model, but with the batches that a GPU gets
+        learner.net = torch.nn.Sequential()
+        learner.net.module, learner.net.forward = learner.model, learner.model.forward
+    return learner, trainer.load_data(args)
+
+
+def test_ids_are_numbered_as_upstream(golden):
+    data = learner_and_data(golden)[1]
+    assert (data.users, data.items) == ([*map(str, golden["user_ids"])], [*map(str, golden["item_ids"])])
+    assert_close(data.train.sparse().to_dense()[:12], golden["batches"].reshape(12, 12))
+
+
+@pytest.mark.parametrize("activation", trainer.ACTIVATIONS)
+@pytest.mark.parametrize("skip", [False, True])
+def test_activations(golden, activation, skip):
+    model = starting_model(golden, activation, skip_last_layer_nl=skip)
+    x = torch.tensor(golden["batches"][0])
+    for training in (True, False):
+        assert_close(model.train(training)(x), golden[f"act{'_skip_last' * skip}/{activation}"])
+
+
+def test_loss_and_gradients(golden):
+    learner, data = learner_and_data(golden)
+    loss, output = learner.learn(data.train.take(np.arange(4)))
+    assert_close(loss, golden["loss"])
+    assert_close(output, golden["output"])
+    for name, parameter in learner.model.named_parameters():
+        assert_close(parameter.grad, golden[f"grad/{name}"])
+
+
+def three_batches(learner, data):
+    losses = []
+    for rows in np.arange(12).reshape(3, 4):
+        loss, output = learner.learn(data.train.take(rows))
+        learner.refeed(output)
+        losses.append(loss)
+    return losses
+
+
+@pytest.mark.parametrize(
+    "path", ["sparse", "dense", *(pytest.param(p, marks=NEEDS_GPU) for p in ("gpu", "two replicas"))]
+)
+def test_training_with_refeeding(golden, path):
+    learner, data = learner_and_data(golden, path=path)
+    losses = three_batches(learner, data)
+    assert_close(np.sqrt(losses), golden["step_rmse"])
+    assert_close(trainer.mean_loss(learner.model, losses)["train_rmse"], golden["epoch_rmse"])
+    for name, weight in learner.model.state_dict().items():
+        assert_close(weight, golden[f"after3/{name}"])
+    scores = trainer.validate(Predictor(learner.model, "user", data.train), data.valid, learner.args)
+    assert_close(scores["rmse"], golden["eval_rmse"])
+
+
+@pytest.mark.parametrize("name", ["wd", "adam", "adagrad", "rmsprop"])
+def test_other_optimizers(golden, name):
+    learner, data = learner_and_data(golden, "--weight_decay 0.01" if name == "wd" else f"--optimizer {name}")
+    three_batches(learner, data)
+    weights = torch.cat([weight.flatten() for _, weight in sorted(learner.model.state_dict().items())])
+    assert_close(weights, golden[f"after3_{name}_flat"])
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_upstreams_checkpoint_gives_upstreams_predictions(tmp_path, monkeypatch, capsys, prefix):
+    monkeypatch.chdir(tmp_path)
+    weights = torch.load(GOLDEN / "model.last", weights_only=True)
+    torch.save({prefix + name: w for name, w in weights.items()}, "saved", _use_new_zipfile_serialization=not prefix)
+    assert main([*DATA, "--hidden_layers", "8,6,5", "--save_path", "saved"]) == 0
+    ours, theirs = np.loadtxt("out.txt", delimiter="\t"), np.loadtxt(GOLDEN / "predictions.txt")
+    assert (ours[:, [0, 1, 3]] == theirs[:, [0, 1, 3]]).all()
+    assert_close(ours[:, 2], theirs[:, 2])
+    for flags, expected in (([], "RMSE: 2.59884"), (["--round"], "RMSE: 2.764168")):
+        assert main(["--path_to_predictions", "out.txt", *flags]) == 0
+        assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([*DATA, "--save_path", "absent.pt"], "no such checkpoint"),
+        ([*DATA, "--save_path", GOLDEN / "model.last", "--hidden_layers", "8,6"], "the model's is [8, 6, 5]"),
+        (["--predict", GOLDEN / "eval", "--checkpoint", GOLDEN / "model.last"], "holds no ids"),
+        ([*DATA, "--path_to_train_data", GOLDEN / "eval", "--save_path", GOLDEN / "model.last"], "do not fit"),
+    ],
+)
+def test_weights_that_cannot_be_used_are_refused(capsys, flags, message):
+    assert main([*map(str, flags)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_file_called_model_is_the_starting_point(tmp_path):
+    shutil.copy(GOLDEN / "model.last", tmp_path / "model")
+    flags = ["--logdir", str(tmp_path), *"--hidden_layers 8,6,5 --lr 0 --num_epochs 5 --onnx no".split()]
+    assert main([*DATA, *flags]) == 0
+    assert sorted(path.name for path in tmp_path.glob("model.*")) == [
+        *(f"model.epoch_{e}" for e in (0, 3, 4)),
+        "model.last",
+    ]
+    ours, theirs = (torch.load(tmp_path / name, weights_only=True) for name in ("model.last", "model"))
+    assert list(ours) == list(theirs) and all(ours[k].equal(theirs[k]) and ours[k].is_contiguous() for k in theirs)
