@@ -544,24 +544,29 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 class KeptLinear(torch.autograd.Function):
-    """x @ weight.T on a CPU. `x` may be sparse, and a sparse `at` asks for those outputs only. The weight's gradient
-    is added straight into `gradient`, which is kept between steps: a fresh array costs more than the product."""
+    """x @ weight.T on a CPU. `x` may be sparse, and a sparse `at` asks for those outputs only.
+
+    The weight's gradient goes straight into `gradient`, which is kept between steps, since a fresh array costs more
+    than the product. It is added, or overwrites if the array's address is in `stale`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, gradient: Tensor | None, at: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, at: Tensor | None, gradient: Tensor, stale: set[int]) -> Tensor:
         ctx.save_for_backward(x, weight, at)
-        ctx.gradient = gradient
+        ctx.gradient, ctx.stale = gradient, stale
         if at is None:
             return product(x, weight.T)
         return torch.sparse.sampled_addmm(at, x, weight.T, beta=0).values().clone()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, at = ctx.saved_tensors
         dy = dy if at is None else with_values(at, dy.contiguous())
-        target, wide, narrow = (ctx.gradient.T, x, dy) if x.is_sparse_csr else (ctx.gradient, dy, x)
-        target.addmm_(wide.t().to_sparse_csr() if wide.is_sparse_csr else wide.T, narrow)
-        return product(dy, weight) if ctx.needs_input_grad[0] else None, None, None, None
+        target, left, right = (ctx.gradient.T, x, dy) if x.is_sparse_csr else (ctx.gradient, dy, x)
+        left = left.t().to_sparse_csr() if left.is_sparse_csr else left.T
+        target.addmm_(left, right, beta=0 if target.data_ptr() in ctx.stale else 1)
+        ctx.stale.discard(target.data_ptr())
+        return product(dy, weight) if ctx.needs_input_grad[0] else None, None, None, None, None
 
 
 class Autoencoder(nn.Module):
@@ -589,6 +594,7 @@ class Autoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.activation, self.drop_prob, self.linear_output = non_linearity_type, drop_prob, skip_last_layer_nl
+        self.stale: set[int] = set()
         self.normalise, self.implicit, self.centred = normalise, implicit, normalise and not implicit
 
         def matrix(outputs: int, inputs: int, by_column: bool = False) -> nn.Parameter:
@@ -663,7 +669,15 @@ class Autoencoder(nn.Module):
         if torch.is_grad_enabled() and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         gradient = weight.grad.T if transposed and weight.grad is not None else weight.grad
-        return KeptLinear.apply(x, weight.T if transposed else weight, gradient, at)
+        return KeptLinear.apply(x, weight.T if transposed else weight, at, gradient, self.stale)
+
+    def clear_gradients(self) -> None:
+        """Like zero_grad, but keeps the arrays; and a matrix's on a CPU is only marked, for KeptLinear to overwrite."""
+        for parameter in self.parameters():
+            if parameter.grad is not None and parameter.is_cpu and parameter.dim() == 2:
+                self.stale.add(parameter.grad.data_ptr())
+            elif parameter.grad is not None:
+                parameter.grad.zero_()
 
 
 def build_model(settings: Mapping[str, Any], width: int, implicit: bool) -> Autoencoder:
@@ -788,7 +802,7 @@ class Predictor:
     @functools.cached_property
     def choice_patterns(self) -> Tensor:
         """(items, 16): the leading singular vectors of who rated what (PureSVD, Cremonesi et al. 2010)."""
-        sample = self.known.take(evenly(np.arange(self.known.shape[0]), 20_000))
+        sample = self.known.take(evenly(np.arange(self.known.shape[0]), 8000))
         rated = sample.sparse(torch.from_numpy(sample.counts()[sample.rows()] ** -0.5).float())
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
@@ -934,7 +948,7 @@ def in_memory_order(parameter: Tensor) -> Tensor:
 
 @dataclass
 class Learner:
-    """The two kinds of update. Gradients are zeroed, not freed, because KeptLinear adds into them."""
+    """A model, its optimizer, and the two kinds of update."""
 
     model: Autoencoder
     args: Namespace
@@ -971,7 +985,7 @@ class Learner:
         return loss, y.detach()
 
     def update(self, output: Tensor, gradient: Tensor) -> None:
-        self.optimizer.zero_grad(set_to_none=False)
+        self.model.clear_gradients()
         output.backward(gradient.div_(self.model.spread**2))  # a centred model learns alike on any rating scale
         self.optimizer.step()
 

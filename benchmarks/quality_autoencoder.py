@@ -38,7 +38,7 @@ def ours(train: Path, test: Path, flags: str) -> None:
 
 
 def rating_peers(train: Path, test: Path) -> None:
-    reader = surprise.Reader("user item rating timestamp", ",", rating_scale=(0.5, 5), skip_lines=1)
+    reader = surprise.Reader(None, "user item rating timestamp", ",", rating_scale=(0.5, 5), skip_lines=1)
     ((training, testing),) = surprise.model_selection.PredefinedKFold().split(
         surprise.Dataset.load_from_folds([(train, test)], reader)
     )
@@ -49,9 +49,8 @@ def rating_peers(train: Path, test: Path) -> None:
         surprise.KNNBaseline(sim_options=neighbours, verbose=False),
     ):
         taken = seconds(partial(peer.fit, training))
-        print(
-            f"Surprise {type(peer).__name__}: rmse={surprise.accuracy.rmse(peer.test(testing), False):.4f}, {taken:.0f} s"
-        )
+        rmse = surprise.accuracy.rmse(peer.test(testing), verbose=False)
+        print(f"Surprise {type(peer).__name__}: rmse={rmse:.4f}, {taken:.0f} s")
 
 
 def ranking_peer(train: Path, test: Path) -> None:

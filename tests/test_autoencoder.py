@@ -170,6 +170,15 @@ def test_the_sparse_path_equals_plain_autograd_on_a_split_dense_batch(implicit, 
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
+def test_a_batch_with_nothing_to_predict_leaves_no_old_gradient():
+    model = Autoencoder(30, [8, 4])
+    learner, data = trainer.Learner(model, trainer.parse_flags(["--preset", "upstream"])), load(ROWS)
+    learner.learn(data.train)
+    assert all(parameter.grad.any() for parameter in model.parameters())
+    assert learner.learn(data.train.where(data.train.values > 5))[0] == 0
+    assert not any(parameter.grad.any() for parameter in model.parameters())
+
+
 def test_noise_is_both_input_and_target_of_refeeding():
     model, x = Autoencoder(30, [8]), torch.rand(4, 30) + 1
     torch.manual_seed(0)
