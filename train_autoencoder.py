@@ -38,10 +38,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoint, cli, device, dialect, files, folder, log, predictions, stop
-from common.cells import Vocabulary, is_number
+from common.cells import Vocabulary, is_number, looks_like_time
 from common.errors import InputError, require
 from common.run import Run
-from common.tables import SUFFIXES, Table
+from common.tables import SUFFIXES, Table, find_column
 
 __all__ = ["Autoencoder", "main"]
 
@@ -79,7 +79,7 @@ ALIASES = {
 }  # fmt: skip
 MODEL_FLAGS = ["hidden_layers", "non_linearity_type", "constrained", "skip_last_layer_nl", "normalise", "major"]
 NO_EFFECT_ON_WEIGHTS = """user_column item_column rating_column time_column summary_frequency snapshots onnx nooutput
-    recommend min_ratings round""".split()
+    recommend round""".split()
 
 
 def build_parser() -> cli.Parser:
@@ -120,7 +120,7 @@ def build_parser() -> cli.Parser:
     add("--snapshots", **cli.SWITCH | {"default": True}, help="write model.epoch_N at each validation")
     add("--summary_frequency", type=cli.count, default=100, help="batches between lines of loss and norms; 0: none")
     add("--onnx", **cli.SWITCH | {"default": None}, help="write model.onnx (default: if onnxscript is installed)")
-    add("--nooutput", **cli.SWITCH, help="write no files")
+    add("--nooutput", **cli.SWITCH, help="write no files, but for the trace of --profile")
     add("--path_to_predictions", metavar="FILE", help="only print the RMSE of a predictions file in upstream's layout")
     add("--round", **cli.SWITCH, help="round predictions to whole numbers when scoring a file")
     add("--benchmark", type=cli.positive, nargs="?", const=5, help="only time N steps (5) on upstream's random batch")
@@ -136,43 +136,45 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     elif (args.typed.get("train_data") or args.typed.get("valid_data") or "").startswith("--path_to"):
         parser.apply_preset(args, "upstream")
     else:
-        parser.apply_preset(args, "tuned" if args.train_data or (applying and args.preset != "demo") else "demo")
+        parser.apply_preset(args, parser.implied_by_data(args, args.recommend))
     if (args.test_data or (args.valid_data and not applying)) and not args.train_data:
         parser.error("validation and test data need --train_data; --predict FILE scores a trained model")
     if applying and not (args.predict or args.recommend):  # upstream predicts its evaluation data
-        if not args.valid_data:
+        if not (args.valid_data and (args.checkpoint or args.preset == "upstream")):
             parser.error("say what to apply the model to, with --predict FILE or --recommend K")
         args.predict = args.valid_data
         args.checkpoint = args.checkpoint or ("autorec.pt" if Path("autorec.pt").exists() else args.output_dir)
     if args.nooutput and (applying or args.onnx or args.tensorboard):
         parser.error("--nooutput contradicts the flags that ask for a file")
-    if args.noise_prob and args.aug_step <= 0:
-        log.warn("--noise_prob does nothing without --aug_step")
+    parser.warn_unused(args, "noise_prob" * (args.noise_prob > 0 >= args.aug_step), "without --aug_step")
     for module in ("onnx", "onnxscript") if args.onnx else ():
         require(module, "--onnx", "onnx onnxscript")
     return args
 
 
 def size_to_data(args: Namespace, data: "Data", inherited: Mapping[str, Any]) -> None:
-    """Settle the flags that a preset leaves at `auto`. `inherited` are those of a run that this one goes on from."""
-
-    def settle(name: str, value: object) -> None:
-        if getattr(args, name) == "auto":
-            setattr(args, name, inherited.get(name, value))
+    """Settle the flags that a preset leaves at `auto`."""
 
     users, items = data.train.shape
     weights = max(15_000_000, len(data.train.values) * 3 // 4)  # so that memory follows the data
     # Item vectors predict better, unless there are so many users that the layers would have to be thin.
-    settle("major", "user" if data.implicit or users > max(items, min(weights / (3 * 128), 10 * items)) else "item")
+    cli.settle(
+        args,
+        inherited,
+        major="user" if data.implicit or users > max(items, min(weights / (3 * 128), 10 * items)) else "item",
+    )
     vectors, width = (users, items) if args.major == "user" else (items, users)
-    settle("hidden_layers", [int(np.clip(weights // (3 * width), 32, 384))])
-    settle("batch_size", int(np.clip(math.ceil(vectors / 24), 4, np.clip(2**24 // width, 32, 1024))))
+    cli.settle(args, inherited, hidden_layers=[int(np.clip(weights // (3 * width), 32, 384))])
+    cli.settle(args, inherited, batch_size=int(np.clip(math.ceil(vectors / 24), 4, np.clip(2**24 // width, 32, 1024))))
     steps = math.ceil(vectors / args.batch_size)
-    settle("num_epochs", max(30, 360 // steps))
+    cli.settle(args, inherited, num_epochs=max(30, 360 // steps))
     # Weights fade over the same number of epochs, however many steps an epoch has.
-    settle("weight_decay", round(36 / max(steps, 24), 5) if args.optimizer == "adamw" else 0.0)
-    if data.implicit and (args.major == "item" or args.aug_step > 0):
-        raise InputError("data without ratings is ranked per user: it needs --major user and --aug_step 0")
+    cli.settle(args, inherited, weight_decay=round(36 / max(steps, 24), 5) if args.optimizer == "adamw" else 0.0)
+    if data.implicit and args.major == "item":
+        raise InputError("data without ratings is ranked per user, so it needs --major user")
+    if data.implicit and args.aug_step > 0:
+        log.warn("--aug_step does nothing on data without ratings")
+        args.aug_step = 0
 
 
 # ----------------------------------------------------------------------------------------------------------- data
@@ -184,8 +186,10 @@ COLUMN_NAMES = {
     "rating": "rating ratings score stars overall bookrating rate grade label liked".split(),
     "time": "timestamp time date datetime ts unixreviewtime createdat ratedat eventtime".split(),
 }
+TIME_NAME = re.compile(r"(?i:(^|[\W_])(time|date|timestamp)($|[\W_]))|[a-z](Time|Date)$")
 MAX_RATING = 1e15  # its square must fit float32
-Schema = dict[str, Any]  # "names": the training file's columns; "user", "item", "rating", "time": an index or None
+# "names": the training file's columns; "user", "item", "rating", "time": an index or None; "implicit"
+Schema = dict[str, Any]
 
 
 class Lines(NamedTuple):
@@ -307,13 +311,7 @@ class Data:
 
     @property
     def implicit(self) -> bool:
-        return self.schema["rating"] is None
-
-
-def looks_like_time(cells: Sequence[str]) -> bool:
-    """Dates, or numbers as large as 20240131 and Unix times."""
-    pattern = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b.*|\d{8,}([.,]\d*)?|\d([.,]\d+)?[eE]\+?(0?[7-9]|1\d)"
-    return sum(bool(re.fullmatch(pattern, cell)) for cell in cells) > sum(map(bool, cells)) / 2
+        return self.schema["implicit"]
 
 
 def choose_columns(table: Table, args: Namespace) -> Schema:
@@ -322,9 +320,8 @@ def choose_columns(table: Table, args: Namespace) -> Schema:
     roles: dict[str, int | None] = {}
     for role in COLUMN_NAMES:
         if (typed := getattr(args, f"{role}_column")) is not None:
-            roles[role] = (
-                None if typed == "none" and role in ("rating", "time") else table.find(typed, f"--{role}_column")
-            )
+            absent = typed == "none" and role in ("rating", "time")
+            roles[role] = None if absent else find_column(table.names, typed, f"--{role}_column", table.path)
     if len(typed := [column for column in roles.values() if column is not None]) > len(set(typed)):
         raise InputError("the column flags give one column two roles")
     for role, names in COLUMN_NAMES.items():
@@ -338,7 +335,7 @@ def choose_columns(table: Table, args: Namespace) -> Schema:
             if not free:
                 raise InputError(f"{table.path}: found no {role} column. Set --{role}_column, or --delimiter")
             roles[role] = free.pop(0)
-    times = [c for c in free if looks_like_time(cells[c]) or re.search("time|date", keys[c])]
+    times = [c for c in free if looks_like_time(cells[c]) or TIME_NAME.search(table.names[c])]
     roles.setdefault("time", times[0] if times else None)
     free = [c for c in free if c not in times and any(map(is_number, cells[c])) and not keys[c].endswith("id")]
     if "rating" not in roles and any(keys) and len(free) > 1:
@@ -358,17 +355,14 @@ def open_table(path: str, args: Namespace, schema: Schema | None = None) -> Tabl
 
 
 def read_lines(
-    table: Table,
-    schema: Schema,
-    users: Vocabulary,
-    items: Vocabulary,
-    timed: bool = False,
-    items_optional: bool = False,
+    table: Table, schema: Schema, users: Vocabulary, items: Vocabulary, args: Namespace, purpose: str = "score"
 ) -> Lines:
+    """To "train" may need the times, and to "recommend" needs no items."""
+    typed, timed = vars(args), purpose == "train" and args.split == "last" and not args.valid_data
     roles = {role: schema[role] for role in COLUMN_NAMES if schema[role] is not None}
-    required = [roles["user"]] if items_optional else [roles["user"], roles["item"]]
+    required = [roles["user"]] if purpose == "recommend" else [roles["user"], roles["item"]]
     optional = [column for column in roles.values() if column not in required]
-    synonyms = {column: COLUMN_NAMES[role] for role, column in roles.items()}
+    synonyms = {column: [typed.get(f"{role}_column") or "", *COLUMN_NAMES[role]] for role, column in roles.items()}
     # Arrays grow in place, where a list of chunks would need the memory twice to be joined.
     user_numbers, item_numbers, ratings, times = array("i"), array("i"), array("f"), array("d")
     for chunk in table.chunks(schema["names"], required, optional, synonyms):
@@ -377,10 +371,9 @@ def read_lines(
             codes = vocabulary.encode(chunk, roles[role]) if present else np.full(len(chunk), -1, np.int32)
             numbers.frombytes(codes.tobytes())
         column = roles.get("rating", -1)
-        # Of three columns without names, the last may be a time rather than the rating.
-        if column in chunk.places and (
-            table.names == schema["names"] or not looks_like_time(chunk.distinct(column)[0])
-        ):
+        # Without names, the column where the training data had ratings may hold times.
+        cells = [cell for row in table.sample for cell in row[chunk.places.get(column, len(row)) :][:1]]
+        if cells and (purpose == "train" or any(table.names) or not looks_like_time(cells)):
             values = chunk.numbers(column)
             if len(huge := np.flatnonzero(abs(values) > MAX_RATING)):
                 raise chunk.error(huge[0], column, f"ratings are limited to {MAX_RATING:g}. Scale them down")
@@ -389,21 +382,23 @@ def read_lines(
             times.frombytes(chunk.times(roles["time"]).tobytes())
     if not {len(ratings), len(times)} <= {0, len(user_numbers)}:
         raise InputError(f"{table.path}: some of its files lack the rating or time column that others have")
+    if "rating" in roles and not ratings and len(table.names) > 2:
+        log.warn(f"{table.path}: no column was taken for the rating. If it has one, name it with --rating_column")
     others = (np.asarray(part) if part else None for part in (ratings, times))
     return Lines(np.asarray(user_numbers), np.asarray(item_numbers), *others)
 
 
 def usable(lines: Lines, source: object, implicit: bool) -> Lines:
-    """The rows that have both ids and, unless the data is implicit, a rating."""
+    """The rows that have both ids and a rating. For implicit data none is needed, but one of 0 is no interaction."""
     if lines.ratings is None and not implicit:
         raise InputError(f"{source} has no rating column, but the training data has one")
     keep = (lines.users >= 0) & (lines.items >= 0)
     if lines.ratings is not None:
-        keep &= ~np.isnan(lines.ratings)
+        keep &= lines.ratings > 0 if implicit else ~np.isnan(lines.ratings)
     if not keep.any():
         raise InputError(f"{source}: no row has a user, an item and a rating. For none, set --rating_column none")
     if dropped := len(keep) - np.count_nonzero(keep):
-        log.warn(f"{source}: skipped {dropped:,} rows without a user, an item or a rating")
+        log.warn(f"{source}: skipped {dropped:,} rows without a user, an item or a rating{' above 0' * implicit}")
     return lines.where(keep)
 
 
@@ -455,16 +450,15 @@ def load_data(args: Namespace) -> Data:
     if args.train_data:
         table = open_table(args.train_data, args)
         schema = choose_columns(table, args)
-        timed = args.split == "last" and not args.valid_data
-        lines = usable(read_lines(table, schema, users, items, timed), source, schema["rating"] is None)
+        lines = usable(read_lines(table, schema, users, items, args, purpose="train"), source, schema["rating"] is None)
     else:
         schema = {"names": ["user", "item", "rating"], "user": 0, "item": 1, "rating": 2, "time": None}
         users, items = Vocabulary(f"user{n}" for n in range(500)), Vocabulary(f"item{n}" for n in range(300))
         lines = demo_lines()[0]
-    if lines.ratings is not None and (lines.ratings == 1).all():
-        log.info("every rating is 1, so the rows count as interactions without ratings")
-        schema["rating"] = None
-    implicit, shape, user_ids, item_ids = schema["rating"] is None, (len(users), len(items)), users.ids(), items.ids()
+    schema["implicit"] = implicit = lines.ratings is None or bool((lines.ratings == 1).all())
+    if implicit and lines.ratings is not None:
+        log.info("every rating is 1, so the rows count as interactions")
+    shape, user_ids, item_ids = (len(users), len(items)), users.ids(), items.ids()
     splitting = args.valid_fraction and not args.valid_data
     held = held_last(lines, shape, args.valid_fraction) if splitting and args.split == "last" else None
     known = to_ratings(lines, shape, source, implicit)
@@ -476,7 +470,7 @@ def load_data(args: Namespace) -> Data:
             data.train, data.valid = known.where(~held), known.where(held)
     for part, path in (("valid", args.valid_data), ("test", args.test_data)):
         if path:
-            lines = usable(read_lines(open_table(path, args, schema), schema, users, items), path, implicit)
+            lines = usable(read_lines(open_table(path, args, schema), schema, users, items, args), path, implicit)
             setattr(data, part, to_ratings(lines, (len(users), len(items)), path, implicit))
     if not args.train_data:
         data.test = to_ratings(demo_lines()[1], shape, source, implicit)
@@ -610,7 +604,7 @@ class Autoencoder(nn.Module):
         if self.centred:
             self.rated_w = matrix(*layers[0], by_column=True)
             self.register_buffer("column_means", torch.zeros(width))
-        self.register_buffer("spread", torch.tensor(1.0), persistent=self.centred)
+        self.register_buffer("spread", torch.tensor(1.0), persistent=normalise)
         self.register_buffer("gain", torch.tensor(1.0), persistent=self.centred)  # trust in the network: `validate`
 
     def forward(self, x: Tensor, rated: Tensor | None = None) -> Tensor:
@@ -764,6 +758,13 @@ class Predictor:
             outputs.append(run_network(self.model, self.vectors.take(batch), wanted.take(batch))[0].cpu().numpy())
         values = self.fallback(users, items)
         values[seen] = (np.exp if self.model.implicit else np.asarray)(np.concatenate(outputs))[index]
+        if not self.by_user and (late := np.flatnonzero(~self.learned & (self.known.counts() > 0))).size:
+            # Users whose ratings were all held out have no trained column.
+            asked = np.flatnonzero(np.isin(users, late) & (items < height))
+            asked = asked[np.argsort(users[asked], kind="stable")]
+            for own in filter(len, np.split(asked, np.flatnonzero(np.diff(users[asked])) + 1)):
+                blend = self.blend_of_known_users(self.known.take(users[own[:1]]))
+                values[own], seen[own] = blend.numpy()[items[own]], True
         return values, seen
 
     @torch.no_grad()
@@ -911,6 +912,8 @@ def final_scores(run: Run, model: Autoencoder, data: Data, learned: np.ndarray, 
         best = max(range(len(tried)), key=lambda k: ranked[k]["ndcg"] or 0)
         valid, weights = valid | ranked[best], [tried[best]] if ranked[best]["ndcg"] else weights
         if not data.implicit:
+            if valid["unseen"] > len(data.valid.values) / 2:
+                log.warn("most validation ratings have a user or item that training lacks, and say little of the model")
             baseline_valid = {"rmse": rmse(predictor.biases.mean, data.valid.values), **baseline_valid}
     if data.test:
         predictor, rated = Predictor(model, args.major, data.known, learned), within(data.valid, data.known.shape)
@@ -926,7 +929,7 @@ def final_scores(run: Run, model: Autoencoder, data: Data, learned: np.ndarray, 
 # ------------------------------------------------------------------------------------------------------- training
 
 HALVING_EPOCHS = (24, 36, 48, 66, 72)
-OWN_FILES = ["model.epoch_*", "model.last", "model.onnx", "demo_test.csv"]
+OWN_FILES = ["model.epoch_*", "model.last", "model.onnx", "demo_test.csv", "recommendations.csv"]
 
 
 def learning_rate(args: Namespace, step: int, steps_per_epoch: int) -> float:
@@ -990,16 +993,6 @@ class Learner:
         self.optimizer.step()
 
 
-def starting_weights(args: Namespace, run: Run) -> dict[str, Any]:
-    """The checkpoint that a new run starts from, if any. Upstream takes a file called `model` in its folder."""
-    implied = Path(args.output_dir, "model")
-    path = args.init_from or (implied if implied.is_file() else None)
-    if not path or run.resuming:
-        return {}
-    log.info(f"starting from the weights of {path}")
-    return checkpoint.load(Path(path), TRAINER)
-
-
 @torch.no_grad()
 def copy_weights(model: Autoencoder, column_ids: list[str], source: Mapping[str, Any], major: str) -> None:
     """Columns are matched by id. A bare state dict has no ids, so it must have been trained on the same data."""
@@ -1008,6 +1001,8 @@ def copy_weights(model: Autoencoder, column_ids: list[str], source: Mapping[str,
     id_axis = {"encode_w.0": 1, "rated_w": 1, f"decode_w.{last}": 0, f"decode_b.{last}": 0}
     if source.get("settings", {}).get("major", major) != major or old.keys() != model.state_dict().keys():
         raise InputError("the starting weights are another kind of model's. Give their --preset and model flags")
+    if source.get("settings", {}).get("non_linearity_type", model.activation) != model.activation:
+        log.warn(f"the starting weights were trained with --non_linearity_type {source['settings']['non_linearity_type']}")
     for name, parameter in new.items():
         shape = [len(old_ids) if axis == id_axis.get(name) else size for axis, size in enumerate(parameter.shape)]
         if list(old[name].shape) != shape:
@@ -1051,7 +1046,8 @@ def encoders_of(data: Data, learned: np.ndarray) -> dict[str, Any]:
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=not args.nooutput) as run:
-        where, source, data = device.select(args), starting_weights(args, run), load_data(args)
+        where, start = device.select(args), Path(args.output_dir, "model")  # upstream starts from this file
+        source, data = run.starting_weights(start if start.is_file() else None), load_data(args)
         shapes = {name: value for name, value in source.get("settings", {}).items() if name in MODEL_FLAGS}
         size_to_data(args, data, run.saved_settings or shapes)
         if not (args.normalise or data.implicit or data.train.values.all()):
@@ -1073,7 +1069,7 @@ def train(args: Namespace) -> None:
             encoders=encoders_of(data, predictor.learned),
             data=fingerprints(data),
             columns=["epoch", "lr", *measures, f"valid_{metric}", "seconds"],
-            may_change=NO_EFFECT_ON_WEIGHTS + ["num_epochs"] * (args.lr_schedule != "linear"),
+            may_change=NO_EFFECT_ON_WEIGHTS + ["num_epochs"] * (args.lr_schedule != "linear") + ["min_ratings"] * (not data.implicit),
         )
         if not run.finished:
             log.info(log.fields({name: getattr(args, name) for name in ("num_epochs", "batch_size", "weight_decay")}))
@@ -1154,6 +1150,7 @@ def finish(run: Run, model: Autoencoder, data: Data, learned: np.ndarray) -> Non
     run.save()
     if run.folder:
         checkpoint.save(run.folder / "model.last", checkpoint.snapshot(model))
+        (run.folder / "model.onnx").unlink(missing_ok=True)  # of the run before it was extended
         export_onnx(best, data, run.args)
     if run.folder and data.test and not run.args.train_data:
         rows = zip(data.test.rows(), data.test.columns, data.test.values, strict=True)
@@ -1212,7 +1209,7 @@ def benchmark(args: Namespace, where: torch.device, width: int = 197_951) -> Non
 
 def complete_bare_weights(weights: Mapping[str, Tensor], args: Namespace) -> dict[str, Any]:
     """Upstream's files hold no ids and no settings: take these from the training data, the shapes and the flags."""
-    if "rated_w" in weights or "encode_w.0" not in weights:
+    if "spread" in weights or "encode_w.0" not in weights:
         raise InputError(f"{args.checkpoint} is not in upstream's layout; use the run's best.pt")
     if not args.train_data:
         raise InputError(f"{args.checkpoint} holds no ids; add --path_to_train_data with the data it was trained on")
@@ -1230,10 +1227,8 @@ def load_predictor(args: Namespace, where: torch.device) -> tuple[Predictor, dic
     saved = checkpoint.load_trained(args, TRAINER)
     saved = saved if "encoders" in saved else complete_bare_weights(saved["model"], args)
     settings, encoders = saved["settings"], saved["encoders"]
-    for name in MODEL_FLAGS:
-        if name in args.typed and getattr(args, name) != settings[name]:
-            raise InputError(f"--{name} is {getattr(args, name)}, but the model's is {settings[name]}; drop the flag")
-    model = build_model(settings, len(encoders["learned"]), encoders["schema"]["rating"] is None)
+    cli.refuse_other_model(args, settings, MODEL_FLAGS)
+    model = build_model(settings, len(encoders["learned"]), encoders["schema"]["implicit"])
     try:
         model.load_state_dict(saved["model"])
     except RuntimeError as error:
@@ -1257,18 +1252,19 @@ def id_headers(schema: Schema) -> list[str]:
 def predict(args: Namespace, where: torch.device) -> None:
     """A prediction for each row of --predict; under upstream's flags, in upstream's layout."""
     upstream = args.preset == "upstream" and args.predict == args.valid_data
-    path = predictions.output_path(args, Path("out.txt" if upstream else f"{args.output_dir}/predictions.csv"))
+    args.predictions_path = args.predictions_path or ("out.txt" if upstream else None)
+    path = predictions.output_path(args)
     predictor, saved = load_predictor(args, where)
     schema, users, items = saved["encoders"]["schema"], *(Vocabulary(saved["encoders"][k]) for k in ("users", "items"))
-    lines = read_lines(open_table(args.predict, args, schema), schema, users, items)
-    lines = in_upstream_order(usable(lines, args.predict, implicit=False)) if upstream else lines
+    lines = read_lines(open_table(args.predict, args, schema), schema, users, items, args)
+    lines = in_upstream_order(usable(lines, args.predict, schema["implicit"])) if upstream else lines
     whole = (lines.users >= 0) & (lines.items >= 0)
     predicted, seen = predictor.predict(lines.users.clip(0), lines.items.clip(0))
     predicted, seen = predicted.clip(*predictor.limits), seen & whole
     log.info(f"{len(seen):,} rows: {(whole & ~seen).sum():,} with an unseen id, {(~whole).sum():,} with an empty one")
     if not seen.any():
         log.warn("no row has a known user and item. Are the columns swapped, or the ids spelled another way?")
-    if lines.ratings is not None and (scored := whole & ~np.isnan(lines.ratings)).any():
+    if lines.ratings is not None and not schema["implicit"] and (scored := whole & ~np.isnan(lines.ratings)).any():
         guesses, truth = np.rint(predicted[scored]) if args.round else predicted[scored], lines.ratings[scored]
         baseline = log.fields({"rmse": rmse(predictor.biases.mean, truth)})
         log.info(f"{log.fields(rating_scores(guesses, seen[scored], truth))} | baseline (mean rating): {baseline}")
@@ -1278,8 +1274,9 @@ def predict(args: Namespace, where: torch.device) -> None:
     with predictions.writer(path, None if upstream else [*id_headers(schema), "prediction", "note"]) as write:
         for rows in in_batches(np.arange(len(seen)), 1, "writing"):
             ids = user_ids[lines.users[rows]], item_ids[lines.items[rows]]
-            if upstream and lines.ratings is not None:
-                write(zip(*ids, predicted[rows].tolist(), lines.ratings[rows], strict=True))
+            if upstream:
+                truth = np.ones(len(rows)) if lines.ratings is None else lines.ratings[rows]
+                write(zip(*ids, predicted[rows].tolist(), truth, strict=True))
             else:
                 write(zip(*ids, np.where(whole[rows], short(predicted[rows]), ""), notes[rows], strict=True))
 
@@ -1299,7 +1296,7 @@ def in_upstream_order(lines: Lines) -> Lines:
 
 def recommend(args: Namespace, where: torch.device) -> None:
     """The best unrated items of every known user, or of the users in --predict, who may bring further ratings."""
-    path = predictions.output_path(args, Path(args.output_dir, "recommendations.csv"))
+    path = predictions.output_path(args, "recommendations.csv")
     predictor, saved = load_predictor(args, where)
     encoders, implicit = saved["encoders"], predictor.model.implicit
     users, items, known = Vocabulary(encoders["users"]), encoders["items"], predictor.known
@@ -1307,7 +1304,9 @@ def recommend(args: Namespace, where: torch.device) -> None:
     numbers = asked
     if args.predict:
         table, schema = open_table(args.predict, args, encoders["schema"]), encoders["schema"]
-        lines = read_lines(table, schema, users, Vocabulary(items), items_optional=True)
+        if table.delimiter == " " and not args.delimiter and any(" " in user for user in encoders["users"]):
+            table = open_table(args.predict, Namespace(**vars(args) | {"delimiter": "\t"}), schema)  # a list of names
+        lines = read_lines(table, schema, users, Vocabulary(items), args, purpose="recommend")
         asked, numbers, profiles, rated = add_brought_ratings(lines, known, rated, len(users), implicit)
     weight, user_ids = saved.get("choice_weight", DEFAULT_CHOICE_WEIGHT), users.ids()
     user_header, item_header = id_headers(encoders["schema"])
@@ -1343,10 +1342,10 @@ def add_brought_ratings(
     new = (asked >= known.shape[0]).sum()
     log.info(f"{len(asked):,} users, {new:,} of them new; skipped {skipped:,} rows with an unknown item or no user")
     lines = lines.where((lines.users >= 0) & (lines.items >= 0) & (lines.items < known.shape[1]))
-    values = (
-        np.full(len(lines.users), 1 if implicit else np.nan, np.float32) if lines.ratings is None else lines.ratings
-    )
+    values = np.full(len(lines.users), np.nan, np.float32) if lines.ratings is None else lines.ratings
+    values = np.where(values <= 0, np.nan, 1).astype(np.float32) if implicit else values
     brought = lines.where(has_value := ~np.isnan(values))
+    log.info(f"they bring {has_value.sum():,} ratings, and {(~has_value).sum():,} items that are only to be left out")
     numbers = np.where(np.arange(height) < known.shape[0], np.arange(height), -1)
     numbers[brought.users] = -1
     return asked, numbers, joined(known, brought, values[has_value]), joined(rated, lines, values)

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import count
+from functools import cached_property
+from itertools import count, repeat
 from pathlib import Path
 
 import numpy as np
 
 from common.errors import InputError
 
-__all__ = ["MISSING", "Chunk", "Vocabulary", "is_number"]
+__all__ = ["MISSING", "Chunk", "Vocabulary", "is_number", "looks_like_time"]
 
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "nil", "?", "-", ".", "\\n"}
 GROUPED = {  # digits in thousands, by decimal mark
@@ -39,6 +40,12 @@ def _number(text: str, decimal: str) -> float | None:
 
 def is_number(text: str) -> bool:
     return text.lower() not in MISSING and any(_number(text, mark) is not None for mark in ".,")
+
+
+def looks_like_time(cells: Sequence[str]) -> bool:
+    """Dates, or numbers as large as 20240131 and Unix times."""
+    pattern = r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b.*|\d{8,}([.,]\d*)?|\d([.,]\d+)?[eE]\+?(0?[7-9]|1\d)"
+    return sum(bool(re.fullmatch(pattern, cell)) for cell in cells) > sum(map(bool, cells)) / 2
 
 
 def _seconds(text: str) -> float | None:
@@ -93,11 +100,27 @@ class Chunk:
 
     path: Path
     data: bytes
-    starts: np.ndarray  # (rows, width)
-    ends: np.ndarray  # (rows, width)
+    ends: np.ndarray  # (rows, width) the offset of the delimiter after each cell
     lines: np.ndarray  # (rows,) line numbers, for messages
     places: dict[int, int]
     decimals: dict[int, str]  # decimal marks found so far, shared by the chunks of a file
+
+    def __post_init__(self) -> None:
+        self.data += bytes(8 * MAX_WORDS + 8)  # so that no word reads past the end
+
+    @staticmethod
+    def of_cells(path: Path, cells: list[str], lines: list[int], places: dict[int, int], marks: dict[int, str]) -> "Chunk":
+        """From cells that are already apart, row after row."""
+        data = ("\0".join(cells) + "\0").encode()
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0).reshape(len(lines), -1)
+        return Chunk(path, data, ends, np.array(lines), places, marks)
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """(width + 1, rows): a cell lies between two delimiters. By column, since that is how they are read."""
+        bounds = np.empty((self.ends.shape[1] + 1, len(self)), np.int32)
+        bounds[0, 0], bounds[0, 1:], bounds[1:] = -1, self.ends[:-1, -1], self.ends.T
+        return bounds
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -107,12 +130,12 @@ class Chunk:
 
     def words(self, column: int) -> np.ndarray | None:
         """The cells as 64-bit numbers (words, rows), filled with zeros; None if one is too long for that to pay."""
-        starts = np.ascontiguousarray(self.starts[:, self.places[column]])
-        lengths = self.ends[:, self.places[column]] - starts
+        starts = self.bounds[self.places[column]].astype(np.intp) + 1
+        lengths = self.bounds[self.places[column] + 1] - starts
         size = max(1, -(-int(lengths.max()) // 8))
         if size > MAX_WORDS:
             return None
-        # The 8 bytes at every offset, as one number. `data` ends in padding, so that none reads past it.
+        # The 8 bytes at every offset, as one number.
         windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
         return np.stack([windows[starts + 8 * k] & WORD_MASKS.take(lengths - 8 * k, mode="clip") for k in range(size)])
 
@@ -121,10 +144,14 @@ class Chunk:
         if (words := self.words(column)) is not None:
             words, index = _distinct(words)
             return _decode(words), index
-        spans = zip(*(offsets[:, self.places[column]].tolist() for offsets in (self.starts, self.ends)), strict=True)
-        return [self.data[start:end].decode().strip() for start, end in spans], np.arange(len(self))
+        spans = self.bounds[self.places[column] :][:2].T.tolist()
+        return [self.data[before + 1 : end].decode().strip() for before, end in spans], np.arange(len(self))
 
-    def numbers(self, column: int) -> np.ndarray:
+    def texts(self, column: int) -> list[str]:
+        spellings, index = self.distinct(column)
+        return [spellings[which] for which in index.tolist()]
+
+    def numbers(self, column: int, remedy: str = "or leave the cell empty") -> np.ndarray:
         """float64, NaN where missing."""
         spellings, index = self.distinct(column)
         if self.decimals.get(column) != "," and "_" not in "".join(spellings):
@@ -135,8 +162,8 @@ class Chunk:
         decimal = self._decimal_mark(column, spellings, index)
         values = [_number(text, decimal) for text in spellings]
         if None in values:
-            problem = "is not a finite number. Mend it, or leave the cell empty"
-            raise self._spelling_error(column, spellings, index, values.index(None), problem)
+            problem = f"is not a finite number. Mend it, {remedy}"
+            raise self.spelling_error(column, spellings, index, values.index(None), problem)
         return np.array(values).take(index)
 
     def _decimal_mark(self, column: int, spellings: Sequence[str], index: np.ndarray) -> str:
@@ -151,7 +178,7 @@ class Chunk:
                 if column not in self.decimals and "," in spellings[which] and point is not None:
                     if comma is not None:
                         problem = f"could mean {point:g} or {comma:g}. Say which with --decimal . or --decimal ,"
-                        raise self._spelling_error(column, spellings, index, which, problem)
+                        raise self.spelling_error(column, spellings, index, which, problem)
                     self.decimals[column] = "."
         return self.decimals.get(column, ".")
 
@@ -166,19 +193,23 @@ class Chunk:
             wrong = next((text for text in spellings if _seconds(text) is None and not is_number(text)), None)
             which = seconds.index(None) if wrong is None else spellings.index(wrong)
             problem = "is no time. Give all as numbers or like 2024-01-31 09:30, or set --time_column none"
-            raise self._spelling_error(column, spellings, index, which, problem)
+            raise self.spelling_error(column, spellings, index, which, problem)
         return np.array(seconds).take(index)
 
-    def _spelling_error(
+    def spelling_error(
         self, column: int, spellings: Sequence[str], index: np.ndarray, which: int, problem: str
     ) -> InputError:
         return self.error(int(np.argmax(index == which)), column, f"{spellings[which][:40]!r} {problem}")
 
 
 class Vocabulary:
-    """Numbers text ids from 0 by first appearance. The empty id is -1."""
+    """Numbers text ids from 0 by first appearance. The empty id is -1.
 
-    def __init__(self, ids: Iterable[str] = ()) -> None:
+    An id not met before takes the next number; or, unless the vocabulary may `grow`, all such ids share it.
+    """
+
+    def __init__(self, ids: Iterable[str] = (), grow: bool = True) -> None:
+        self.grow = grow
         self._numbers = defaultdict(None, zip(["", *ids], count(-1), strict=False))
         self._numbers.default_factory = count(len(self)).__next__
         # Spellings of up to 8 bytes are also kept as sorted words, which are searched without Python. No UTF-8
@@ -192,7 +223,7 @@ class Vocabulary:
         return list(self._numbers)[1:]
 
     def encode(self, chunk: Chunk, column: int) -> np.ndarray:
-        """An int32 number per row. An id not met before takes the next one."""
+        """An int32 number per row."""
         words = chunk.words(column)
         if words is None or len(words) > 1:
             ids, index = chunk.distinct(column)
@@ -202,10 +233,11 @@ class Vocabulary:
         places[order] = np.searchsorted(self._short_keys, keys[order])
         numbers, new = self._short_numbers[places], self._short_keys[places] != keys
         numbers[new] = self._look_up(_decode(keys[None, new]))
-        added = order[new[order]]
+        added = order[(new & (numbers < len(self)))[order]]
         self._short_keys = np.insert(self._short_keys, places[added], keys[added])
         self._short_numbers = np.insert(self._short_numbers, places[added], numbers[added])
         return numbers.take(index)
 
     def _look_up(self, ids: Sequence[str]) -> np.ndarray:
-        return np.fromiter(map(self._numbers.__getitem__, ids), np.int32, len(ids))
+        numbers = map(self._numbers.__getitem__, ids) if self.grow else map(self._numbers.get, ids, repeat(len(self)))
+        return np.fromiter(numbers, np.int32, len(ids))

@@ -86,6 +86,8 @@ def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
         path /= "best.pt"
     content = load(path, trainer)
     log.info(f"model: {path}" + (f", from step {content['step']}" if "step" in content else ""))
+    if (summary := path.with_name("summary.json")).is_file() and b'"status": "finished"' not in summary.read_bytes():
+        log.warn(f"the run in {path.parent} has not finished")
     return content
 
 

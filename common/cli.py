@@ -14,6 +14,7 @@ from common.errors import Failure, InputError, Stopped
 
 __all__ = [
     "SWITCH", "Parser", "boolean", "command", "count", "fraction", "integers", "nonnegative", "positive", "program",
+    "refuse_other_model", "settle",
 ]  # fmt: skip
 
 
@@ -143,6 +144,30 @@ class Parser(argparse.ArgumentParser):
         args.preset = args.preset or implied
         vars(args).update({name: value for name, value in self.presets[args.preset].items() if name not in args.typed})
         args.output_dir = args.output_dir or f"runs/{self.prog}{'-demo' if implied == 'demo' else ''}"
+
+    @staticmethod
+    def implied_by_data(args: argparse.Namespace, applying: object = False) -> str:
+        """Applying a model never means the demo's, unless that is asked for."""
+        applying = applying or args.predict or args.checkpoint or args.predictions_path
+        return "tuned" if args.train_data or (applying and args.preset != "demo") else "demo"
+
+    @staticmethod
+    def warn_unused(args: argparse.Namespace, names: str, when: str = "") -> None:
+        for name in names.split():
+            if name in args.typed:
+                log.warn(f"{args.typed[name]} does nothing {when}".strip())
+
+
+def settle(args: argparse.Namespace, inherited: Mapping[str, Any], **values: object) -> None:
+    """Give flags that a preset left at `auto` these values, or those of a run that this one goes on from."""
+    vars(args).update({name: inherited.get(name, v) for name, v in values.items() if getattr(args, name) == "auto"})
+
+
+def refuse_other_model(args: argparse.Namespace, settings: Mapping[str, Any], names: Sequence[str]) -> None:
+    """A trained model needs no model flags, but one that is typed must not be silently overruled."""
+    for name in names:
+        if name in args.typed and getattr(args, name) != settings[name]:
+            raise InputError(f"--{name} is {getattr(args, name)}, but the model's is {settings[name]}; drop the flag")
 
 
 def program(trainer: str) -> str:

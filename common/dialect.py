@@ -178,11 +178,12 @@ def _guess_quotes(delimiter: str, block: bytes) -> bool:
 def _table_start(rows: list[Row], width: int, known: Collection[str]) -> int:
     """How many rows are a title. One that could be data is left in, to be read or refused with its line number."""
     top = [cells for _, cells in rows[:MAX_TITLE_ROWS]]
-    for index, cells in enumerate(top):
-        if sum(name_key(cell) in known for cell in cells) >= 2 and abs(len(cells) - width) <= 1:
-            if index + 1 < len(top) and sum(name_key(cell) in known for cell in top[index + 1]) >= 2:
-                continue  # the upper row of a header in two rows
-            return index
+    named = [
+        abs(len(cells) - width) <= 1 and not any(map(is_number, cells)) and len(_known(cells, top, known)) >= 2
+        for cells in top
+    ]
+    if True in named:
+        return named.index(True)
     for index, cells in enumerate(top):
         filled = [cell for cell in cells if cell]
         lone = len(filled) == 1 < width and not is_number(filled[0])
@@ -193,18 +194,26 @@ def _table_start(rows: list[Row], width: int, known: Collection[str]) -> int:
     return 0
 
 
+def _known(cells: list[str], rows: list[list[str]], known: Collection[str]) -> list[str]:
+    """The cells that are expected names. A word that other rows have as well is a value."""
+    names = [cell for cell in cells if name_key(cell) in known and not is_number(cell)]
+    return [name for name in names if not any(name in row and row != cells for row in rows)]
+
+
 def _is_header(cells: list[str], body: list[list[str]], known: Collection[str]) -> bool:
-    if sum(name_key(cell) in known for cell in cells) >= (2 if any(map(is_number, cells)) else 1):
-        return True
     if len(cells) > 2 and cells == ["", *map(str, range(len(cells) - 1))]:
         return True  # pandas' names for columns that have none
     columns = zip(*(row[-len(cells) :] for row in body if len(row) >= len(cells)), strict=True)
-    mostly_numbers = (
-        sum(map(is_number, column)) > sum(cell.lower() not in MISSING for cell in column) / 2
+    above_numbers = [
+        name
         for name, column in zip(cells, columns, strict=False)
-        if name.lower() not in MISSING
-    )
-    return not any(map(is_number, cells)) and any(mostly_numbers)
+        if name.lower() not in MISSING and not is_number(name)
+        if sum(map(is_number, column)) > sum(cell.lower() not in MISSING for cell in column) / 2
+    ]
+    names = _known(cells, body, known)
+    if any(map(is_number, cells)):
+        return len(names) >= max(2, len(cells) / 2) or bool(set(names) & set(above_numbers))
+    return bool(names or above_numbers)
 
 
 def _names(header: list[str], sample: tuple[list[str], ...]) -> list[str] | None:

@@ -18,7 +18,7 @@ __all__ = ["archive", "fingerprint", "last_checkpoint", "lock", "read_json", "re
 # In the order in which --restart moves them: once the checkpoints have gone, nothing can resume from a part.
 RUN_FILES = [
     "checkpoint.previous.pt", "checkpoint.pt", "checkpoint.damaged.pt", "best.pt", "summary.json", "metrics.csv",
-    "log.txt", "curves.png", "trace.json", "tensorboard", "config.json",
+    "log.txt", "curves.png", "trace.json", "tensorboard", "predictions.csv", "config.json",
 ]  # fmt: skip
 WAYS_OUT = "Add --restart to start over (the old run moves to a subfolder), or choose another --output_dir"
 
@@ -26,7 +26,7 @@ WAYS_OUT = "Add --restart to start over (the old run moves to a subfolder), or c
 def lock(folder: Path) -> TextIO:
     """Hold the folder until the returned file is closed or the process dies. The file is never removed or renamed."""
     with files.writing(folder):
-        known = {name for name in (".lock", *RUN_FILES) if (folder / name).exists()} - {"log.txt", "tensorboard"}
+        known = {name for name in (".lock", *RUN_FILES) if (folder / name).exists()} - {"log.txt", "tensorboard", "predictions.csv"}
         if known and not known & {".lock", "checkpoint.pt"} and "trainer" not in read_json(folder / "config.json"):
             raise InputError(f"{folder / min(known)} is not a run's and would be lost; choose another --output_dir")
         folder.mkdir(parents=True, exist_ok=True)

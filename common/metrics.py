@@ -46,7 +46,7 @@ class Metrics:
             self.board.close()
 
     def plot(self, baseline: Mapping[str, float | None]) -> None:
-        """One panel per quantity, with its train_ and valid_ columns, and the trivial predictor's validation score."""
+        """A panel for each of the first three quantities, with its train_ and valid_ columns and the baseline."""
         if not (self.folder and self.lines and importlib.util.find_spec("matplotlib")):
             return
         from matplotlib.figure import Figure
@@ -56,6 +56,7 @@ class Metrics:
         for name in self.columns:
             if name.startswith(("train_", "valid_")) and any(row[name] for row in rows):
                 panels.setdefault(name.partition("_")[2], []).append(name)
+        panels = dict(list(panels.items())[:3])
         figure = Figure(figsize=(5 * len(panels), 3.6), layout="constrained")
         for place, (quantity, names) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(1, len(panels), place, xlabel="step", ylabel=quantity)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+import zipfile
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,21 +19,20 @@ FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d+([eE][+-]?\d+)?$)")  # a signed 
 Rows = Iterable[Sequence[object]]
 
 
-def output_path(args: Namespace, default: Path) -> Path:
-    """Where the predictions go. No file that the command reads, or that a run needs, may be lost to them."""
-    path = Path(args.predictions_path or default)
+def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
+    """--predictions_path, else beside the model. Nothing that the command reads, or a run needs, may be lost to it."""
+    model = Path(args.checkpoint or args.output_dir)
+    folder = model.parent if model.is_file() else model
+    path = Path(args.predictions_path or (Path(args.output_dir) if "output_dir" in args.typed else folder) / name)
     if path.is_dir():
         raise InputError(f"--predictions_path {path} is a folder; name a file")
-    inputs = [args.predict, args.train_data, args.valid_data, args.test_data, args.checkpoint, args.init_from]
-    inputs += [Path(args.output_dir, name) for name in ("best.pt", "checkpoint.pt", "config.json", "metrics.csv")]
-    for source in (Path(name) for name in inputs if name and Path(name).exists()):
-        if (path if path.exists() else path.parent).resolve() == source.resolve() or _is_inside(path, source):
-            raise InputError(f"{path} would overwrite or join the input {source}; choose another --predictions_path")
+    inputs = [args.predict, args.train_data, args.valid_data, args.test_data, model.is_file() and model]
+    inputs += [folder / name for name in ("config.json", "summary.json", "metrics.csv", "log.txt", "model.onnx")]
+    inputs += [path] * (path.is_file() and zipfile.is_zipfile(path))  # weights
+    for source in (Path(name) for name in inputs if isinstance(name, str | Path) and Path(name).exists()):
+        if (target := path.parent if source.is_dir() else path).exists() and target.samefile(source):
+            raise InputError(f"{path} would overwrite or join {source}; choose another --predictions_path")
     return path
-
-
-def _is_inside(path: Path, source: Path) -> bool:
-    return path.exists() and source.samefile(path.parent if source.is_dir() else path)
 
 
 @contextmanager

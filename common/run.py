@@ -9,6 +9,7 @@ only after its last interruptible call.
 import os
 import platform
 import shlex
+import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ OPERATIONAL = """preset output_dir train_data valid_data test_data predict predi
     stop_after_steps checkpoint_seconds restart init_from threads forcecpu forcecuda gpu_ids silent tensorboard profile
     delimiter header encoding decimal skip_rows quotes""".split()
 HIGHER_IS_BETTER = {"accuracy", "auc", "ndcg", "recall"}
+RESTART_PENDING = ".restart"  # until the old run has moved, even a requeued job must restart
 PROFILED_STEPS = 20  # a trace of a whole run would not fit in memory
 
 
@@ -49,7 +51,7 @@ class Run:
         self.best: dict[str, Any] = {}  # model, step and valid
         self._saved: dict[str, Any] | None = None
         self._began = False
-        self._steps_here = self._timed_examples = 0
+        self._steps_here = self._timed_steps = self._timed_examples = 0
         self._timed_seconds = 0.0
         self._profiler: torch.profiler.profile | None = None
         self._cleanup = ExitStack()
@@ -58,17 +60,36 @@ class Run:
         log.info(f"{self.trainer}: preset {self.args.preset}, " + (f"in {self.folder}" if self.folder else "no files"))
         if self.args.tensorboard:
             require("tensorboard", "--tensorboard")
-        if self.args.restart and os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0"):
+        for source in (self.args.train_data, self.args.valid_data, self.args.test_data):
+            if self.folder and source and Path(source).resolve() == self.folder.resolve():
+                raise InputError(f"{source} holds the data, which the run's files would join; choose another --output_dir")
+        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
+        if self.args.restart and requeued and not (self.folder and (self.folder / RESTART_PENDING).exists()):
             log.info("SLURM has requeued this job, so --restart is ignored")
             self.args.restart = False
         with ExitStack() as cleanup:
             if self.folder:
                 cleanup.enter_context(folder.lock(self.folder))
                 self._saved = None if self.args.restart else folder.last_checkpoint(self.folder, self.trainer)
+                if self.args.restart:
+                    files.write_text(self.folder / RESTART_PENDING, "")
             self._cleanup = cleanup.pop_all()
         self.resuming = self._saved is not None
         self.saved_settings: dict[str, Any] = self._saved["settings"] if self._saved else {}
+        self.state = self._saved["state"] if self._saved else {}
         return self
+
+    def starting_weights(self, implied: Path | None = None) -> dict[str, Any]:
+        """The checkpoint that a new run starts from: --init_from, else `implied`, else an empty dict."""
+        path = self.args.init_from or implied
+        if not path or self.resuming:
+            return {}
+        log.info(f"starting from the weights of {path}")
+        return checkpoint.load(Path(path), self.trainer)
+
+    def workspace(self) -> Path:
+        """A place for caches: the run's folder, or a temporary one if it has none."""
+        return self.folder or Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
 
     def begin(
         self,
@@ -117,7 +138,7 @@ class Run:
                 optimizer.load_state_dict(state)
         except (RuntimeError, ValueError) as error:
             raise InputError(f"{self.folder} holds a run of a model with other shapes. {folder.WAYS_OUT}") from error
-        self.step, self.state, self.best = saved["step"], saved["state"], saved["best"]
+        self.step, self.best = saved["step"], saved["best"]
         self.metrics.lines = saved["metrics"]
         torch.set_rng_state(saved["random"])
         if torch.cuda.is_initialized():
@@ -127,6 +148,7 @@ class Run:
     def _prepare_folder(self, path: Path) -> None:
         if self.args.restart:
             folder.archive(path, self.own_files)
+        (path / RESTART_PENDING).unlink(missing_ok=True)
         log.copy_to(path / "log.txt")
         if self.finished:
             log.info("this run has finished; --restart would train again")
@@ -146,10 +168,11 @@ class Run:
             self.save()  # the starting weights may just have moved, and a requeued job could not find them
 
     @contextmanager
-    def training_step(self, examples: int) -> Iterator[None]:
-        """Stop or save if that is due, then time and count the step inside the block."""
+    def training_step(self, examples: int, steps: int = 1) -> Iterator[None]:
+        """Stop or save if that is due, then time and count the step inside the block. Of several `steps` at once, take
+        no more than `steps_allowed`."""
         self._progress.update(self.step)
-        if self._steps_here == self.args.stop_after_steps > 0:
+        if self._steps_here >= self.args.stop_after_steps > 0:
             raise Stopped("stopped by --stop_after_steps")
         if self._steps_here and time.monotonic() - self._last_save >= self.args.checkpoint_seconds:
             self.save()
@@ -162,10 +185,14 @@ class Run:
         if self._steps_here:  # the first step pays for allocations and warm-up
             self._timed_seconds += time.perf_counter() - started
             self._timed_examples += examples
-        self.step += 1
-        self._steps_here += 1
-        if self._steps_here == PROFILED_STEPS:
+            self._timed_steps += steps
+        self.step += steps
+        self._steps_here += steps
+        if self._profiler and self._steps_here >= PROFILED_STEPS:
             self._report_profile()
+
+    def steps_allowed(self) -> int:
+        return (self.args.stop_after_steps or self.steps) - self._steps_here
 
     def _report_profile(self) -> None:
         profiler, self._profiler = self._profiler, None
@@ -248,12 +275,11 @@ class Run:
             log.info(f"next: {cli.program(self.trainer)} --output_dir {shlex.quote(str(self.folder))} {flags}")
 
     def _write_summary(self, status: str, **scores: Scores) -> None:
-        timed_steps = self._steps_here - 1
         self.summary = {
             "status": status,
             "steps": self.step,
-            "seconds_per_step": self._timed_seconds / timed_steps if timed_steps > 0 else None,
-            "examples_per_second": self._timed_examples / self._timed_seconds if timed_steps > 0 else None,
+            "seconds_per_step": self._timed_seconds / self._timed_steps if self._timed_steps else None,
+            "examples_per_second": self._timed_examples / self._timed_seconds if self._timed_steps else None,
             "best_step": self.best.get("step"),
             "valid": self.best.get("valid", {}),
             "test": {},
@@ -279,8 +305,6 @@ class Run:
     def _save_stopped(self, stopped: Stopped) -> None:
         if self._began:
             self.save()
-        elif self.folder and self.args.restart and not self.args.init_from:
-            folder.archive(self.folder, self.own_files)  # a requeued job must not find the run it was to replace
         if self._began or not (self.folder and (self.folder / "summary.json").exists()):
             self._write_summary("stopped")
         where = f"at step {self.step} of {self.steps}" if self._began else "before training"

@@ -12,15 +12,14 @@ from common.cells import Chunk
 from common.dialect import Dialect, name_key
 from common.errors import InputError
 
-__all__ = ["SUFFIXES", "Table"]
+__all__ = ["SUFFIXES", "Table", "find_column"]
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data")
 BLOCK_BYTES = 1 << 22
-PADDING = bytes(72)  # Chunk reads cells in words of 8 bytes
 
 
 class Table:
-    """A file or a folder of part files. `known` are column names to expect, which help to recognise a header.
+    """A file, a folder of parts, or a list of those. `known` are column names that mark a header.
 
     `names` ("" for a column without one) and `sample` are those of the first part. Rows must be equally wide, except
     that with `ragged_after` N, any row of at least N cells is cut or filled to fit.
@@ -28,16 +27,17 @@ class Table:
 
     def __init__(
         self,
-        path: str | Path,
+        path: str | Path | list[str],
         args: Namespace,
         known: Collection[str] = (),
         suffixes: Collection[str] = SUFFIXES,
         ragged_after: int | None = None,
     ) -> None:
-        self.path, self.decimal, self.ragged_after = Path(path), args.decimal, ragged_after
+        paths = [*map(Path, path)] if isinstance(path, list) else [Path(path)]
+        self.path, self.decimal, self.ragged_after = paths[0], args.decimal, ragged_after
         keys = {name_key(name) for name in known if name}
         self._parts: list[tuple[text.TextFile, Dialect]] = []
-        for part in text.parts(self.path, suffixes):
+        for part in (part for path in paths for part in text.parts(path, suffixes)):
             file = text.TextFile(part, args.encoding)
             if (form := dialect.sniff(file, args, keys)).sample:
                 self._parts.append((file, form))
@@ -45,19 +45,8 @@ class Table:
         if not self._parts:
             raise InputError(f"{path} has no data rows")
         first = self._parts[0][1]
-        self.sample = first.sample
+        self.sample, self.delimiter = first.sample, first.delimiter
         self.names = first.names or [""] * len(first.sample[0])
-
-    def find(self, column: str, flag: str) -> int:
-        """The index of a column that a flag gives by name, or by number from 1."""
-        matches = [index for index, name in enumerate(self.names) if name == column]
-        matches = matches or [index for index, name in enumerate(self.names) if name_key(name) == name_key(column)]
-        if len(matches) == 1:
-            return matches[0]
-        if not matches and column in map(str, range(1, len(self.names) + 1)):
-            return int(column) - 1
-        names = ", ".join(name or str(number) for number, name in enumerate(self.names, 1))
-        raise InputError(f"{flag} {column} is not exactly one column of {self.path}. Give a number or one of: {names}")
 
     def chunks(
         self,
@@ -78,19 +67,19 @@ class Table:
             if form.names or any(schema) or not self.ragged_after or not places.keys() >= set(required):
                 places = _match(file.path, form, schema, required, optional, synonyms or {})
             decimals = dict.fromkeys(places, self.decimal) if self.decimal else {}
-            for data, starts, ends, lines in self._split(file, form):
+            for chunk in self._split(file, form, places, decimals):
                 progress.update(sum(sizes[:number]) + file.position / 1e6)
-                rows += len(lines)
-                if len(lines):
-                    yield Chunk(file.path, data + PADDING, starts, ends, lines, places, decimals)
+                rows += len(chunk)
+                yield chunk
         file, form = self._parts[0]
         notes = [f"{rows:,} rows", f"{len(sizes)} files" * (len(sizes) > 1), file.encoding, form.describe()]
         notes += ["decimal commas" * ("," in decimals.values())]
         notes += [f"skipped {self._skipped} comments or repeated headers" * (self._skipped > 0)]
         log.info(f"{self.path}: {', '.join(filter(None, notes))}")
 
-    def _split(self, file: text.TextFile, form: Dialect) -> Iterator[tuple[bytes, np.ndarray, np.ndarray, np.ndarray]]:
-        """Per block: its bytes, where each cell starts and ends, and each row's line number."""
+    def _split(
+        self, file: text.TextFile, form: Dialect, places: dict[int, int], decimals: dict[int, str]
+    ) -> Iterator[Chunk]:
         line, unfinished = 1, b""
         for block in file.blocks(BLOCK_BYTES):
             if (skip := form.lines_before_data + 1 - line) > 0:
@@ -100,19 +89,14 @@ class Table:
             if not block:
                 continue
             data = form.tidy(block)
-            ends = _clean_ends(data, form)
-            if ends is not None:
-                lines, unfinished = line + np.arange(len(ends)), b""
-                line += len(ends)
+            if (ends := _clean_ends(data, form)) is not None:
+                yield Chunk(file.path, data, ends, line + np.arange(len(ends)), places, decimals)
+                line, unfinished = line + len(ends), b""
             else:
                 cells, numbers, used = self._parse(file.path, form, block, line)
-                data = "".join(["\0".join(cells), "\0" * bool(cells)]).encode()
-                ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0).reshape(-1, len(form.sample[0]))
-                lines, unfinished = np.array(numbers), block.split(b"\n", used)[-1]
-                line += used
-            starts = np.zeros_like(ends)
-            np.add(ends.ravel()[:-1], 1, out=starts.ravel()[1:])
-            yield data, starts, ends, lines
+                if cells:
+                    yield Chunk.of_cells(file.path, cells, numbers, places, decimals)
+                line, unfinished = line + used, block.split(b"\n", used)[-1]
         if unfinished:
             raise InputError(f"{file.path}, line {line}: a quote is never closed. Mend it, or set --quotes false")
 
@@ -148,6 +132,18 @@ class Table:
                 problem = "a quote is out of place or never closed. Mend it, or set --quotes false"
                 raise InputError(f"{path}, line {line + used}: {problem}") from error
         return cells, numbers, used
+
+
+def find_column(names: Sequence[str], column: str, flag: str, source: object) -> int:
+    """The index of a column that a flag gives by name, or by number from 1."""
+    matches = [index for index, name in enumerate(names) if name == column]
+    matches = matches or [index for index, name in enumerate(names) if name_key(name) == name_key(column)]
+    if len(matches) == 1:
+        return matches[0]
+    if not matches and column in map(str, range(1, len(names) + 1)):
+        return int(column) - 1
+    listed = ", ".join(name or str(number) for number, name in enumerate(names, 1))
+    raise InputError(f"{flag} {column} is not exactly one column of {source}. Give a number or one of: {listed}")
 
 
 def _clean_ends(data: bytes, form: Dialect) -> np.ndarray | None:

@@ -80,7 +80,8 @@ def two_camps(rated=True):
         (["id,user,item,category_id", "1,a,b,4"], "", (1, 2, None, None)),
         (["a,b,c,d", "x,y,1,2"], "--user_column b --item_column 1 --rating_column D", (1, 0, 3, None)),
         (["user,item,rating", "a,b,4"], "--rating_column none", (0, 1, None, None)),
-        (["user,item,rating", "a,b,1", "a,c,1"], "", (0, 1, None, None)),
+        (["user,item,rating", "a,b,1", "a,c,1"], "", (0, 1, 2, None)),
+        (["user,item,sentiment", "a,b,4"], "", (0, 1, 2, None)),
     ],
 )
 def test_column_roles(lines, flags, roles):
@@ -344,6 +345,36 @@ def test_recall_and_ndcg_are_those_of_the_recommendations():
             recalls.append(len(ranks) / len(liked))
             ndcgs.append(sum(1 / np.log2(np.add(ranks, 1))) / sum(1 / np.log2(np.arange(min(len(liked), 10)) + 2)))
     assert (summary["test"]["recall"], summary["test"]["ndcg"]) == pytest.approx((np.mean(recalls), np.mean(ndcgs)))
+
+
+def test_a_file_without_names_cannot_pass_times_for_ratings(capsys):
+    train(ROWS[1:])
+    apply(f"--predict {write('a.csv', ['u1,i1,1700000000'])}")
+    assert "rmse" not in capsys.readouterr().out.partition("next:")[2]
+
+
+def test_ratings_under_another_name_are_asked_for_and_ids_may_hold_spaces(capsys):
+    train([line.replace("u1,", "Ada L,") for line in ROWS])
+    write("new.csv", ["user,item,mine", "new,i1,5", "new,i2,1"])
+    cold = apply("--recommend 3 --predict new.csv")
+    assert "--rating_column" in capsys.readouterr().err
+    assert apply("--recommend 3 --predict new.csv --rating_column mine") != cold
+    assert apply(f"--recommend 1 --predict {write('ids.txt', ['Ada L'])}")[0]["user"] == "Ada L"
+
+
+def test_users_who_were_wholly_held_out_are_still_served():
+    train(two_camps()[:-2], "--split last --major item --num_epochs 20")
+    odd, even = apply(f"--predict {write('a.csv', ['119,1', '119,2'])}")
+    assert float(odd["prediction"]) > 3.3 > 1.7 > float(even["prediction"]) and not odd["note"]
+
+
+def test_after_training_on_ones_a_zero_is_no_interaction(capsys):
+    lines = [f"{line},1" for line in two_camps(rated=False)[1:]]
+    train(lines, f"--test_data {write('t.csv', ['0,2,1', '0,1,0'])} --aug_step 1")
+    assert "skipped 1 rows" in capsys.readouterr().err
+    run("--path_to_eval_data t.csv --save_path out/best.pt")
+    assert len(Path("out.txt").read_text().splitlines()) == 1
+    run("--checkpoint out/model.last --train_data train.csv --recommend 1", 2)
 
 
 def test_onnx_predicts_the_same_at_any_batch_size():

@@ -93,4 +93,4 @@ def test_predictions_may_not_land_on_or_among_the_inputs(tmp_path):
     for source, target in (("in/a.csv", "link"), ("in", "in/a.csv"), ("in", "in/new.csv")):
         args = vars(parse("")) | {"predict": tmp_path / source, "predictions_path": tmp_path / target}
         with pytest.raises(InputError, match="overwrite"):
-            predictions.output_path(Namespace(**args), tmp_path)
+            predictions.output_path(Namespace(**args))

@@ -201,6 +201,12 @@ def test_restart_moves_only_the_runs_files_after_reading_init_from(finished):
     assert finished.summary()["steps"] == 2 and not (finished.out / "old-2").exists()
 
 
+def test_a_restart_that_was_stopped_while_loading_survives_a_requeue(finished):
+    finished.train("--restart --max_minutes 1e-9").ends(75)
+    finished.train("--restart --stop_after_steps 1", env={"SLURM_RESTART_COUNT": "1"}).ends(75)
+    assert finished.summary()["steps"] == 1
+
+
 def test_other_peoples_files_are_not_overwritten(bench):
     bench.out.mkdir()
     (bench.out / "config.json").write_text("{}")
@@ -272,7 +278,7 @@ def test_prediction_needs_only_the_folder(finished, unbroken):
     assert [row[0] for row in rows] == [line.split(",")[0] for line in lines] and "prediction" in rows[0]
     metric = finished.trainer.metric
     assert "best.pt" in job.out and f"{metric}={unbroken.summary()['test'][metric]:.5g}" in job.out
-    for path in ("./test.csv", "out/best.pt"):
+    for path in ("./test.csv", "out/checkpoint.pt", "out/metrics.csv"):
         assert (
             "overwrite"
             in finished.command(f"--predict test.csv --output_dir out --predictions_path {path}").ends(2).err
