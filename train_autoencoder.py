@@ -1002,7 +1002,9 @@ def copy_weights(model: Autoencoder, column_ids: list[str], source: Mapping[str,
     if source.get("settings", {}).get("major", major) != major or old.keys() != model.state_dict().keys():
         raise InputError("the starting weights are another kind of model's. Give their --preset and model flags")
     if source.get("settings", {}).get("non_linearity_type", model.activation) != model.activation:
-        log.warn(f"the starting weights were trained with --non_linearity_type {source['settings']['non_linearity_type']}")
+        log.warn(
+            f"the starting weights were trained with --non_linearity_type {source['settings']['non_linearity_type']}"
+        )
     for name, parameter in new.items():
         shape = [len(old_ids) if axis == id_axis.get(name) else size for axis, size in enumerate(parameter.shape)]
         if list(old[name].shape) != shape:
@@ -1069,7 +1071,9 @@ def train(args: Namespace) -> None:
             encoders=encoders_of(data, predictor.learned),
             data=fingerprints(data),
             columns=["epoch", "lr", *measures, f"valid_{metric}", "seconds"],
-            may_change=NO_EFFECT_ON_WEIGHTS + ["num_epochs"] * (args.lr_schedule != "linear") + ["min_ratings"] * (not data.implicit),
+            may_change=NO_EFFECT_ON_WEIGHTS
+            + ["num_epochs"] * (args.lr_schedule != "linear")
+            + ["min_ratings"] * (not data.implicit),
         )
         if not run.finished:
             log.info(log.fields({name: getattr(args, name) for name in ("num_epochs", "batch_size", "weight_decay")}))

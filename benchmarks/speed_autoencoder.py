@@ -2,8 +2,6 @@
 
 import argparse
 import itertools
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_autoencoder as trainer
-from benchmarks.timing import compare, seconds
+from benchmarks.timing import compare, peak_bytes, seconds
 from common import device
 from train_autoencoder import Ratings
 
@@ -130,18 +128,11 @@ def time_loading(path: Path, shuffled: bool) -> None:
     print(f"loading {total:,} ratings, {'shuffled' if shuffled else 'by user'}: {total / taken / 1e6:.2f} million/s")
 
 
-def peak_bytes(statement: str, *flags: str) -> int:
-    """The peak resident memory of a fresh process."""
-    report = "print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
-    code = f"import sys; from train_autoencoder import load_data, main, parse_flags; {statement}; {report}"
-    return 1024 * int(subprocess.check_output([sys.executable, "-c", code, "--silent", *flags]))
-
-
 def measure_memory(path: Path, millions: int) -> None:
-    total, idle = write_ratings(path, millions, shuffled=False), peak_bytes("pass")
+    total, idle = write_ratings(path, millions, shuffled=False), peak_bytes("import train_autoencoder")
     flags = ["--train_data", str(path), "--output_dir", str(path.with_name("run")), "--num_epochs", "1", "--onnx", "no"]
-    for label, statement in (("loading", "load_data(parse_flags(None))"), ("a tuned run", "assert main() == 0")):
-        peak = peak_bytes(statement, *flags)
+    for label, statement in (("loading", "t.load_data(t.parse_flags(None))"), ("a tuned run", "assert t.main() == 0")):
+        peak = peak_bytes(f"import train_autoencoder as t; {statement}", [*flags, "--silent"])
         print(f"{label}, {total:,} ratings: peak {peak / total:.1f} bytes each, {(peak - idle) / total:.1f} above idle")
 
 

@@ -1,12 +1,14 @@
-"""Timing two ways of doing one thing."""
+"""Measuring time and memory."""
 
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-__all__ = ["compare", "seconds"]
+__all__ = ["compare", "peak_bytes", "seconds"]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -22,5 +24,11 @@ def compare(label: str, plain: Callable[[], object], tuned: Callable[[], object]
     times = [(seconds(plain), seconds(tuned)) for _ in range(rounds + 1)][1:]
     slow, fast = map(statistics.median, zip(*times, strict=True))
     print(
-        f"{label}: plain {slow * 1e3:,.1f} ms, tuned {fast * 1e3:,.1f} ms, {slow / fast:.2f} times faster", flush=True
+        f"{label}: plain {slow * 1e3:,.2f} ms, tuned {fast * 1e3:,.2f} ms, {slow / fast:.2f} times faster", flush=True
     )
+
+
+def peak_bytes(code: str, flags: Sequence[str] = ()) -> int:
+    """The peak resident memory of a fresh Python that runs `code`, which must print nothing."""
+    report = "print(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
+    return 1024 * int(subprocess.check_output([sys.executable, "-c", f"{code}; {report}", *flags]))

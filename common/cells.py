@@ -109,7 +109,9 @@ class Chunk:
         self.data += bytes(8 * MAX_WORDS + 8)  # so that no word reads past the end
 
     @staticmethod
-    def of_cells(path: Path, cells: list[str], lines: list[int], places: dict[int, int], marks: dict[int, str]) -> "Chunk":
+    def of_cells(
+        path: Path, cells: list[str], lines: list[int], places: dict[int, int], marks: dict[int, str]
+    ) -> "Chunk":
         """From cells that are already apart, row after row."""
         data = ("\0".join(cells) + "\0").encode()
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0).reshape(len(lines), -1)

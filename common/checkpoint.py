@@ -37,7 +37,7 @@ def save(path: Path, content: Mapping[str, Any], keep_old_as: Path | None = None
 
 
 def load(path: Path, trainer: str) -> dict[str, Any]:
-    """Load a file of this trainer. A bare state dict comes back as {"model": state dict}."""
+    """Load a file of this trainer. A bare state dict, or a snapshot of upstream's, gives {"model": state dict}."""
     if not path.is_file():
         raise InputError(f"{path}: no such checkpoint file")
     try:
@@ -53,8 +53,9 @@ def load(path: Path, trainer: str) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged or is not a checkpoint") from error
     if not isinstance(content, dict) or not content:
         raise Damaged(f"{path} is not a checkpoint")
-    if all(isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()):
-        return {"model": {name.removeprefix("module."): tensor for name, tensor in content.items()}}
+    weights = content["model"] if content.keys() == {"model", "optimizer", "step"} else content
+    if isinstance(weights, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in weights.items()):
+        return {"model": {name.removeprefix("module."): tensor for name, tensor in weights.items()}}
     if content.get("trainer") != trainer:
         raise InputError(f"{path} was written by {content.get('trainer', 'another program')}, not by {trainer}")
     if content["format_version"] > FORMAT_VERSION:

@@ -118,7 +118,7 @@ class Parser(argparse.ArgumentParser):
         def add(*names: str, **options: Any) -> None:
             if "type" in options:
                 options.setdefault("metavar", "N" if options["type"] in (count, positive, int) else "X")
-            group.add_argument(*names, *self.aliases.get(names[0], "").split(), **options)
+            group.add_argument(*names, *self.aliases.get(names[-1], "").split(), **options)
 
         return add
 
@@ -138,6 +138,12 @@ class Parser(argparse.ArgumentParser):
             if getattr(args, name) == "":  # usually an unset shell variable, which must not start a demo
                 self.error(f"{args.typed[name]} is empty")
         return args
+
+    def add_config(self, args: argparse.Namespace, flags: Sequence[str]) -> None:
+        """Take a config file's keys, written as flags, unless the command line has set them."""
+        config = self.parse_args(flags, argparse.Namespace(typed={}))
+        vars(args).update({name: getattr(config, name) for name in config.typed if name not in args.typed})
+        args.typed = config.typed | args.typed
 
     def apply_preset(self, args: argparse.Namespace, implied: str) -> None:
         """Fill in the untyped flags from --preset, or else from the preset that the way of naming the data implies."""

@@ -62,7 +62,9 @@ class Run:
             require("tensorboard", "--tensorboard")
         for source in (self.args.train_data, self.args.valid_data, self.args.test_data):
             if self.folder and source and Path(source).resolve() == self.folder.resolve():
-                raise InputError(f"{source} holds the data, which the run's files would join; choose another --output_dir")
+                raise InputError(
+                    f"{source} holds the data, which the run's files would join; choose another --output_dir"
+                )
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
         if self.args.restart and requeued and not (self.folder and (self.folder / RESTART_PENDING).exists()):
             log.info("SLURM has requeued this job, so --restart is ignored")
@@ -247,6 +249,13 @@ class Run:
         """What best.pt holds. Until the first validation, that is the latest weights."""
         best = self.best or {"model": checkpoint.snapshot(self.model), "step": self.step, "valid": {}}
         return self.config | {"encoders": self.encoders} | best
+
+    def save_snapshot(self, name: Path) -> None:
+        """The present weights, in the form of best.pt."""
+        if self.folder:
+            self._require_finite_weights()
+            latest = {"model": checkpoint.snapshot(self.model), "step": self.step}
+            checkpoint.save(self.folder / name, self.config | {"encoders": self.encoders} | latest)
 
     def _write_best(self) -> None:
         if self.folder:

@@ -1,0 +1,41 @@
+"""Upstream's YAML config files, as the flags that their keys stand for."""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from common import log
+from common.errors import InputError, require
+
+__all__ = ["as_flags", "read"]
+
+
+def read(path: str) -> dict[str, Any]:
+    """The file's values by dotted key."""
+    yaml = require("yaml", "a config file", "pyyaml")
+    try:
+        return dict(_flatten(yaml.safe_load(Path(path).read_bytes())))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (AttributeError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"{path} is not a YAML mapping of settings: {' '.join(str(error).split())}") from error
+
+
+def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, dict) and prefix.count(".") < 2:
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
+            raise ValueError(f"{prefix}{key} is nested too deeply")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def as_flags(values: Mapping[str, Any], flags: Mapping[str, str], idle: Collection[str] = ()) -> list[str]:
+    """For `Parser.add_config`. `flags` names each key's flag; `idle` keys are accepted, and do nothing."""
+    if unknown := [key for key in values if key not in flags and key not in idle]:
+        raise InputError(f"unknown config key {unknown[0]}; the keys are {', '.join(flags)}")
+    if ignored := [key for key in values if key in idle]:
+        log.warn(f"these keys do nothing: {', '.join(ignored)}")
+    given = {flags[key]: value for key, value in values.items() if key in flags and value is not None}
+    return [f"--{flag}={','.join(map(str, v)) if isinstance(v, list) else v}" for flag, v in given.items()]

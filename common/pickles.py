@@ -1,0 +1,56 @@
+"""Upstream's pickled data, read without letting it run code."""
+
+import pickle
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import files
+from common.errors import InputError
+
+__all__ = ["load", "save"]
+
+# What numpy's own pickles call, under the module names of numpy 1 and 2.
+_ALLOWED: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype, "_codecs.encode": str.encode} | {
+    f"numpy.{core}.{name}": sample.__reduce_ex__(protocol)[0]
+    for core in ("core", "_core")
+    for name, sample, protocol in (
+        ("multiarray._reconstruct", np.zeros(1), 2),
+        ("multiarray.scalar", np.float64(), 2),
+        ("numeric._frombuffer", np.zeros(1), 5),
+    )
+}
+
+
+class _Ignored(dict[Any, Any]):
+    """Stands in for an object that the reader has no use for."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+
+def load(path: Path, ignoring: Collection[str] = ()) -> dict[str, Any]:
+    """A dict of plain values and numpy arrays. The classes and functions named in `ignoring` come back as dicts."""
+
+    class Restricted(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (full := f"{module}.{name}") not in _ALLOWED and full not in ignoring:
+                raise InputError(f"{path} holds {full}, which is not plain data; loading it could run code")
+            return _ALLOWED.get(full, _Ignored)
+
+    try:
+        with path.open("rb") as file:
+            return dict(Restricted(file, encoding="latin1").load().items())
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # broken bytes surface as almost any type
+        raise InputError(f"{path} is damaged or is not a pickled dict") from error
+
+
+def save(path: Path, content: object) -> None:
+    with files.atomic(path) as file:
+        pickle.dump(content, file)
