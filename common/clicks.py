@@ -1,0 +1,376 @@
+"""Click logs as arrays: encoded once, in chunks, into a cache on disk from which batches are read.
+
+A row becomes `label`, `weight` and `yardstick`; `dense` (D,), its standardised numbers; `ids` (F,), a table row per
+field; and for each segment s a run of `keys{s}` and `values{s}` that ends at `ends{s}`. A field is a categorical
+column or a bucketed number. Its first two table rows stand for an unknown (or rare) value and for a missing one.
+"""
+
+import math
+import os
+import shutil
+import zlib
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common import checkpoint, click_columns, files, folder, log, stop
+from common.cells import Chunk, Vocabulary
+from common.click_columns import Schema
+from common.errors import InputError
+
+__all__ = [
+    "Arrays",
+    "Data",
+    "Encoder",
+    "Rows",
+    "Store",
+    "cached",
+    "encode",
+    "field_names",
+    "held_out",
+    "load",
+    "row_ids",
+    "select",
+]
+
+Arrays = dict[str, np.ndarray]
+Encoder = dict[str, Any]  # plain values, for the checkpoint: schema, values, edges, log, mean, deviation, sizes, counts
+UNKNOWN, MISSING = 0, 1
+SAMPLE_ROWS = 100_000  # for quantiles
+FORMAT_FLAGS = "delimiter header skip_rows quotes decimal encoding valid_fraction split split_seed".split()
+
+
+class Rows:
+    """Encoded rows, in memory or mapped from disk."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return len(self.arrays["label"])
+
+    def take(self, rows: np.ndarray | slice) -> Arrays:
+        """Copies of the given rows, and a segment's entries with `rows{s}`, the row of the batch that each is in."""
+        batch: Arrays = {}
+        for name, array in self.arrays.items():
+            if name.startswith("ends"):
+                numbers = np.arange(*rows.indices(len(array))) if isinstance(rows, slice) else rows
+                starts = np.where(numbers > 0, array[numbers - 1], 0)
+                counts = array[numbers] - starts
+                entries = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+                batch |= {kind + name[4:]: self.arrays[kind + name[4:]][entries] for kind in ("keys", "values")}
+                batch[f"rows{name[4:]}"] = np.repeat(np.arange(len(numbers)), counts)
+            elif not name.startswith(("keys", "values")):
+                batch[name] = array[rows].copy() if isinstance(rows, slice) else array.take(rows, axis=0)
+        return batch
+
+
+class Store:
+    """Named arrays that grow on disk. Plain writes, because a full disk kills a process that writes to a mapping."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.layout: dict[str, list[Any]] = {}  # name: [dtype, shape]
+
+    def append(self, arrays: Arrays) -> None:
+        with files.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            for name, array in arrays.items():
+                if name.startswith("ends"):
+                    array = array + self.layout.get(f"keys{name[4:]}", [0, [0]])[1][0]
+                self.layout.setdefault(name, [array.dtype.str, [0, *array.shape[1:]]])[1][0] += len(array)
+                with (self.path / name).open("ab") as file:
+                    file.write(array.tobytes())
+
+    def open(self) -> Rows:
+        arrays = {}
+        for name, (kind, shape) in self.layout.items():
+            mapped = np.memmap(self.path / name, kind, "r", shape=tuple(shape)) if all(shape) else np.zeros(shape, kind)
+            arrays[name] = np.asarray(mapped)
+        return Rows(arrays)
+
+    def blocks(self) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Row numbers and rows, mapped afresh each time so that the pages already read are let go."""
+        total = len(self.open())
+        size = max(1, 2**21 // sum(math.prod(shape[1:]) for _, shape in self.layout.values()))
+        progress = log.Progress("encoding", total, "rows")
+        for start in range(0, total, size):
+            progress.update(start)
+            yield np.arange(start, min(start + size, total)), self.open().take(slice(start, start + size))
+
+
+@dataclass
+class Data:
+    encoder: Encoder
+    fingerprints: dict[str, str]
+    train: Rows
+    valid: Rows | None = None
+    test: Rows | None = None
+
+
+def cached(cache: Path, sources: Iterable[str], settings: object, build: Callable[[dict[str, Store]], Encoder]) -> Data:
+    """The parts train, valid and test, which `build` fills unless the cache was made from these very files."""
+    paths = [path for source in map(Path, sources) for path in (sorted(source.glob("*")) or [source])]
+    stamps = [(str(path.resolve()), *_stamp(path)) for path in paths if path.is_file() and path.name[0] != "."]
+    key, index = folder.fingerprint(repr((stamps, settings)).encode()), cache / "index.pt"
+    stores = {part: Store(cache / part) for part in ("train", "valid", "test", "raw")}
+    with suppress(InputError, OSError, ValueError):
+        if (saved := checkpoint.load(index, "clicks"))["key"] == key:
+            data = _open(stores, saved)
+            log.info(f"reusing the encoded rows in {cache}")
+            return data
+    with files.writing(cache):
+        index.unlink(missing_ok=True)
+        for store in stores.values():
+            shutil.rmtree(store.path, ignore_errors=True)
+    encoder = build(stores)
+    shutil.rmtree(stores.pop("raw").path, ignore_errors=True)
+    filled = {part: store for part, store in stores.items() if store.layout and len(store.open())}
+    saved = {"trainer": "clicks", "format_version": checkpoint.FORMAT_VERSION, "key": key, "encoder": encoder}
+    saved["layouts"] = {part: store.layout for part, store in filled.items()}
+    saved["fingerprints"] = {part: _seal(store) for part, store in filled.items()}
+    checkpoint.save(index, saved)  # last, so that a cache is either whole or is built again
+    return _open(stores, saved)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _seal(store: Store) -> str:
+    """Sync the files, and return their fingerprint."""
+    sums = []
+    for name in store.layout:
+        with files.writing(store.path), (store.path / name).open("rb") as file:
+            os.fsync(file.fileno())
+            sums.append(0)
+            while block := file.read(1 << 22):
+                stop.check()
+                sums[-1] = zlib.crc32(block, sums[-1])
+    return folder.fingerprint(np.array(sums))
+
+
+def _open(stores: Mapping[str, Store], saved: Mapping[str, Any]) -> Data:
+    parts = {}
+    for part, layout in saved["layouts"].items():
+        opened = Store(stores[part].path)
+        opened.layout = layout
+        parts[part] = opened.open()
+    log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items()})}")
+    titles = {"train": "training", "valid": "validation", "test": "test"}
+    return Data(saved["encoder"], {titles[part]: mark for part, mark in saved["fingerprints"].items()}, **parts)
+
+
+def held_out(raw: Store, args: Namespace, has_valid_data: bool) -> Callable[[np.ndarray, Arrays], np.ndarray]:
+    """A test for whether rows, given by number and content, are for validation."""
+    rows = raw.open()
+    wanted = 0 if has_valid_data else min(round(args.valid_fraction * len(rows)), len(rows) - 1)
+    if not wanted:
+        return lambda numbers, _: np.zeros(len(numbers), bool)
+    if args.split == "random":
+
+        def drawn(numbers: np.ndarray, _: Arrays) -> np.ndarray:
+            random = np.random.Generator(np.random.PCG64(args.split_seed).advance(int(numbers[0])))
+            return (random.random(len(numbers)) < args.valid_fraction) & (numbers > 0)
+
+        return drawn
+    if "time" not in rows.arrays:
+        return lambda numbers, _: numbers >= len(rows) - wanted
+    sample = np.arange(0, len(rows), len(rows) // 1_000_000 + 1)
+    first = sample[np.argsort(rows.arrays["time"][sample], kind="stable")[-max(1, wanted * len(sample) // len(rows))]]
+    time = rows.arrays["time"][first]
+    return lambda numbers, block: (block["time"] > time) | ((block["time"] == time) & (numbers >= first))
+
+
+def load(cache: Path, args: Namespace, given: Schema | None = None) -> Data:
+    """Encode --train_data, --valid_data and --test_data. A `given` schema also means plainly standardised numbers."""
+    paths = {"train": args.train_data, "valid": args.valid_data, "test": args.test_data}
+
+    def build(stores: dict[str, Store]) -> Encoder:
+        schema = given or click_columns.choose(args.train_data, args)
+        vocabularies = [Vocabulary() for _ in schema["categorical"]]
+        timed = args.split == "last" and args.valid_fraction and not args.valid_data
+        for block in _labelled(args.train_data, args, schema, lambda chunk: _parse(chunk, schema, vocabularies, timed)):
+            stores["raw"].append(block)
+        is_held = held_out(stores["raw"], args, bool(args.valid_data))
+        encoder, renumbered = _fit(stores["raw"], is_held, vocabularies, schema, args, logarithm=not given)
+        vocabularies.clear()  # they hold every rare value too
+        counts = np.zeros(sum(encoder["sizes"]), np.int64)
+        for numbers, block in stores["raw"].blocks():
+            held, block = is_held(numbers, block), _transform(block, encoder, renumbered)
+            np.add.at(counts, block["ids"][~held].ravel(), 1)
+            stores["train"].append(select(block, ~held))
+            stores["valid"].append(select(block, held))
+        for part in ("valid", "test"):
+            for block in _labelled(paths[part], args, schema, encode(encoder)) if paths[part] else ():
+                stores[part].append(block)
+        return encoder | {"counts": torch.from_numpy(counts)}
+
+    sources = [path for named in paths.values() if named for path in ([named] if isinstance(named, str) else named)]
+    flags = [getattr(args, name) for name in (*FORMAT_FLAGS, *click_columns.FLAGS, "min_count", "buckets")]
+    return cached(cache, sources, (paths, flags, given), build)
+
+
+def _labelled(path: Any, args: Namespace, schema: Schema, parse: Callable[[Chunk], Arrays]) -> Iterator[Arrays]:
+    kept = skipped = 0
+    for chunk in click_columns.read(path, args, schema):
+        if schema["label"] not in chunk.places:
+            raise InputError(f"{chunk.path} has no label column; --predict takes files without one")
+        block = parse(chunk)
+        keep = ~np.isnan(block["label"])
+        kept, skipped = kept + keep.sum(), skipped + (~keep).sum()
+        yield block if keep.all() and not schema["segments"] else select(block, keep)
+    if not kept:
+        raise InputError(f"{path}: no row has a label")
+    if skipped:
+        log.warn(f"{path}: skipped {skipped:,} rows without a label")
+
+
+def select(block: Arrays, keep: np.ndarray) -> Arrays:
+    """The kept rows of a batch, in the form that a Store takes."""
+    kept = {}
+    for name, array in block.items():
+        if name.startswith("rows"):
+            kept[f"ends{name[4:]}"] = np.bincount(array, minlength=len(keep))[keep].cumsum()
+            kept |= {kind + name[4:]: block[kind + name[4:]][keep[array]] for kind in ("keys", "values")}
+        elif not name.startswith(("keys", "values")):
+            kept[name] = array[keep]
+    return kept
+
+
+def _parse(chunk: Chunk, schema: Schema, vocabularies: list[Vocabulary], timed: bool = False) -> Arrays:
+    """Numbers as they stand, and categories as their numbers in the vocabularies."""
+    block: Arrays = {"label": np.full(len(chunk), np.nan, np.float32), "weight": np.ones(len(chunk), np.float32)}
+    if schema["label"] in chunk.places:
+        block["label"] = click_columns.labels(chunk, schema["label"])
+    for role, most, wanted in (("weight", 1e12, "a weight from 0 to 1e12"), ("yardstick", 1, "a probability")):
+        if schema[role] in chunk.places:
+            block[role] = chunk.numbers(schema[role])
+            if len(bad := np.flatnonzero(~((block[role] >= 0) & (block[role] <= most)) & ~np.isnan(block["label"]))):
+                raise chunk.error(bad[0], schema[role], f"expected {wanted}. Mend it, or give the column another role")
+            block[role] = block[role].astype(np.float32)
+    if timed and schema["time"] in chunk.places:
+        block["time"] = chunk.times(schema["time"])
+    numbers = [chunk.numbers(column, "or list the column under --categorical") for column in schema["numeric"]]
+    codes = [words.encode(chunk, column) for words, column in zip(vocabularies, schema["categorical"], strict=True)]
+    block["numbers"] = np.array(numbers, np.float64).reshape(len(numbers), len(chunk)).T.clip(-1e100, 1e100)
+    block["codes"] = np.array(codes, np.int32).reshape(len(codes), len(chunk)).T
+    for number, inputs in enumerate(schema["segments"]):
+        entries = sorted(entry for part in inputs for entry in _tokens(chunk, *part))
+        rows, keys, values = np.array(entries, np.float64).reshape(-1, 3).T
+        block[f"rows{number}"], block[f"keys{number}"] = rows.astype(np.int64), keys.astype(np.int64)
+        block[f"values{number}"] = values.astype(np.float32)
+    return block
+
+
+def _tokens(chunk: Chunk, column: int, mod: int, offset: int) -> Iterator[tuple[int, int, float]]:
+    """Row, key and value of each token `id` or `id:value` in cells such as `shoes|12345:0.5`."""
+    spellings, index = chunk.distinct(column)
+    parsed: list[list[tuple[int, float]]] = [[] for _ in spellings]
+    for which, cell in enumerate(spellings):
+        for name, colon, value in (token.strip().partition(":") for token in cell.split("|") if token.strip()):
+            try:
+                number = int(name) if name.isascii() and name.isdigit() else zlib.crc32(name.encode())
+                parsed[which].append((offset + number % mod, float(value) if colon else 1.0))
+                if not abs(parsed[which][-1][1]) < 1e30:
+                    raise ValueError(value)
+            except ValueError:
+                raise chunk.spelling_error(
+                    column, spellings, index, which, "is not id or id:number, joined by |"
+                ) from None
+    return ((row, key, value) for row, which in enumerate(index.tolist()) for key, value in parsed[which])
+
+
+def _squash(numbers: np.ndarray, logarithm: bool) -> np.ndarray:
+    return np.copysign(np.log1p(abs(numbers)), numbers) if logarithm else numbers
+
+
+def _fit(
+    raw: Store,
+    is_held: Callable[..., np.ndarray],
+    words: list[Vocabulary],
+    schema: Schema,
+    args: Namespace,
+    logarithm: bool,
+) -> tuple[Encoder, list[np.ndarray]]:
+    """The encoder, from training rows alone; and per categorical column, the table row of each vocabulary number."""
+    counts, stride = (
+        [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in words],
+        len(raw.open()) // SAMPLE_ROWS + 1,
+    )
+    samples, clicks, sums, origin = [], np.zeros(2), np.zeros((3, len(schema["numeric"]))), None
+    for numbers, block in raw.blocks():
+        training = ~is_held(numbers, block)
+        for tally, codes in zip(counts, block["codes"][training].T, strict=True):
+            np.add.at(tally, codes, 1)  # a missing value is -1, the last
+        samples.append(block["numbers"][training][::stride].copy())
+        clicks += np.bincount(block["label"][training].astype(int), block["weight"][training], 2)
+        values = _squash(block["numbers"], logarithm)
+        origin = np.nan_to_num(np.fmin.reduce(values)) if origin is None else origin  # keeps the sums of squares small
+        values = values[training] - origin
+        sums += (~np.isnan(values)).sum(0), np.nansum(values, 0), np.nansum(values**2, 0)
+    if not clicks.all():
+        raise InputError(f"{args.train_data}: the training rows have only one class. Check --label_column and --split")
+    mean, square = sums[1:] / np.maximum(sums[0], 1)
+    deviation = np.sqrt(np.maximum(square - mean**2, 0))
+    encoder: Encoder = {"schema": schema, "log": logarithm, "mean": (origin + mean).tolist(), "clicks": clicks.tolist()}
+    encoder |= {"deviation": np.where(deviation > 1e-7 * abs(mean), deviation, 1).tolist(), "values": [], "edges": []}
+    renumbered = []
+    for vocabulary, tally in zip(words, counts, strict=True):
+        common, ids = np.flatnonzero(tally[:-1] >= args.min_count), vocabulary.ids()
+        encoder["values"].append([ids[number] for number in common.tolist()])
+        renumbered.append(np.full(len(tally), UNKNOWN, np.int32))
+        renumbered[-1][common], renumbered[-1][-1] = 2 + np.arange(len(common)), MISSING
+    buckets = int(np.clip(len(raw.open()) ** (1 / 3) / 4, 4, 64)) if args.buckets is None else args.buckets
+    for column in np.concatenate(samples).T if buckets and logarithm else ():
+        encoder["edges"].append(_edges(column[~np.isnan(column)], buckets))
+    encoder["sizes"] = [2 + len(values) for values in encoder["values"]] + [3 + len(e) for e in encoder["edges"]]
+    return encoder, renumbered
+
+
+def _edges(values: np.ndarray, buckets: int) -> list[float]:
+    """The upper ends of all buckets but the last."""
+    if len(distinct := np.unique(values)) <= buckets:
+        return distinct[:-1].tolist()
+    edges = np.unique(np.quantile(values, np.arange(1, buckets) / buckets, method="lower"))
+    return edges[edges < distinct[-1]].tolist()
+
+
+def _transform(block: Arrays, encoder: Encoder, renumbered: list[np.ndarray]) -> Arrays:
+    numbers, codes = block["numbers"], block["codes"]
+    fields = [table[np.minimum(column, len(table) - 2)] for table, column in zip(renumbered, codes.T, strict=True)]
+    for edges, column in zip(encoder["edges"], numbers.T, strict=False):
+        fields.append(np.where(np.isnan(column), MISSING, 2 + np.searchsorted(edges, column)))
+    offsets = np.cumsum([0, *encoder["sizes"]], dtype=np.int32)[:-1]
+    dense = np.nan_to_num((_squash(numbers, encoder["log"]) - encoder["mean"]) / encoder["deviation"])
+    limit = 8 if encoder["log"] else 1e30  # a wild value must not decide a prediction
+    return {name: array for name, array in block.items() if name not in ("numbers", "codes", "time")} | {
+        "dense": dense.clip(-limit, limit).astype(np.float32, order="C"),
+        "ids": np.ascontiguousarray(np.array(fields, np.int32).reshape(len(fields), len(codes)).T + offsets),
+    }
+
+
+def encode(encoder: Encoder) -> Callable[[Chunk], Arrays]:
+    """A function from the chunks of `click_columns.read` to batches, for files other than the training data."""
+    vocabularies = [Vocabulary(values, grow=False) for values in encoder["values"]]
+    renumbered = [np.array([*range(2, len(values) + 2), UNKNOWN, MISSING], np.int32) for values in encoder["values"]]
+    return lambda chunk: _transform(_parse(chunk, encoder["schema"], vocabularies), encoder, renumbered)
+
+
+def field_names(encoder: Encoder) -> list[str]:
+    schema = encoder["schema"]
+    columns = schema["categorical"] + schema["numeric"][: len(encoder["edges"])]
+    return [schema["names"][column] or str(column + 1) for column in columns]
+
+
+def row_ids(encoder: Encoder) -> list[tuple[str, str | int]]:
+    """What each table row stands for, by which --init_from matches rows."""
+    values = encoder["values"] + [range(2, 3 + len(edges)) for edges in encoder["edges"]]
+    return [(name, v) for name, own in zip(field_names(encoder), values, strict=True) for v in (UNKNOWN, MISSING, *own)]

@@ -1,0 +1,111 @@
+"""libsvm, libfm and libffm lines, read as if they were a table whose first column is the label."""
+
+import re
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+from common import log, tables, text
+from common.cells import Chunk
+from common.errors import InputError
+
+__all__ = ["LAYOUTS", "SUFFIXES", "Lines", "recognise"]
+
+LAYOUTS = ["fields", "positions", "indices", "bag"]
+SUFFIXES = (*tables.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")
+ENTRY = re.compile(r"(?:(\w+):)?(\d+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+MAX_INDICES = 200  # more distinct indices than this are a bag, not columns
+Line = tuple[int, str, list[tuple[str, str, str]]]  # line number, label, and (field, index, value) per entry
+
+
+def recognise(path: Path, args: Namespace) -> bool:
+    """Whether the first line is a label, or none, and then only index:value entries."""
+    block = next(text.TextFile(text.parts(path, SUFFIXES)[0], args.encoding).blocks(1 << 16), b"").decode()
+    words = next(filter(None, (line.partition("#")[0].split() for line in block.split("\n"))), [])
+    entries = [word for word in words[1:] or words if not word.startswith("qid:")]
+    return bool(entries) and all(map(ENTRY.fullmatch, entries)) and not re.search("[,;]", words[0])
+
+
+class Lines:
+    """Has what the click reader needs of a Table. The `layout` says what becomes a column:
+
+    fields     each field of field:index:value entries
+    positions  each place in lines that all have the same number of entries
+    indices    each index, which is 0 where it is absent
+    bag        one column of all entries
+
+    Under the first two, a column whose index never varies holds the values, and any other holds the indices.
+    """
+
+    def __init__(self, path: Path, args: Namespace, layout: str | None = None) -> None:
+        self.path, self.encoding = path, args.encoding
+        top = list(islice(self._lines(text.TextFile(text.parts(path, SUFFIXES)[0], args.encoding)), 20_000))
+        self.layout = layout or _guess_layout(top)
+        indices: dict[str, set[str]] = {}
+        for _, _, entries in top:
+            for place, entry in enumerate(entries):
+                indices.setdefault(self._key(place, entry), set()).add(entry[1])
+        keys = sorted(indices, key=lambda key: (len(key), key))
+        self.names = ["label", *(f"{'value' if len(indices[key]) == 1 else 'field'}_{key}" for key in keys)]
+        self.names = ["label", "entries"] if self.layout == "bag" else self.names
+
+    def _key(self, place: int, entry: tuple[str, str, str]) -> str:
+        return {"fields": entry[0], "positions": str(place + 1)}.get(self.layout, entry[1])
+
+    def _lines(self, file: text.TextFile) -> Iterator[Line]:
+        lines = (line for block in file.blocks(1 << 20) for line in block.decode().split("\n")[:-1])
+        for number, line in enumerate(lines, 1):
+            if words := [word for word in line.partition("#")[0].split() if not word.startswith("qid:")]:
+                label = "" if ":" in words[0] else words.pop(0)
+                entries = [match.groups("") for word in words if (match := ENTRY.fullmatch(word))]
+                if len(entries) < len(words):
+                    raise InputError(f"{file.path}, line {number}: expected a label, then index:value entries")
+                yield number, label, [(field, index, value) for field, index, value in entries]
+
+    def chunks(
+        self,
+        schema: Sequence[str],
+        required: Sequence[int],
+        optional: Sequence[int] = (),
+        synonyms: Mapping[int, Collection[str]] | None = None,
+    ) -> Iterator[Chunk]:
+        columns = {name.partition("_")[2]: (column, name[0] == "v") for column, name in enumerate(schema) if column}
+        rows = unknown = 0
+        for path in text.parts(self.path, SUFFIXES):
+            file = text.TextFile(path, self.encoding)
+            lines, progress = self._lines(file), log.Progress(f"reading {path.name}", path.stat().st_size, "bytes")
+            while batch := list(islice(lines, 10_000)):
+                progress.update(file.position)
+                cells = []
+                for number, label, entries in batch:
+                    row = [label] + ["0" if self.layout == "indices" else ""] * len(columns)
+                    if self.layout == "positions" and len(entries) != len(columns):
+                        raise InputError(f"{path}, line {number}: not {len(columns)} entries; train with --libsvm bag")
+                    if self.layout == "bag":
+                        row[1], entries = "|".join(f"{index}:{value}" for _, index, value in entries), []
+                    for place, entry in enumerate(entries):
+                        column, is_value = columns.get(self._key(place, entry), (0, False))
+                        if column:
+                            row[column] = entry[2] if is_value else entry[1]
+                        unknown += not column
+                    cells += row
+                labelled = any(label for _, label, _ in batch)
+                places = {column: column for column in (*required, *optional) if column or labelled}
+                yield Chunk.of_cells(path, cells, [number for number, _, _ in batch], places, {})
+                rows += len(batch)
+        log.info(f"{self.path}: {rows:,} libsvm lines, read by {self.layout}")
+        if unknown:
+            log.warn(f"{self.path}: left out {unknown:,} entries whose column the first training lines do not have")
+
+
+def _guess_layout(lines: list[Line]) -> str:
+    rows = [entries for _, _, entries in lines]
+    if all(field for entries in rows for field, _, _ in entries):
+        return "fields"
+    if len({len(entries) for entries in rows}) == 1 and all(
+        len({index for _, index, _ in column}) == 1 or {float(value) for _, _, value in column} == {1}
+        for column in zip(*rows, strict=True)
+    ):
+        return "positions"
+    return "indices" if len({index for entries in rows for _, index, _ in entries}) <= MAX_INDICES else "bag"
