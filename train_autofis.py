@@ -24,6 +24,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from common import (
     checkpoint,
@@ -301,9 +302,9 @@ class BatchNorm(nn.Module):
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or len(x) * self.weight.numel() < 1e8:
+        if not x.is_cpu or len(x) * self.weight.numel() < 1e8 or torch.backends.cpu.get_cpu_capability() != "AVX512":
             return super().forward(x)
-        # As a 1 x 1 convolution a large product goes to oneDNN, which on AMD cores is much faster than MKL.
+        # As a 1 x 1 convolution a large product goes to oneDNN, which unlike MKL uses AVX-512 on AMD cores too.
         return F.conv2d(x[None, :, None].permute(0, 3, 1, 2), self.weight[:, :, None, None], self.bias)[0, :, :, 0].T
 
 
@@ -376,10 +377,29 @@ class PairProducts(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         e, pairs = ctx.saved_tensors
         rows, fields = e.shape[:2]
-        symmetric = e.new_zeros(rows, fields * fields)
-        for places in (pairs, pairs % fields * fields + pairs // fields):
-            symmetric.scatter_(1, places.expand(rows, -1), gradient.to(e.dtype))
-        return symmetric.view(rows, fields, fields) @ e, None
+        pair_at = pairs.new_full((fields * fields,), len(pairs))  # a place without a pair reads a column of zeros
+        pair_at[pairs] = pair_at[pairs % fields * fields + pairs // fields] = torch.arange(len(pairs)).to(pairs)
+        symmetric = F.pad(gradient.to(e.dtype), (0, 1)).gather(1, pair_at.expand(rows, -1))
+        return symmetric.view(rows, fields, fields).mT @ e, None  # transposed, it reaches a much faster kernel
+
+
+class RowAdam(torch.optim.Adam):
+    """Adam on the rows that a sparse gradient names. Copied out, they go through torch's fused kernel."""
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        group = self.param_groups[0]
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize", "fused")}
+        settings["beta1"], settings["beta2"] = group["betas"]
+        for table in group["params"]:
+            state, gradient = self.state[table], table.grad.coalesce()
+            if not state:
+                state.update(step=table.new_zeros(()), mean=torch.zeros_like(table), square=torch.zeros_like(table))
+            rows, wholes = gradient.indices()[0], (table, state["mean"], state["square"])
+            weights, mean, square = parts = [whole.index_select(0, rows) for whole in wholes]
+            adam([weights], [gradient.values()], [mean], [square], [], [state["step"]], **settings)
+            for whole, part in zip(wholes, parts, strict=True):
+                whole.index_copy_(0, rows, part)
 
 
 class GRDA(torch.optim.Optimizer):
@@ -479,10 +499,8 @@ class Learner:
         matrices += [others.pop("mask")] if stage else []
         decay = args.l2 * click_training.L2_LAYERS / len(data.train)
         groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": decay}, {"params": [*others.values()]}]
-        for_tables = (
-            torch.optim.Adam(self.tables, fused=True) if args.dense_adam else torch.optim.SparseAdam(self.tables)
-        )
-        self.adams = [torch.optim.Adam(groups, fused=True), for_tables]
+        for_tables = torch.optim.Adam if args.dense_adam else RowAdam
+        self.adams = [torch.optim.Adam(groups, fused=True), for_tables(self.tables, fused=True)]
         self.optimizers: list[torch.optim.Optimizer] = [*self.adams]
         if stage == 0:
             c = threshold_constant(args, self.steps)
@@ -501,11 +519,10 @@ class Learner:
         loss.backward()
         for table, rates in zip(self.tables, self.penalties, strict=False):
             click_training.add_penalty(table, rates)
-        for group in (group for adam in self.adams for group in adam.param_groups):
+        for group in (group for optimizer in self.adams for group in optimizer.param_groups):
             group["lr"] = rate
-        with torch.sparse.check_sparse_tensor_invariants(False):
-            for optimizer in self.optimizers:
-                optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         return loss.item(), logits.detach().cpu().numpy()
 
 

@@ -1,7 +1,6 @@
 """train_autoencoder.py beside Surprise and implicit, on MovieLens latest-small."""
 
 import argparse
-import json
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -13,28 +12,11 @@ from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
 import train_autoencoder as trainer
+from benchmarks.runs import ours
 from benchmarks.splits import write_movielens
 from benchmarks.timing import seconds
-from common import log
 
 __all__ = ["main"]
-
-
-def ours(train: Path, test: Path, flags: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        argv = [
-            "--train_data",
-            str(train),
-            "--test_data",
-            str(test),
-            "--output_dir",
-            folder,
-            "--silent",
-            *flags.split(),
-        ]
-        taken = seconds(lambda: trainer.main(argv))
-        summary = json.loads(Path(folder, "summary.json").read_text())
-    print(f"ours {flags}: {log.fields(summary['test'])}, {taken:.0f} s; baseline {log.fields(summary['baseline'])}")
 
 
 def rating_peers(train: Path, test: Path) -> None:
@@ -75,7 +57,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         train, test = write_movielens(parser.parse_args().data, Path(folder))
         for flags in ("", "--seed 1", "--seed 2", "--major user", "--rating_column none"):
-            ours(train, test, flags)
+            ours(trainer.main, Path(folder), flags, train=train, test=test)
         rating_peers(train, test)
         ranking_peer(train, test)
 

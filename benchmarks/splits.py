@@ -3,7 +3,7 @@
 import gzip
 from pathlib import Path
 
-__all__ = ["write_movielens"]
+__all__ = ["write_criteo", "write_movielens"]
 
 
 def _lines(path: Path) -> list[str]:
@@ -23,3 +23,10 @@ def _deal(header: list[str], rows: list[str], period: int, train: Path, test: Pa
 def write_movielens(data: Path, folder: Path) -> tuple[Path, Path]:
     header, *rows = _lines(data / "ml-latest-small/ratings.csv")
     return _deal([header], rows, 10, folder / "train.csv", folder / "test.csv")
+
+
+def write_criteo(data: Path, folder: Path) -> tuple[Path, Path]:
+    rows = _lines(data / "criteo/train.txt")
+    rows += [row.replace(",", "\t") for row in _lines(data / "criteo-samples/train.small.csv")[1:]]
+    rows += ["\t".join(row.split(",")[1:]) for row in _lines(data / "criteo-samples/train_sample_4K.csv")[1:]]
+    return _deal([], rows, 5, folder / "train.tsv", folder / "test.tsv")

@@ -97,8 +97,10 @@ def choose(path: str, args: Namespace) -> Schema:
     keys = [dialect.name_key(name) for name in names]
     for role in ("label", "weight", "time"):
         named = [keys.index(name) for name in USUAL_NAMES[role] if name in keys and keys.index(name) not in roles]
-        fitting = {"label": _is_binary, "weight": _is_numeric, "time": looks_like_time}[role]
-        named = [column for column in named if fitting(cells[column][0]) or (role == "label" and keys[column] == role)]
+        if role == "label":
+            named = [column for column in named if keys[column] == role or _is_binary(*cells[column])]
+        else:
+            named = [c for c in named if (_is_numeric if role == "weight" else looks_like_time)(cells[c][0])]
         if getattr(args, f"{role}_column") is None and named:
             roles[named[0]] = role
     if "label" not in roles.values():
@@ -133,9 +135,12 @@ def _typed_roles(names: list[str], path: str, args: Namespace) -> dict[int, str]
     return roles
 
 
-def _is_binary(spellings: list[str]) -> bool:
-    values = [_label(text) for text in spellings]
-    return None not in values and not np.isnan(np.array(values, float)).all()
+def _is_binary(spellings: list[str], index: np.ndarray) -> bool:
+    """A few other values among many labels are mistakes, to be reported with their line."""
+    values = [_label(text) for text in spellings[:100]]
+    tallies = list(zip(values, np.bincount(index).tolist(), strict=False))
+    labelled, missing = (sum(n for v, n in tallies if v is not None and np.isnan(v) == kind) for kind in (False, True))
+    return labelled > 0.99 * (len(index) - missing)
 
 
 def _is_numeric(spellings: list[str]) -> bool:

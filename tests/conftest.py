@@ -20,3 +20,9 @@ def real_data():
     if not folder:
         pytest.skip("needs real data: set FLAT_TRAINERS_DATA, as docs/benchmarks.md describes")
     return ROOT / Path(folder)
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("common.metrics.Metrics.plot", lambda *_: None)

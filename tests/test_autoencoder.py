@@ -15,22 +15,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train_autoencoder as trainer
 from benchmarks.splits import write_movielens
+from tests.helpers import write
 from tests.trainers import rating_rows
 from train_autoencoder import Autoencoder, Ratings
 
 ROWS = rating_rows(0)
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("common.metrics.Metrics.plot", lambda *_: None)
-
-
-def write(name, lines):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text("".join(f"{line}\n" for line in lines))
-    return name
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 def run(flags, status=0):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import train_autoencoder as trainer
+from tests.helpers import NEEDS_GPU
 from train_autoencoder import Autoencoder, Learner, Predictor, main
 
 GOLDEN = Path(__file__).parent / "golden/autoencoder"
 DATA = ["--path_to_train_data", str(GOLDEN / "train"), "--path_to_eval_data", str(GOLDEN / "eval")]
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def assert_close(actual, expected):

@@ -18,7 +18,7 @@ import torch
 from tests.launch import ROOT, Job
 from tests.trainers import TRAINERS
 
-EXTRAS = ["matplotlib", "onnx", "onnxscript", "tensorboard", "yaml"]
+EXTRAS = ["matplotlib", "onnx", "onnxscript", "rdkit", "tensorboard", "yaml"]
 
 
 class Bench:
@@ -107,7 +107,9 @@ def test_the_folder_is_as_documented(unbroken):
     assert (unbroken.out / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert all(line in (unbroken.out / "log.txt").read_text() for line in unbroken.job.out.splitlines())
     assert "\r" not in unbroken.job.out + unbroken.job.err
-    scores = [float(cell) for row in unbroken.result()[1] if (cell := row[f"valid_{unbroken.trainer.metric}"])]
+    rows = unbroken.result()[1]  # only a model of the final stage and density can be the best
+    rows = [row for row in rows if all(row.get(name) == rows[-1].get(name) for name in ("stage", "density"))]
+    scores = [float(cell) for row in rows if (cell := row[f"valid_{unbroken.trainer.metric}"])]
     best = max(scores) if unbroken.trainer.higher_is_better else min(scores)
     assert summary["valid"][unbroken.trainer.metric] == pytest.approx(best)
 
@@ -161,8 +163,10 @@ def test_a_finished_run_only_reports_even_if_its_data_moved(finished):
 
 def test_more_epochs_extend_a_run_only_if_the_schedule_allows(finished):
     trainer = finished.trainer
-    if trainer.fixed_schedule:
+    if trainer.fixed_schedule != "":
         assert "--init_from" in finished.train(f"{trainer.epochs} 6").ends(2).err
+    if trainer.fixed_schedule is None:
+        return
     finished.train(f"{trainer.fixed_schedule} {trainer.epochs} 3 --restart").ends(0)
     expected = finished.result()
     finished.train(f"{trainer.fixed_schedule} {trainer.epochs} 2 --restart").ends(0)

@@ -1,0 +1,45 @@
+"""For tests that call a script's main in this process, in an empty working directory."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+GOLDEN = Path(__file__).parent / "golden"
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
+
+
+def write(name, lines):
+    Path(name).parent.mkdir(exist_ok=True, parents=True)
+    Path(name).write_text("".join(f"{line}\n" for line in lines))
+    return name
+
+
+def runner(script):
+    """A function that runs the script with its folder in `out`, and returns the summary if there is one."""
+
+    def run(flags, status=0):
+        assert script.main(["--output_dir", "out", *flags.split()]) == status
+        return json.loads(path.read_text()) if (path := Path("out/summary.json")).exists() else None
+
+    return run
+
+
+def table(name="out/predictions.csv"):
+    with Path(name).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def column(name="prediction", path="out/predictions.csv"):
+    return [float(row[name]) for row in table(path)]
+
+
+def load(name="best.pt"):
+    return torch.load(Path("out", name), weights_only=True)
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
