@@ -108,7 +108,7 @@ def build_parser() -> cli.Parser:
     add("--numThreads", type=cli.positive, default=1, help="above 1: that many processes update without locks")
 
     add = parser.group("upstream's other flags")
-    add("--negDownsampleRate", type=cli.nonnegative, default=0.1, help="share of non-clicks kept in the data")
+    add("--negDownsampleRate", type=cli.share, default=0.1, help="share of non-clicks kept in the data")
     add("--last_n_stats", type=cli.count, default=0, help="also score the latest N training rows; 0: do not")
     add("--loaderConfig", metavar="FILE", help="JSON that names the files, numeric columns and hashed segments")
     add("--benchmark", **cli.SWITCH, help="train on upstream's one random batch; no files unless --output is given")
@@ -134,12 +134,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         args.negDownsampleRate = 1.0
     if args.net_type in ("dag", "async_scheduling") and not args.threads:
         args.threads = min(args.num_workers, 1024)
-    if (args.valid_data or args.test_data) and not (args.train_data or args.loaderConfig):
-        parser.error("validation and test data need --train_data; --predict FILE scores a trained model")
-    if (args.checkpoint or args.predictions_path) and not args.predict:
-        parser.error("say what to apply the model to, with --predict FILE")
-    if not 0 < args.negDownsampleRate <= 1:
-        parser.error("--negDownsampleRate must be above 0 and at most 1")
+    parser.check_data_flags(args, args.loaderConfig)
     if args.numThreads > 1 and (args.forcecuda or args.numThreads > 256):
         parser.error("--numThreads is for up to 256 processes on a CPU, and does not go with --gpu")
     if args.prune_to and MODEL_TYPES[args.model_type] == "low rank":

@@ -93,7 +93,7 @@ def build_parser() -> cli.Parser:
     add("--item_column", metavar="COLUMN", help="item ids")
     add("--rating_column", metavar="COLUMN", help="ratings; none: learn only which items go together")
     add("--time_column", metavar="COLUMN", help="orders the rows for --split last; none: the file's order")
-    dialect.add_flags(parser)
+    dialect.add_flags(parser.group)
 
     add = parser.group("model")
     add("--hidden_layers", type=cli.integers(1), default=[1024, 512, 512, 128], help="encoder widths")

@@ -168,11 +168,9 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser.apply_preset(args, "upstream" if upstream else parser.implied_by_data(args, args.infer))
     if args.use_xpu or args.use_fleet:
         parser.error("use_xpu and use_fleet are not supported. Set them to false; --gpu_ids uses several GPUs")
-    has_work = args.train_data or args.train_data_dir or args.infer or args.predict
-    if (args.valid_data or args.test_data or upstream) and not has_work:
+    if upstream and not (args.train_data or args.train_data_dir or args.infer or args.predict):
         parser.error("there is no training data: give --train_data or runner.train_data_dir")
-    if (args.checkpoint or args.predictions_path) and not args.predict:
-        parser.error("say what to apply the model to, with --predict FILE")
+    parser.check_data_flags(args, args.train_data_dir or args.infer)
     if "grad_c" in args.typed and "threshold" not in args.typed:
         args.threshold = 0.0
     if args.train_batch_size == 1 or args.last_epoch < -1 or not args.gate_rate:

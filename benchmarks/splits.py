@@ -3,30 +3,47 @@
 import gzip
 from pathlib import Path
 
-__all__ = ["write_criteo", "write_movielens"]
+__all__ = ["sst_trees", "write_criteo", "write_molecules", "write_movielens"]
+
+
+def _find(path: Path) -> Path:
+    """The file, or the same name with .gz added."""
+    return path if path.exists() else Path(f"{path}.gz")
 
 
 def _lines(path: Path) -> list[str]:
-    """Of the file, or of the same name with .gz added."""
-    raw = path.read_bytes() if path.exists() else gzip.decompress(Path(f"{path}.gz").read_bytes())
+    raw = path.read_bytes() if path.exists() else gzip.decompress(_find(path).read_bytes())
     return [line for line in raw.decode().splitlines() if line]
 
 
-def _deal(header: list[str], rows: list[str], period: int, train: Path, test: Path) -> tuple[Path, Path]:
-    """Every `period`-th row is a test row."""
-    for path, is_test in ((train, False), (test, True)):
-        chosen = [row for number, row in enumerate(rows, 1) if (number % period == 0) == is_test]
+def _deal(header: list[str], rows: list[str], cycle: list[str], pattern: Path) -> dict[str, Path]:
+    """Deal the rows to the parts named in `cycle`, in turn."""
+    paths = {part: pattern.with_stem(part) for part in cycle}
+    for part, path in paths.items():
+        chosen = [row for number, row in enumerate(rows) if cycle[number % len(cycle)] == part]
         path.write_text("".join(f"{line}\n" for line in header + chosen))
-    return train, test
+    return paths
 
 
 def write_movielens(data: Path, folder: Path) -> tuple[Path, Path]:
     header, *rows = _lines(data / "ml-latest-small/ratings.csv")
-    return _deal([header], rows, 10, folder / "train.csv", folder / "test.csv")
+    paths = _deal([header], rows, ["train"] * 9 + ["test"], folder / "part.csv")
+    return paths["train"], paths["test"]
 
 
 def write_criteo(data: Path, folder: Path) -> tuple[Path, Path]:
     rows = _lines(data / "criteo/train.txt")
     rows += [row.replace(",", "\t") for row in _lines(data / "criteo-samples/train.small.csv")[1:]]
     rows += ["\t".join(row.split(",")[1:]) for row in _lines(data / "criteo-samples/train_sample_4K.csv")[1:]]
-    return _deal([], rows, 5, folder / "train.tsv", folder / "test.tsv")
+    paths = _deal([], rows, ["train"] * 4 + ["test"], folder / "part.tsv")
+    return paths["train"], paths["test"]
+
+
+def write_molecules(source: Path, folder: Path) -> dict[str, Path]:
+    header, *rows = _lines(source)
+    return _deal([header], rows, ["train"] * 8 + ["valid", "test"], folder / "part.csv")
+
+
+def sst_trees(data: Path) -> dict[str, Path]:
+    names = {"train": "train", "valid": "dev", "test": "test"}
+    return {part: _find(data / f"sst/trees/{name}.txt") for part, name in names.items()}

@@ -14,7 +14,7 @@ from torch import Tensor
 from common import cli, files, log
 from common.errors import InputError
 
-__all__ = ["FORMAT_VERSION", "Damaged", "copy_rows_by_id", "load", "load_trained", "save", "snapshot"]
+__all__ = ["FORMAT_VERSION", "Damaged", "copy_rows_by_id", "copy_weights", "load", "load_trained", "save", "snapshot"]
 
 FORMAT_VERSION = 1
 
@@ -37,7 +37,7 @@ def save(path: Path, content: Mapping[str, Any], keep_old_as: Path | None = None
 
 
 def load(path: Path, trainer: str) -> dict[str, Any]:
-    """Load a file of this trainer. A bare state dict, or a snapshot of upstream's, gives {"model": state dict}."""
+    """Load a file of this trainer. Upstream's weights, bare or not, come back under "model" too."""
     if not path.is_file():
         raise InputError(f"{path}: no such checkpoint file")
     try:
@@ -53,9 +53,9 @@ def load(path: Path, trainer: str) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged or is not a checkpoint") from error
     if not isinstance(content, dict) or not content:
         raise Damaged(f"{path} is not a checkpoint")
-    weights = content["model"] if content.keys() == {"model", "optimizer", "step"} else content
-    if isinstance(weights, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in weights.items()):
-        return {"model": {name.removeprefix("module."): tensor for name, tensor in weights.items()}}
+    weights = content.get("model", content.get("child_model_state_dict", content))  # as upstream's programs name it
+    if "trainer" not in content and isinstance(weights, dict) and all(isinstance(v, Tensor) for v in weights.values()):
+        return content | {"model": {str(name).removeprefix("module."): tensor for name, tensor in weights.items()}}
     if content.get("trainer") != trainer:
         raise InputError(f"{path} was written by {content.get('trainer', 'another program')}, not by {trainer}")
     if content["format_version"] > FORMAT_VERSION:
@@ -77,12 +77,12 @@ def _verify(path: Path) -> None:
                     pass
 
 
-def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
+def load_trained(args: Namespace, trainer: str, training_flags: str = "--train_data FILE") -> dict[str, Any]:
     """The model to predict with: --checkpoint, else the best one in the run's folder."""
     path = Path(args.checkpoint or args.output_dir)
     if not args.checkpoint or path.is_dir():
         if not (path / "best.pt").exists():
-            command = f"{cli.program(trainer)} --train_data FILE --output_dir {shlex.quote(str(path))}"
+            command = f"{cli.program(trainer)} {training_flags} --output_dir {shlex.quote(str(path))}"
             raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one:\n  {command}")
         path /= "best.pt"
     content = load(path, trainer)
@@ -90,6 +90,29 @@ def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
     if (summary := path.with_name("summary.json")).is_file() and b'"status": "finished"' not in summary.read_bytes():
         log.warn(f"the run in {path.parent} has not finished")
     return content
+
+
+@torch.no_grad()
+def copy_weights(
+    model: torch.nn.Module,
+    weights: Mapping[str, Tensor],
+    ids: Mapping[str, tuple[Sequence[object], Sequence[object]]] | None = None,
+    leave: tuple[str, ...] = (),
+) -> None:
+    """Load all weights but those whose names start as in `leave`. `ids` has the model's and the old row ids of the
+    tensors whose rows are to be matched."""
+    new, old = ({k: v for k, v in state.items() if not k.startswith(leave)} for state in (model.state_dict(), weights))
+    if odd := sorted(new.keys() ^ old.keys()):
+        raise InputError(f"those weights are another kind of model's ({odd[0]} is in only one). Give their model flags")
+    for name, tensor in new.items():
+        row_ids = (ids or {}).get(name)
+        if old[name].shape[bool(row_ids) :] != tensor.shape[bool(row_ids) :]:
+            shapes = f"{list(old[name].shape)}, not {list(tensor.shape)}"
+            raise InputError(f"those weights' {name} is {shapes}. Give their data and model flags")
+        if row_ids:
+            copy_rows_by_id(tensor, row_ids[0], old[name], row_ids[1])
+        else:
+            tensor.copy_(old[name])
 
 
 def copy_rows_by_id(new: Tensor, new_ids: Sequence[object], old: Tensor, old_ids: Sequence[object]) -> None:

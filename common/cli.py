@@ -14,7 +14,7 @@ from common.errors import Failure, InputError, Stopped
 
 __all__ = [
     "SWITCH", "Parser", "boolean", "command", "count", "fraction", "integers", "nonnegative", "positive", "program",
-    "refuse_other_model", "settle",
+    "refuse_other_model", "settle", "share",
 ]  # fmt: skip
 
 
@@ -45,6 +45,7 @@ count = _value(int, lambda value: 0 <= value < 2**63, "a whole number from 0")
 positive = _value(int, lambda value: 0 < value < 2**31, "a whole number from 1")
 nonnegative = _value(float, lambda value: 0 <= value < math.inf, "a number from 0")
 fraction = _value(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
+share = _value(float, lambda value: 0 < value <= 1, "a number above 0, up to 1")
 # `--name` turns a switch on; `--name false` undoes a preset.
 SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "default": False, "metavar": "BOOL"}
 
@@ -69,7 +70,12 @@ class Parser(argparse.ArgumentParser):
     """An argument parser that starts with the shared flags. `aliases` gives upstream's names for some of them."""
 
     def __init__(
-        self, trainer: str, doc: str | None, presets: Mapping[str, Mapping[str, Any]], aliases: Mapping[str, str]
+        self,
+        trainer: str,
+        doc: str | None,
+        presets: Mapping[str, Mapping[str, Any]],
+        aliases: Mapping[str, str],
+        splits: Sequence[str] = ("random", "last"),
     ) -> None:
         listed = "\n".join(f"  {name}: {log.fields(values)}" for name, values in presets.items())
         epilog = f"presets, as changes to the defaults above:\n{listed}"
@@ -90,7 +96,7 @@ class Parser(argparse.ArgumentParser):
         add = self.group("validation")
         add("--valid_data", metavar="PATH", help="chooses the best model (default: held out of the training data)")
         add("--valid_fraction", type=fraction, default=0.1, help="share held out; 0: none, and best means last")
-        add("--split", choices=["random", "last"], default="random", help="what is held out; last: by time, else row")
+        add("--split", choices=splits, default="random", help="what is held out; last: by time, else row")
         add("--split_seed", type=count, default=0, help="seed of the random split")
 
         add = self.group("batch jobs")
@@ -150,6 +156,12 @@ class Parser(argparse.ArgumentParser):
         args.preset = args.preset or implied
         vars(args).update({name: value for name, value in self.presets[args.preset].items() if name not in args.typed})
         args.output_dir = args.output_dir or f"runs/{self.prog}{'-demo' if implied == 'demo' else ''}"
+
+    def check_data_flags(self, args: argparse.Namespace, has_training_data: object = False) -> None:
+        if (args.valid_data or args.test_data) and not (args.train_data or has_training_data):
+            self.error("validation and test data need --train_data; --predict FILE scores a trained model")
+        if (args.checkpoint or args.predictions_path) and not args.predict:
+            self.error("say what to apply the model to, with --predict FILE")
 
     @staticmethod
     def implied_by_data(args: argparse.Namespace, applying: object = False) -> str:

@@ -40,7 +40,7 @@ def add_flags(parser: cli.Parser) -> None:
     add("--libsvm", choices=libsvm.LAYOUTS, help="what becomes a column of libsvm lines")
     add("--min_count", type=cli.positive, default=2, help="values that are rarer in training count as unknown")
     add("--buckets", type=cli.count, help="a number is also a category: one of N quantiles (default: 4 to 64, by rows)")
-    dialect.add_flags(parser)
+    dialect.add_flags(parser.group)
 
 
 def new_schema(names: list[str], **roles: Any) -> Schema:

@@ -66,7 +66,6 @@ def add_penalty(table: Tensor, rates: Tensor, share: float = 1.0) -> None:
         table.grad.addcmul_(table, rates, value=share)
 
 
-@torch.no_grad()
 def copy_weights(
     model: torch.nn.Module,
     encoder: clicks.Encoder,
@@ -76,19 +75,9 @@ def copy_weights(
 ) -> None:
     """Start from another run's checkpoint, but for names that start as in `leave`. The rows of the named tables are
     matched by field and value."""
-    new, old = (
-        {k: v for k, v in state.items() if not k.startswith(leave)} for state in (model.state_dict(), source["model"])
-    )
-    before = source.get("encoders", encoder)
-    by_value = bool(encoder["schema"] and before["schema"])
-    if new.keys() != old.keys() or (by_value and clicks.field_names(before) != clicks.field_names(encoder)):
-        raise InputError("the starting weights are for other columns or another kind of model. Give their flags")
-    for name, tensor in new.items():
-        by_id = by_value and name in tables
-        if old[name].shape[by_id:] != tensor.shape[by_id:]:
-            shapes = f"{list(old[name].shape)}, not {list(tensor.shape)}"
-            raise InputError(f"the starting weights' {name} is {shapes}. Give their model flags")
-        if by_id:
-            checkpoint.copy_rows_by_id(tensor, clicks.row_ids(encoder), old[name], clicks.row_ids(before))
-        else:
-            tensor.copy_(old[name])
+    before, ids = source.get("encoders", encoder), {}
+    if encoder["schema"] and before["schema"]:
+        if clicks.field_names(before) != clicks.field_names(encoder):
+            raise InputError("the starting weights are for other columns. Give their column flags")
+        ids = dict.fromkeys(tables, (clicks.row_ids(encoder), clicks.row_ids(before)))
+    checkpoint.copy_weights(model, source["model"], ids, leave)

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import checkpoint, click_columns, files, folder, log, stop
+from common import checkpoint, click_columns, dialect, files, folder, log, stop
 from common.cells import Chunk, Vocabulary
 from common.click_columns import Schema
 from common.errors import InputError
@@ -43,7 +43,7 @@ Arrays = dict[str, np.ndarray]
 Encoder = dict[str, Any]  # plain values, for the checkpoint: schema, values, edges, log, mean, deviation, sizes, counts
 UNKNOWN, MISSING = 0, 1
 SAMPLE_ROWS = 100_000  # for quantiles
-FORMAT_FLAGS = "delimiter header skip_rows quotes decimal encoding valid_fraction split split_seed".split()
+FORMAT_FLAGS = [*dialect.FLAGS, "valid_fraction", "split", "split_seed"]
 
 
 class Rows:
@@ -116,9 +116,7 @@ class Data:
 
 def cached(cache: Path, sources: Iterable[str], settings: object, build: Callable[[dict[str, Store]], Encoder]) -> Data:
     """The parts train, valid and test, which `build` fills unless the cache was made from these very files."""
-    paths = [path for source in map(Path, sources) for path in (sorted(source.glob("*")) or [source])]
-    stamps = [(str(path.resolve()), *_stamp(path)) for path in paths if path.is_file() and path.name[0] != "."]
-    key, index = folder.fingerprint(repr((stamps, settings)).encode()), cache / "index.pt"
+    key, index = folder.fingerprint(repr((files.stamps(sources), settings)).encode()), cache / "index.pt"
     stores = {part: Store(cache / part) for part in ("train", "valid", "test", "raw")}
     with suppress(InputError, OSError, ValueError):
         if (saved := checkpoint.load(index, "clicks"))["key"] == key:
@@ -137,11 +135,6 @@ def cached(cache: Path, sources: Iterable[str], settings: object, build: Callabl
     saved["fingerprints"] = {part: _seal(store) for part, store in filled.items()}
     checkpoint.save(index, saved)  # last, so that a cache is either whole or is built again
     return _open(stores, saved)
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _seal(store: Store) -> str:

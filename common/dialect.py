@@ -5,7 +5,7 @@ import csv
 import re
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +15,18 @@ from common.cells import MISSING, is_number
 from common.errors import InputError
 from common.text import MAX_LINE_BYTES, TextFile
 
-__all__ = ["Dialect", "add_flags", "name_key", "sniff"]
+__all__ = ["FLAGS", "Dialect", "add_flags", "name_key", "sniff"]
 
 DELIMITERS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
+FLAGS = ["delimiter", "header", "skip_rows", "quotes", "decimal", "encoding"]
 SAMPLE_LINES = 200
 MAX_TITLE_ROWS = 30
 Row = tuple[int, list[str]]  # the number of lines read when the row ended, and its cells
 
 
-def add_flags(parser: cli.Parser) -> None:
-    add = parser.group("reading tables (each is guessed unless given)")
+def add_flags(group: Callable[[str], Callable[..., object]]) -> None:
+    """`group` is a parser's function from a title to its add_argument."""
+    add = group("reading tables (each is guessed unless given)")
     add("--delimiter", type=_delimiter, help=f"{', '.join(DELIMITERS)}, or one character")
     add("--header", **cli.SWITCH | {"default": None}, help="whether the first row names the columns")
     add("--skip_rows", type=cli.count, help="lines of title above the table")

@@ -1,15 +1,15 @@
-"""Writing files so that a crash or a full disk leaves either the old content or the new."""
+"""Writing files so that a crash or a full disk leaves the old content or the new, and noticing changed ones."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from common.errors import WriteError
 
-__all__ = ["atomic", "write_json", "write_text", "writing"]
+__all__ = ["atomic", "stamps", "write_json", "write_text", "writing"]
 
 
 @contextmanager
@@ -61,3 +61,10 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
+    """What tells a cache whether these files, or those in these folders, are still the same."""
+    paths = [path for source in map(Path, sources) for path in (sorted(source.glob("*")) or [source])]
+    found = {str(path.resolve()): path.stat() for path in paths if os.path.isfile(path) and path.name[0] != "."}
+    return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found.items()]

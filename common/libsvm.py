@@ -54,8 +54,7 @@ class Lines:
         return {"fields": entry[0], "positions": str(place + 1)}.get(self.layout, entry[1])
 
     def _lines(self, file: text.TextFile) -> Iterator[Line]:
-        lines = (line for block in file.blocks(1 << 20) for line in block.decode().split("\n")[:-1])
-        for number, line in enumerate(lines, 1):
+        for number, line in file.lines():
             if words := [word for word in line.partition("#")[0].split() if not word.startswith("qid:")]:
                 label = "" if ":" in words[0] else words.pop(0)
                 entries = [match.groups("") for word in words if (match := ENTRY.fullmatch(word))]
@@ -73,10 +72,8 @@ class Lines:
         columns = {name.partition("_")[2]: (column, name[0] == "v") for column, name in enumerate(schema) if column}
         rows = unknown = 0
         for path in text.parts(self.path, SUFFIXES):
-            file = text.TextFile(path, self.encoding)
-            lines, progress = self._lines(file), log.Progress(f"reading {path.name}", path.stat().st_size, "bytes")
+            lines = self._lines(text.TextFile(path, self.encoding))
             while batch := list(islice(lines, 10_000)):
-                progress.update(file.position)
                 cells = []
                 for number, label, entries in batch:
                     row = [label] + ["0" if self.layout == "indices" else ""] * len(columns)

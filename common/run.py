@@ -76,10 +76,14 @@ class Run:
                 if self.args.restart:
                     files.write_text(self.folder / RESTART_PENDING, "")
             self._cleanup = cleanup.pop_all()
-        self.resuming = self._saved is not None
-        self.saved_settings: dict[str, Any] = self._saved["settings"] if self._saved else {}
-        self.state = self._saved["state"] if self._saved else {}
+        self.continue_from(self._saved)
         return self
+
+    def continue_from(self, saved: dict[str, Any] | None) -> None:
+        """Make this the checkpoint that `begin` restores."""
+        self._saved, self.resuming = saved, saved is not None
+        self.saved_settings: dict[str, Any] = saved["settings"] if saved else {}
+        self.state = saved["state"] if saved else {}
 
     def starting_weights(self, implied: Path | None = None) -> dict[str, Any]:
         """The checkpoint that a new run starts from: --init_from, else `implied`, else an empty dict."""
@@ -212,36 +216,39 @@ class Run:
             raise Diverged(f"the {what} is not finite at step {self.step}")
         return value
 
-    def keep_if_best(self, valid: Scores, metric: str) -> None:
-        """Remember the present weights if they score best so far. Without a score, best means last."""
-        self._require_finite_weights()
+    def keep_if_best(self, valid: Scores, metric: str, model: torch.nn.Module | None = None) -> None:
+        """Remember the present weights, or `model`'s, if they score best so far. Without a score, best means last."""
+        self.require_finite_weights()
         score, before = valid.get(metric), self.best.get("valid", {}).get(metric)
         if score is not None:
             self.require_finite(score, f"validation {metric}")
         if score is None or before is None or _is_better(metric, score, before):
-            self.best = {"model": checkpoint.snapshot(self.model), "step": self.step, "valid": dict(valid)}
+            self.best = {"model": checkpoint.snapshot(model or self.model), "step": self.step, "valid": dict(valid)}
 
-    def _require_finite_weights(self) -> None:
+    def require_finite_weights(self) -> None:
         for name, tensor in self.model.state_dict().items():
             if tensor.is_floating_point() and tensor.numel():
                 self.require_finite(float(tensor.max() - tensor.min()), f"weight {name}")
 
+    def checkpoint(self) -> dict[str, Any]:
+        """What checkpoint.pt holds."""
+        self.require_finite_weights()
+        return self.config | {
+            "model": {name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
+            "encoders": self.encoders,
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "step": self.step,
+            "state": self.state,
+            "best": self.best,
+            "metrics": self.metrics.lines,
+            "random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        }
+
     def save(self) -> None:
         """Commit the run. best.pt follows, and can always be written again from the checkpoint."""
         if self.folder:
-            self._require_finite_weights()
-            content = self.config | {
-                "model": {name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
-                "encoders": self.encoders,
-                "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-                "step": self.step,
-                "state": self.state,
-                "best": self.best,
-                "metrics": self.metrics.lines,
-                "random": torch.get_rng_state(),
-                "cuda_random": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
-            }
-            checkpoint.save(self.folder / "checkpoint.pt", content, self.folder / "checkpoint.previous.pt")
+            checkpoint.save(self.folder / "checkpoint.pt", self.checkpoint(), self.folder / "checkpoint.previous.pt")
             self._write_best()
         self._last_save = time.monotonic()
 
@@ -253,7 +260,7 @@ class Run:
     def save_snapshot(self, name: Path) -> None:
         """The present weights, in the form of best.pt."""
         if self.folder:
-            self._require_finite_weights()
+            self.require_finite_weights()
             latest = {"model": checkpoint.snapshot(self.model), "step": self.step}
             checkpoint.save(self.folder / name, self.config | {"encoders": self.encoders} | latest)
 

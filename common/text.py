@@ -69,6 +69,14 @@ class TextFile:
                 yield self._as_utf8(block)
                 self._line += block.count(b"\n")
 
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Numbered from 1, without their ends. Shows progress."""
+        progress, number = log.Progress(f"reading {self.path.name}", self.path.stat().st_size >> 20, "MB"), 1
+        for block in self.blocks(1 << 20):
+            progress.update(self.position / 2**20)
+            yield from enumerate(lines := block.decode().split("\n")[:-1], number)
+            number += len(lines)
+
     def _pieces(self, size: int) -> Iterator[bytes]:
         """The uncompressed bytes, in an encoding that agrees with ASCII. The last piece is empty."""
         try:
