@@ -28,9 +28,7 @@ class Bench:
         self.trainer, self.folder, self.out, self.script = trainer, folder, folder / "out", f"{trainer.name}.py"
         for seed, name in enumerate(["train.csv", "test.csv"]):
             (folder / name).write_text("\n".join(trainer.rows(seed)) + "\n")
-        self.flags = (
-            f"--train_data train.csv --test_data test.csv --output_dir out --threads 1 --forcecpu {trainer.small}"
-        )
+        self.flags = f"{trainer.data} --output_dir out --threads 1 --forcecpu {trainer.small}"
 
     def command(self, flags="", **options):
         return Job(self.script, *flags.split(), cwd=self.folder, **options)
@@ -92,14 +90,15 @@ def test_a_copy_runs_its_demo_without_extras_and_beats_the_baseline(bench):
     for line in (suggested := [line for line in job.out.splitlines() if line.startswith("next: ")]):
         bench.command(line.partition(".py ")[2], missing=EXTRAS).ends(0)
     assert suggested
-    assert "--train_data" in bench.command("--predict test.csv").ends(2).err  # never the demo's model
+    assert bench.trainer.data.split()[0] in bench.command(bench.trainer.apply).ends(2).err  # never the demo's model
 
 
 def test_the_folder_is_as_documented(unbroken):
     summary, config = unbroken.summary(), json.loads((unbroken.out / "config.json").read_text())
     assert summary["status"] == "finished" and summary["seconds_per_step"] > 0 and summary["examples_per_second"] > 0
     assert all(summary[part][unbroken.trainer.metric] > 0 for part in ("valid", "test", "baseline"))
-    assert config["settings"]["preset"] == "tuned" and config["versions"]["torch"] and config["data"]
+    assert config["settings"]["preset"] == "tuned" and config["versions"]["torch"]
+    assert bool(config["data"]) == unbroken.trainer.reads_files
     assert all(
         {"format_version", "model", "settings", "encoders"} <= unbroken.load(name).keys()
         for name in ("best.pt", "checkpoint.pt")
@@ -157,7 +156,7 @@ def test_the_time_limit_also_stops_loading(bench, unbroken):
 def test_a_finished_run_only_reports_even_if_its_data_moved(finished):
     before = finished.files()
     (finished.folder / "train.csv").rename(finished.folder / "moved.csv")
-    job = finished.train("--train_data moved.csv").ends(0)
+    job = finished.train("--train_data moved.csv" * finished.trainer.reads_files).ends(0)
     assert "baseline" in job.out and "\nstep=" not in job.out and finished.files() == before
 
 
@@ -179,7 +178,7 @@ def test_changed_settings_or_data_are_refused(finished):
     message = finished.train(setting).ends(2).err
     assert setting.split()[0] in message and "--restart" in message
     (finished.folder / "train.csv").write_text("\n".join(finished.trainer.rows(0)[:-1]))
-    assert "training data" in finished.train().ends(2).err
+    assert not finished.trainer.reads_files or "training data" in finished.train().ends(2).err
     assert finished.files() == before
 
 
@@ -276,17 +275,17 @@ def test_a_missing_extra_is_reported_before_training(bench):
 
 
 def test_prediction_needs_only_the_folder(finished, unbroken):
-    (finished.folder / "train.csv").unlink()
-    job = finished.command("--predict test.csv --output_dir out --predictions_path p.csv").ends(0)
+    apply = f"{finished.trainer.apply} --output_dir out --predictions_path"
+    if finished.trainer.reads_files:
+        (finished.folder / "train.csv").unlink()
+    job = finished.command(f"{apply} p.csv").ends(0)
     rows, lines = list(csv.reader((finished.folder / "p.csv").read_text().splitlines())), finished.trainer.rows(1)
     assert [row[0] for row in rows] == [line.split(",")[0] for line in lines] and "prediction" in rows[0]
     metric = finished.trainer.metric
-    assert "best.pt" in job.out and f"{metric}={unbroken.summary()['test'][metric]:.5g}" in job.out
+    assert "best.pt" in job.out and "baseline" in job.out
+    assert not finished.trainer.reads_files or f"{metric}={unbroken.summary()['test'][metric]:.5g}" in job.out
     for path in ("./test.csv", "out/checkpoint.pt", "out/metrics.csv"):
-        assert (
-            "overwrite"
-            in finished.command(f"--predict test.csv --output_dir out --predictions_path {path}").ends(2).err
-        )
+        assert "overwrite" in finished.command(f"{apply} {path}").ends(2).err
 
 
 def test_observing_changes_nothing(bench, unbroken):

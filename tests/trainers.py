@@ -17,6 +17,12 @@ class Trainer:
     diverging: str
     metric: str
     higher_is_better: bool = False
+    data: str = "--train_data train.csv --test_data test.csv"
+    apply: str = "--predict test.csv"
+
+    @property
+    def reads_files(self):
+        return "--train_data" in self.data
 
 
 def rating_rows(seed):
@@ -31,6 +37,29 @@ def click_rows(seed):
     site, ad, price = random.integers(0, 6, 400), random.integers(0, 40, 400), random.lognormal(size=400).round(2)
     click = random.logistic(size=400) < site - 3 + (site + ad) % 2 - np.log(price + 0.1)
     return ["id,click,site,ad,price", *(f"r{n},{click[n]:d},s{site[n]},a{ad[n]},{price[n]}" for n in range(400))]
+
+
+def sentence_rows(seed):
+    random, cues = np.random.default_rng(seed), {"ja": "great", "nein": "awful", "也许": "middling"}
+    filler, rows = "so the film was a bit yes indeed".split(), ["id,text,label"]
+    for n, label in enumerate(random.choice(list(cues), 200)):
+        rows.append(f"r{n},{' '.join(random.permutation([cues[label], *random.choice(filler, 2 + n % 6)]))},{label}")
+    return rows
+
+
+def molecule_rows(seed):
+    random, rows = np.random.default_rng(seed), ["id,smiles,y"]
+    groups = ["C", "CC", "O", "N", "C(C)", "C(=O)", "C=C"]
+    ends = ["C", "C", "F", "c1ccccc1", "C1CC1", "C1CCC1", "C1CCCC1", "c1ccsc1", "C1CC1C1CC1"]
+    for n in range(150):
+        smiles = "C" + "".join(random.choice(groups, random.integers(1, 5))) + random.choice(ends)
+        rows.append(f"m{n},{smiles},{smiles.count('C') / 2 - smiles.count('O') + random.normal(0, 0.1):.2f}")
+    return rows
+
+
+def regression_rows(seed):
+    x, z, noise = np.random.default_rng(seed).random((3, 100)).round(3)
+    return ["id,x,z,y", *(f"r{n},{x[n]},{z[n]},{np.sin(5 * x[n]) + noise[n] / 5:.3f}" for n in range(100))]
 
 
 TRAINERS = [
@@ -63,5 +92,39 @@ TRAINERS = [
         other_setting="--learning_rate 0.01",
         diverging="--learning_rate 1e30",
         metric="logloss",
+    ),
+    Trainer(
+        "train_textnas",
+        sentence_rows,
+        small="--child_num_layers 5 --child_out_filters 8 --batch_size 20 --num_epochs 5 --child_lr_T_0 2",
+        epochs="--num_epochs",
+        fixed_schedule="",
+        other_setting="--child_lr_max 0.01",
+        diverging="--child_lr_max 1e30",
+        metric="accuracy",
+        higher_is_better=True,
+    ),
+    Trainer(
+        "train_graph",
+        molecule_rows,
+        small="--hidden_dim 8 --num_layer 2 --dropout 0.1 --batch_size 14 --max_epoch 5",
+        epochs="--max_epoch",
+        fixed_schedule="--lr_schedule steps",
+        other_setting="--lr 0.01",
+        diverging="--optimizer SGD --loss MSE --lr 1e12",
+        metric="mae",
+    ),
+    Trainer(
+        "train_gp",
+        regression_rows,
+        small="--att1_hidden_dim 8 --num_attentions1 1 --block_dropout 0.1 --generator upstream --shuffle "
+        "--num_sets 19 --batch_size 2 --subsample_size 4 --sample_size 1 --max_epoch 5",
+        epochs="--max_epoch",
+        fixed_schedule="--lr_schedule constant",
+        other_setting="--lr 0.01",
+        diverging="--lr 1e30",
+        metric="nmll",
+        data="--preset tuned",
+        apply="--fit train.csv --predict test.csv",
     ),
 ]

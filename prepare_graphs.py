@@ -1,0 +1,345 @@
+"""Turn molecules or graphs into one .npz file, from which train_graph.py trains with only torch and numpy.
+
+It reads tables of SMILES and SDF files (both through RDKit), folders of the TU collection, and JSON Lines.
+
+  python prepare_graphs.py molecules.csv molecules.npz
+  python prepare_graphs.py qm8.csv qm8.npz --target all --test_fraction 0.1 --split scaffold   # also qm8.test.npz
+"""
+
+import argparse
+import json
+import math
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import cli, dialect, graphs, log, stop, tables, text
+from common.cells import MISSING, Chunk, is_number
+from common.errors import InputError, require
+from common.graphs import BONDS, ELEMENTS, Graph, Graphs
+
+__all__ = ["convert", "main"]
+
+ID_NAMES = "id name title molid moleculeid compoundid cid index".split()
+SUFFIXES = (*tables.SUFFIXES, ".smi", ".sdf", ".jsonl", ".json")
+MAX_SMILES_LENGTH = 20_000
+
+# ------------------------------------------------------------------------------------------------------ molecules
+
+
+def chemistry() -> Any:
+    require("rdkit.RDLogger", "reading molecules", "rdkit").DisableLog("rdApp.*")  # failures are counted instead
+    return require("rdkit.Chem.AllChem", "reading molecules", "rdkit")
+
+
+def rich_features(chem: Any, molecule: Any) -> list[list[float]]:
+    """What RDKit knows of each heavy atom, and then a few properties of the whole molecule."""
+    chem.ComputeGasteigerCharges(molecule)
+    size, rings = molecule.GetNumAtoms(), molecule.GetRingInfo()
+    whole = [math.log(size), *chem.CalcCrippenDescriptors(molecule), chem.CalcTPSA(molecule), rings.NumRings()]
+    whole += [chem.CalcExactMolWt(molecule), chem.CalcNumRotatableBonds(molecule), chem.CalcFractionCSP3(molecule)]
+    whole += [chem.CalcNumHBD(molecule), chem.CalcNumHBA(molecule), chem.CalcNumAromaticRings(molecule)]
+    rows = []
+    for index, atom in enumerate(map(molecule.GetAtomWithIdx, range(size))):
+        degree, hydrogens, hybrid = atom.GetDegree(), atom.GetTotalNumHs(), atom.GetHybridization().name
+        charge, ring_sizes = atom.GetDoubleProp("_GasteigerCharge"), rings.AtomRingSizes(index)
+        row = [min(degree, 5) == k for k in range(6)] + [min(hydrogens, 4) == k for k in range(5)]
+        row += [hybrid == name for name in ("SP", "SP2", "SP3")] + [k in ring_sizes for k in range(3, 9)]
+        row += [len(ring_sizes), atom.GetIsAromatic(), atom.GetFormalCharge(), math.log1p(atom.GetMass())]
+        rows.append([*row, charge if abs(charge) < 10 else 0, *whole])  # Gasteiger has no values for metals
+    return rows
+
+
+def molecule_graph(chem: Any, molecule: Any, ids: Mapping[str, str], features: str) -> Graph:
+    """`elements` are upstream's inputs: hydrogens are nodes. Under `rich` they are counted in their atom's features."""
+    if molecule is None or not molecule.GetNumAtoms():
+        return Graph(ids, note="not a valid molecule")
+    if molecule.GetNumAtoms() > graphs.MAX_NODES:
+        return Graph(ids, nodes=["other"] * molecule.GetNumAtoms())
+    key, scaffold = chem.MolToSmiles(molecule), "no ring"
+    if molecule.GetRingInfo().NumRings():
+        scaffold = chem.MolToSmiles(chem.MurckoDecompose(molecule), isomericSmiles=False)
+    molecule, edges = chem.AddHs(molecule) if features == "elements" else molecule, []
+    for bond in map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())):
+        order = bond.GetBondType().name.lower()
+        kinds = [order if order in BONDS else "single"] + ["conjugated"] * bond.GetIsConjugated()
+        edges += [(bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), kind) for kind in kinds + ["ring"] * bond.IsInRing()]
+    symbols = (molecule.GetAtomWithIdx(index).GetSymbol() for index in range(molecule.GetNumAtoms()))
+    nodes = [symbol if symbol in ELEMENTS else "other" for symbol in symbols]
+    return Graph(ids, (), nodes, edges, rich_features(chem, molecule) if features == "rich" else None, key, scaffold)
+
+
+def parse_smiles(chem: Any, smiles: str) -> Any:
+    return chem.MolFromSmiles(smiles) if len(smiles) <= MAX_SMILES_LENGTH and smiles.isascii() else None
+
+
+# --------------------------------------------------------------------------------------------------------- labels
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """A repeated name gets _2, _3 and so on, and a column without one its number."""
+    filled = [name or str(number) for number, name in enumerate(names, 1)]
+    return [name + (f"_{n + 1}" if (n := filled[:place].count(name)) else "") for place, name in enumerate(filled)]
+
+
+def is_numeric(cells: Iterable[str]) -> bool:
+    """A few words among many numbers are mistakes, to be reported with their line."""
+    present = [cell for cell in cells if cell.lower() not in MISSING]
+    return sum(map(is_number, present)) >= 0.8 * len(present)
+
+
+def choose_targets(
+    columns: Mapping[str, Sequence[str]], args: Namespace, header: Mapping[str, Any], path: Path
+) -> list[str]:
+    """Those of the training data, those of --target, or the only candidate: numbers, or text with a few values."""
+    names = list(columns)
+    if "targets" in header:
+        return [name for name in header["targets"] if name in names]
+    if args.target not in (None, "all"):
+        return [names[p] for p in graphs.find_targets(names, args.target, path)]
+    free = {name: cells for name, cells in columns.items() if dialect.name_key(name) not in ID_NAMES}
+    candidates = [name for name, cells in free.items() if is_numeric(cells) or len(set(cells) - {""}) == 2]
+    candidates = [name for name in candidates if any(free[name]) or args.target] or [
+        name for name, cells in free.items() if 1 < len(set(cells)) <= len(cells) / 2
+    ]
+    if len(candidates) > 1 and not args.target:
+        raise InputError(f"{path} has several possible targets. Set --target all, or some of: {', '.join(candidates)}")
+    return candidates
+
+
+def read_labels(chunks: Sequence[Chunk], columns: Mapping[str, int], header: dict[str, Any]) -> np.ndarray:
+    """(rows, targets). A column of text becomes classes, as does one that the training data had as classes."""
+    before = dict(zip(header.get("targets", ()), header.get("classes", ()), strict=True))
+    labels = np.full((sum(map(len, chunks)), len(columns)), np.nan)
+    header |= {"targets": list(columns), "classes": []}
+    for values, (name, column) in zip(labels.T, columns.items(), strict=True):
+        cells = [
+            cell for chunk in chunks for cell in (chunk.texts(column) if column in chunk.places else [""] * len(chunk))
+        ]
+        classes = sorted(set(cells) - {""}) if before.get(name, not is_numeric(cells[:2000])) else None
+        if classes is None:
+            values[:] = np.concatenate([c.numbers(column) if column in c.places else [np.nan] * len(c) for c in chunks])
+        else:
+            values[:] = list(map(({name: k for k, name in enumerate(classes)} | {"": np.nan}).get, cells))
+        header["classes"].append(classes)
+    return labels
+
+
+def with_properties(
+    path: Path, records: Iterable[tuple[int, Graph, dict[str, str]]], args: Namespace, header: dict[str, Any]
+) -> Graphs:
+    """For formats that give each graph named values: `records` are line number, graph and values."""
+    lines, properties = [], []
+
+    def noting() -> Iterator[Graph]:
+        for line, graph, values in records:
+            lines.append(line)
+            properties.append(values)
+            yield graph._replace(
+                ids={k: v for k, v in values.items() if dialect.name_key(k) in ID_NAMES} | {**graph.ids}
+            )
+
+    result = Graphs.of(noting(), header)
+    names = dict.fromkeys(name for values in properties for name in values)
+    targets = choose_targets(
+        {n: [values.get(n, "") for values in properties[:2000]] for n in names}, args, header, path
+    )
+    cells = [values.get(name, "").replace("\0", "") for values in properties for name in [*targets, ""]]
+    chunk = Chunk.of_cells(path, cells, lines, {k: k for k in range(len(targets))}, {})
+    result.labels = read_labels([chunk], {name: k for k, name in enumerate(targets)}, header)
+    return result
+
+
+# -------------------------------------------------------------------------------------------------------- formats
+
+
+def choose_columns(table: tables.Table, args: Namespace, header: Mapping[str, Any], chem: Any) -> dict[str, Any]:
+    names, cells = distinct_names(table.names), list(zip(*table.sample, strict=True))
+    keys = [dialect.name_key(name) for name in table.names]
+    if args.smiles_column:
+        smiles = tables.find_column(names, args.smiles_column, "--smiles_column", table.path)
+    else:
+        valid = [np.mean([bool(c) and parse_smiles(chem, c) is not None for c in column[:50]]) for column in cells]
+        found = [c for c, key in enumerate(keys) if "smiles" in key] or [
+            c for c, share in enumerate(valid) if share > 0.5
+        ]
+        found = [keys.index("smiles")] if "smiles" in keys else found
+        if len(found) != 1:
+            raise InputError(
+                f"{table.path}: which column has the SMILES? Set --smiles_column to one of {', '.join(names)}"
+            )
+        smiles = found[0]
+    others = {name: cells[c] for c, name in enumerate(names) if c != smiles and (keys[c] or not any(keys))}
+    targets = {name: names.index(name) for name in choose_targets(others, args, header, table.path)}
+    ids = [c for c, key in enumerate(keys) if key in ID_NAMES and c not in (smiles, *targets.values())]
+    log.info(f"SMILES: {names[smiles]}; targets: {', '.join(targets) or 'none'}")
+    return {"names": table.names, "smiles": smiles, "targets": targets, "ids": ids}
+
+
+def read_smiles(path: Path, args: Namespace, header: dict[str, Any]) -> Graphs:
+    chem, known = chemistry(), ["smiles", *ID_NAMES, *header.get("columns", {}).get("names", ())]
+    table = tables.Table(path, args, [*known, args.smiles_column or "", *(args.target or "").split(",")], SUFFIXES)
+    columns = header["columns"] = header.get("columns") or choose_columns(table, args, header, chem)
+    names, smiles = columns["names"], columns["smiles"]
+    chunks = list(table.chunks(names, [smiles], [*columns["targets"].values(), *columns["ids"]], {smiles: ["smiles"]}))
+    progress = log.Progress("reading", sum(map(len, chunks)), "molecules")
+
+    def molecules() -> Iterator[Graph]:
+        done = 0
+        for chunk in chunks:
+            ids = {names[c] or "smiles": chunk.texts(c) for c in sorted([smiles, *columns["ids"]]) if c in chunk.places}
+            for row, cell in enumerate(chunk.texts(smiles)):
+                progress.update(done := done + 1)
+                own = {name: cells[row] for name, cells in ids.items()}
+                yield molecule_graph(chem, parse_smiles(chem, cell), own, header["features"])
+
+    labels = read_labels(chunks, columns["targets"], header)  # first, since it is quick and may fail
+    result = Graphs.of(molecules(), header)
+    result.labels = labels
+    return result
+
+
+def sdf_records(path: Path, args: Namespace, features: str) -> Iterator[tuple[int, Graph, dict[str, str]]]:
+    """The properties are read here, so that a record which RDKit rejects keeps its name and place."""
+    chem, block, number = chemistry(), list[str](), 0
+    for number, line in [*text.TextFile(path, args.encoding).lines(), (0, "$$$$")]:
+        if line.strip() != "$$$$":
+            block.append(line)
+        elif "".join(block).strip():
+            record = "\n".join(block) + "\n"
+            molecule = chem.MolFromMolBlock(record)
+            values = {name: value.strip() for name, value in re.findall(r"^>[^<\n]*<([^>\n]+)>.*\n(.*)", record, re.M)}
+            graph = molecule_graph(chem, molecule, {"title": block[0].strip()}, features)
+            yield max(1, number - len(block)), graph._replace(ids={**graph.ids, "smiles": graph.key}), values
+            block = []
+
+
+def json_graph(record: Mapping[str, Any]) -> Graph:
+    features = np.asarray_chkfinite(record["features"], np.float32) if record.get("features") else None
+    nodes = [str(kind) for kind in record["nodes"]] if "nodes" in record else [""] * len(record["features"])
+    edges = [(i, j, str(kind[0]) if kind else "edge") for i, j, *kind in record.get("edges", ())]
+    if features is not None and (features.ndim != 2 or len(features) != len(nodes)):
+        raise ValueError("features need a row of numbers for each node")
+    if not all(type(end) is int and 0 <= end < len(nodes) for edge in edges for end in edge[:2]):
+        raise ValueError(f"an edge must join two nodes, numbered from 0 to {len(nodes) - 1}")
+    return Graph({}, (), nodes, edges, features)
+
+
+def json_records(path: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[str, str]]]:
+    widths = set()
+    for number, line in text.TextFile(path, args.encoding).lines():
+        if line.strip():
+            try:
+                graph = json_graph(record := json.loads(line))
+                widths |= {0 if graph.features is None else graph.features.shape[1]} if graph.nodes else set()
+                if len(widths) > 1:
+                    raise ValueError("all graphs need the same number of features")
+                values = {k: str(v) for k, v in record.items() if isinstance(v, str | int | float)}
+                "".join([*values, *values.values()]).encode()
+            except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
+                raise InputError(
+                    f"{path}, line {number}: not a graph of nodes or features, and edges: {error}"
+                ) from None
+            yield number, graph, values
+
+
+def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[str, str]]]:
+    """The files beside NAME_graph_indicator.txt. Nodes without a label get their degree as one."""
+
+    def numbers(part: str, rows: int | None = None) -> Any:
+        if not (path := index.with_name(index.name.replace("graph_indicator", part))).exists():
+            return None
+        with suppress(ValueError):
+            cells = [line.replace(",", " ").split() for _, line in text.TextFile(path).lines() if line.strip()]
+            if (table := np.asarray_chkfinite(cells, float)).ndim == 2 and len(table) == (rows or len(table)):
+                return table
+        raise InputError(f"{path}: expected {rows or 'equal'} rows of numbers")
+
+    owners, pairs = numbers("graph_indicator")[:, 0].astype(int) - 1, numbers("A")
+    if pairs is None or pairs.shape[1] != 2 or pairs.min() < 1 or pairs.max() > len(owners):
+        raise InputError(f"{index.parent}: the _A.txt file must list pairs of nodes from 1 to {len(owners)}")
+    pairs = pairs.astype(int) - 1
+    if owners[0] or not np.isin(np.diff(owners), (0, 1)).all() or (owners[pairs[:, 0]] != owners[pairs[:, 1]]).any():
+        raise InputError(f"{index}: graphs must be numbered 1, 2, ... in order, and no edge may join two of them")
+    node_kinds, edge_kinds = numbers("node_labels", len(owners)), numbers("edge_labels", len(pairs))
+    node_kinds = (
+        np.bincount(pairs[:, 0], minlength=len(owners)).clip(max=50) if node_kinds is None else node_kinds[:, 0]
+    )
+    features, starts = numbers("node_attributes", len(owners)), np.searchsorted(owners, np.arange(owners[-1] + 2))
+    classes, values = numbers("graph_labels", owners[-1] + 1), numbers("graph_attributes", owners[-1] + 1)
+    edges: list[list[tuple[int, int, str]]] = [[] for _ in starts[1:]]
+    for k, (i, j) in enumerate((pairs - starts[owners[pairs]]).tolist()):
+        edges[owners[pairs[k, 0]]].append((i, j, "edge" if edge_kinds is None else f"{edge_kinds[k, 0]:g}"))
+    for g, nodes in enumerate(map(slice, starts, starts[1:])):
+        labels = {} if classes is None else {"class": f"{classes[g, 0]:g}"}
+        labels |= {f"attribute_{k}": str(v) for k, v in enumerate(() if values is None else values[g], 1)}
+        kinds = [f"{kind:g}" for kind in node_kinds[nodes]]
+        yield (
+            g + 1,
+            Graph({"graph": str(g + 1)}, (), kinds, edges[g], None if features is None else features[nodes]),
+            labels,
+        )
+
+
+def convert(path: Path, args: Namespace, like: Mapping[str, Any] | None = None) -> Graphs:
+    """Any supported file. `like` is the header of the training data, whose columns and features it then follows."""
+    header = {key: like[key] for key in ("features", "columns", "targets", "classes") if like and key in like}
+    molecules: dict[str, Any] = {"features": args.features} | header | {"node_kinds": ELEMENTS, "edge_kinds": BONDS}
+    if indices := sorted(path.glob("*_graph_indicator.txt")):
+        if not like or "class" in like["targets"]:
+            header = (
+                {"targets": ["class"], "classes": [True]}
+                if any(path.glob("*_graph_labels.txt")) and not args.target
+                else header
+            )
+        return with_properties(indices[0], tu_records(indices[0], args), args, header)
+    parts = text.parts(path, SUFFIXES)
+    start = next(text.TextFile(parts[0], args.encoding).blocks(1 << 16), b"")
+    if re.match(rb'\s*\{\s*"', start):
+        return with_properties(path, (record for part in parts for record in json_records(part, args)), args, header)
+    if re.search(rb" V[23]000 *\n", start):
+        records = (record for part in parts for record in sdf_records(part, args, molecules["features"]))
+        return with_properties(path, records, args, molecules)
+    return read_smiles(path, args, molecules)
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        None, None, __doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("source", type=Path, help="a table of SMILES, an SDF or JSON Lines file, or a TU folder")
+    parser.add_argument("output", type=Path, help="the .npz file to write")
+    graphs.add_flags(parser.add_argument)
+    parser.add_argument("--valid_fraction", type=cli.fraction, default=0, help="share that goes to NAME.valid.npz")
+    parser.add_argument("--test_fraction", type=cli.fraction, default=0, help="share that goes to NAME.test.npz")
+    parser.add_argument(
+        "--split", choices=graphs.SPLITS, default="random", help="how those are chosen (default random)"
+    )
+    parser.add_argument("--split_seed", type=cli.count, default=0, help="seed of the split (default 0)")
+    dialect.add_flags(lambda title: parser.add_argument_group(title).add_argument)
+    args = parser.parse_args(argv)
+    if args.output.suffix != ".npz" or args.valid_fraction + args.test_fraction >= 1:
+        raise InputError("the output must end in .npz, and the two fractions must leave something to train on")
+    rest = convert(args.source, args)
+    graphs.report_unusable(rest, args.source, "kept as empty rows")
+    parts = {}
+    for part, share in (("test", args.test_fraction), ("valid", args.valid_fraction / (1 - args.test_fraction))):
+        if (held := graphs.held_out(rest, args.split, share, (args.split_seed, part))).any():
+            parts[args.output.with_suffix(f".{part}.npz")], rest = rest[held], rest[~held]
+        elif share:
+            raise InputError(f"--{part}_fraction is too small to hold a graph or scaffold of {args.source}")
+    for path, chosen in (parts | {args.output: rest}).items():
+        stop.check()
+        graphs.save(path, chosen)
+        log.info(f"wrote {path}: {len(chosen):,} graphs, {len(chosen.nodes):,} nodes, {chosen.labels.shape[1]} targets")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
