@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test peers
+.PHONY: demo test faults slurm peers
 
 demo: .venv/demo.installed
 	$(BIN)/python train_autoencoder.py
@@ -12,6 +12,14 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m pytest --quiet --numprocesses 2
+
+# The long form of the campaign of kills.
+faults: .venv/test.installed
+	FLAT_TRAINERS_KILLS=30 $(BIN)/python -m pytest --quiet --capture=no tests/test_faults.py
+
+# Starts a SLURM of its own, in a private network. Needs root, and Debian's slurmctld slurmd slurm-client munge iproute2.
+slurm: .venv/test.installed
+	FLAT_TRAINERS_SLURM=1 unshare --net --uts $(BIN)/python -m pytest --quiet tests/test_slurm.py
 
 # The libraries that the quality benchmarks compare with.
 peers: .venv/test.installed

@@ -257,7 +257,7 @@ def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[
             return None
         with suppress(ValueError):
             cells = [line.replace(",", " ").split() for _, line in text.TextFile(path).lines() if line.strip()]
-            if (table := np.asarray_chkfinite(cells, float)).ndim == 2 and len(table) == (rows or len(table)):
+            if (table := np.asarray_chkfinite(cells, float)).ndim == 2 and table.size and len(table) == (rows or len(table)):
                 return table
         raise InputError(f"{path}: expected {rows or 'equal'} rows of numbers")
 

@@ -47,6 +47,7 @@ from common import (
     device,
     files,
     log,
+    ranks,
     stop,
 )
 from common.clicks import Arrays, Data, Encoder, Rows
@@ -135,8 +136,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     if args.net_type in ("dag", "async_scheduling") and not args.threads:
         args.threads = min(args.num_workers, 1024)
     parser.check_data_flags(args, args.loaderConfig)
-    if args.numThreads > 1 and (args.forcecuda or args.numThreads > 256):
-        parser.error("--numThreads is for up to 256 processes on a CPU, and does not go with --gpu")
+    if args.numThreads > 1 and (args.forcecuda or args.numThreads > 256 or ranks.count() > 1):
+        parser.error("--numThreads is for up to 256 processes on a CPU, and goes with neither --gpu nor torchrun")
     if args.prune_to and MODEL_TYPES[args.model_type] == "low rank":
         parser.error("--prune_to does not go with low-rank layers")
     args.forcecpu |= args.numThreads > 1
@@ -548,7 +549,8 @@ class Learner:
         if args.optimizer == "adagrad":
             self.optimizers.append(torch.optim.Adagrad(self.parameters, initial_accumulator_value=1e-7))
         self.observer = Observer(model) if args.model_type.startswith("debug") else None
-        simple = args.model_type == "mlp" and not (self.optimizers or self.pruned or args.l2) and where.type == "cpu"
+        simple = args.model_type == "mlp" and not (self.optimizers or self.pruned or args.l2)
+        simple &= where.type == "cpu" and ranks.count() == 1
         self.plain_layers = [(layer.w.data, layer.b.data) for layer in cast(list[Plain], model.fc) if simple]
         self.matrices = [p for p in model.fc.parameters() if p.dim() == 2]
         if model.fields and args.l2:
@@ -570,12 +572,14 @@ class Learner:
         return click_scores.table(scored, arrays)
 
     def learn(self, batch: Batch, rate: float, step: int, may_prune: bool) -> Tensor:
+        rows, batch = len(batch["label"]), {name: ranks.share(tensor) for name, tensor in batch.items()}
         with device.autocast(self.device, self.args):
             logits = self.net(batch).float()
-        loss = F.binary_cross_entropy_with_logits(logits, batch["label"], batch["weight"])
+        loss = F.binary_cross_entropy_with_logits(logits, batch["label"], batch["weight"], reduction="sum") / rows
         for parameter in self.parameters:
             parameter.grad = None
         loss.backward()
+        ranks.sum_gradients(self.parameters)
         if self.args.l2:
             self.add_penalties(min(1, step / (PENALTY_RAMP * self.order.per_pass)))
         if self.observer:
@@ -583,7 +587,7 @@ class Learner:
         if may_prune:
             self.prune(step)
         self.update(rate)
-        return logits
+        return ranks.joined(logits, rows)
 
     @torch.no_grad()
     def add_penalties(self, share: float) -> None:

@@ -37,7 +37,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, device, dialect, files, folder, log, predictions, stop
+from common import checkpoint, cli, device, dialect, files, folder, log, predictions, ranks, stop
 from common.cells import Vocabulary, is_number, looks_like_time
 from common.errors import InputError, require
 from common.run import Run
@@ -970,9 +970,9 @@ class Learner:
         with device.autocast(self.device, self.args):
             y, everything = run_network(self.net, given, wanted, keep_all=self.args.aug_step > 0)
         losses = -y if self.model.implicit else (y - torch.from_numpy(wanted.values).to(y)) ** 2
-        loss = losses.sum() / max(len(losses), 1)
+        loss = losses.sum() / max(ranks.total(len(losses)), 1)
         self.update(loss, torch.ones_like(loss))
-        return loss.item(), everything
+        return ranks.total(loss.item()), everything
 
     def refeed(self, x: Tensor) -> tuple[float, Tensor]:
         """One update towards reproducing dense vectors, at their entries that are not 0."""
@@ -983,13 +983,14 @@ class Learner:
         if count < x.numel():
             error *= x != 0
         # The mean squared error and its gradient at y, without the (B, N) temporaries that autograd would make.
-        loss = float(torch.linalg.vector_norm(error, dim=1).square().sum()) / max(count, 1)
-        self.update(y, error.mul_(2 / max(count, 1)))
-        return loss, y.detach()
+        squares, entries = float(torch.linalg.vector_norm(error, dim=1).square().sum()), max(ranks.total(count), 1)
+        self.update(y, error.mul_(2 / entries))
+        return ranks.total(squares) / entries, y.detach()
 
     def update(self, output: Tensor, gradient: Tensor) -> None:
         self.model.clear_gradients()
         output.backward(gradient.div_(self.model.spread**2))  # a centred model learns alike on any rating scale
+        ranks.sum_gradients(self.model.parameters())
         self.optimizer.step()
 
 
@@ -1098,7 +1099,7 @@ def train_epoch(run: Run, learner: Learner, vectors: Ratings, epoch: int) -> Non
         rows = order[index * size : (index + 1) * size]
         with run.training_step(len(rows)):
             learner.optimizer.param_groups[0]["lr"] = learning_rate(args, run.step, steps)
-            loss, output = learner.learn(vectors.take(rows))
+            loss, output = learner.learn(vectors.take(ranks.share(rows)))
             losses.append(run.require_finite(loss))
             if args.summary_frequency and index % args.summary_frequency == 0:
                 summarise(run, learner.model, epoch, index, losses[-args.summary_frequency :])

@@ -39,6 +39,7 @@ from common import (
     files,
     log,
     predictions,
+    ranks,
     text,
 )
 from common.clicks import Arrays, Data, Encoder, Rows, Store
@@ -78,7 +79,7 @@ IDLE_KEYS = """runner.use_auc runner.use_npu runner.num_workers runner.train_rea
 MODEL_FLAGS = ["embedding_size", "width", "depth", "hidden_norm", "pair_scale", "pair_eps"]
 NO_EFFECT_ON_WEIGHTS = (
     """config_yaml opt train_data_dir test_data_dir stage last_epoch comb_mask print_interval
-    snapshots infer_batch_size infer_load_path infer_start_epoch infer_end_epoch use_gpu""".split()
+    snapshots infer_batch_size infer_load_path infer_start_epoch infer_end_epoch use_gpu use_fleet""".split()
     + click_columns.FLAGS
 )
 
@@ -145,7 +146,7 @@ def build_parser() -> cli.Parser:
     add("--infer_batch_size", type=cli.positive, default=2000, help="rows per batch in evaluation")
     add("--use_gpu", **cli.SWITCH | {"default": True}, help="false means --forcecpu")
     add("--use_xpu", **cli.SWITCH, help="refused")
-    add("--use_fleet", **cli.SWITCH, help="refused; use --gpu_ids for several GPUs")
+    add("--use_fleet", **cli.SWITCH, help="train on several ranks, which starting it with torchrun does")
     return parser
 
 
@@ -166,8 +167,9 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         args.train_data_dir = args.test_data_dir = None
     upstream = args.config_yaml or args.train_data_dir or args.test_data_dir
     parser.apply_preset(args, "upstream" if upstream else parser.implied_by_data(args, args.infer))
-    if args.use_xpu or args.use_fleet:
-        parser.error("use_xpu and use_fleet are not supported. Set them to false; --gpu_ids uses several GPUs")
+    if args.use_xpu:
+        parser.error("use_xpu is not supported; set it to false")
+    parser.warn_unused(args, "use_fleet" * (args.use_fleet and ranks.count() == 1), "unless torchrun starts the script")
     if upstream and not (args.train_data or args.train_data_dir or args.infer or args.predict):
         parser.error("there is no training data: give --train_data or runner.train_data_dir")
     parser.check_data_flags(args, args.train_data_dir or args.infer)
@@ -285,7 +287,7 @@ class BatchNorm(nn.Module):
         self.register_buffer("_variance", torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or len(x) == 1:  # DataParallel can leave a replica with one row
+        if not self.training or len(x) < 2:  # a replica can be left with one row, or none
             return F.batch_norm(x, self._mean, self._variance, self.weight, self.bias, eps=self.eps)
         mean, variance = torch.zeros_like(self._mean), torch.zeros_like(self._mean)
         y = F.batch_norm(x, mean, variance, self.weight, self.bias, training=True, momentum=1.0, eps=self.eps)
@@ -347,7 +349,7 @@ class AutoFIS(nn.Module):
         # Each distinct id is looked up once, so the tables' sparse gradients have no repeats to be summed.
         distinct, places = torch.unique(ids.flatten(), return_inverse=True)
         w, e = (table(distinct).index_select(0, places) for table in (self.w_embeddings, self.v_embeddings))
-        logits, e = w.view(ids.shape).sum(1), e.view(*ids.shape, -1)  # (B,), (B, F, K)
+        logits, e = w.view(ids.shape).sum(1), e.unflatten(0, ids.shape)  # (B,), (B, F, K)
         if len(self.pairs):
             products = PairProducts.apply(e, self.pairs)  # (B, P)
             logits = logits + self.bn2(products) @ self.mask[0]
@@ -509,19 +511,22 @@ class Learner:
 
     def step(self, arrays: Arrays, rate: float) -> tuple[float, np.ndarray]:
         """One update. Returns the loss and the logits from before it."""
-        ids, labels, weights = (torch.from_numpy(arrays[name]).to(self.device) for name in ("ids", "label", "weight"))
+        own = (torch.from_numpy(ranks.share(arrays[name])).to(self.device) for name in ("ids", "label", "weight"))
+        (ids, labels, weights), rows = own, len(arrays["ids"])
         with device.autocast(self.device, self.args):
             logits = self.net.train()(ids).float()
-        loss = F.binary_cross_entropy_with_logits(logits, labels, weights)
+        loss = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum") / rows
         self.model.zero_grad()
         loss.backward()
+        ranks.sum_gradients(self.model.parameters())
+        ranks.copy_buffers(self.model)
         for table, rates in zip(self.tables, self.penalties, strict=False):
             click_training.add_penalty(table, rates)
         for group in (group for optimizer in self.adams for group in optimizer.param_groups):
             group["lr"] = rate
         for optimizer in self.optimizers:
             optimizer.step()
-        return loss.item(), logits.detach().cpu().numpy()
+        return ranks.total(loss.item()), ranks.joined(logits, rows).numpy()
 
 
 def new_learner(args: Namespace, data: Data, where: torch.device, stage: int) -> Learner:
@@ -656,6 +661,7 @@ def start_retraining(run: Run, search: Learner, data: Data) -> Learner:
     args = run.args
     kept = read_comb_mask(args, data.encoder) if args.stage == "1" else (search.model.mask[0] != 0).int().tolist()
     data.encoder |= {"stage": 1, "comb_mask": kept}
+    torch.manual_seed(args.seed + 1)  # the same fresh model on every rank
     learner = new_learner(args, data, search.device, 1)
     run.model, run.optimizers, run.best = learner.model, learner.optimizers, {}
     run.state.update(stage=1, comb_mask=kept, start=run.step, validated=0)

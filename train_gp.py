@@ -40,6 +40,7 @@ from common import (
     log,
     pickles,
     predictions,
+    ranks,
     schedules,
     snapshots,
     stop,
@@ -278,7 +279,8 @@ class Kernel(NamedTuple):
             block = partial(recomputed, self._block, use_reentrant=False)
         lower, size = x.new_zeros(len(x), n, n), min(self._rows_per_block(n), max(16, n // 3))
         for start in range(0, n, size):
-            stop.check()
+            if n > TUNING_ROWS:  # a user's table; in training, the ranks must all make the same checks
+                stop.check()
             lower[:, start : start + size, : start + size] = block(x[:, start : start + size], x[:, : start + size])
         lower = lower.tril(-1)
         return lower + lower.mT + torch.eye(n, dtype=x.dtype, device=x.device)
@@ -710,14 +712,16 @@ class Learner:
 
     def step(self, sets: Sequence[DataSet], rate: float) -> dict[str, float]:
         """One update. Each piece is finished before the next, so its activations are still in the cache."""
-        losses, stored = torch.zeros(len(sets), dtype=torch.float64), torch.stack([one["nmll"] for one in sets])
+        losses, stored = torch.zeros(len(ranks.share(sets))).double(), torch.stack([one["nmll"] for one in sets])
         self.optimizer.zero_grad()
-        for places, batch in pieces(sets, self.device):
+        for places, batch in pieces(ranks.share(sets), self.device):
             with device.autocast(self.device, self.args):
                 kernel = Kernel(**self.net.train()(batch["X"], batch["f"], batch["columns"]))
             own = nmll(kernel, batch["X"], batch["f"], batch.get("noise", self.args.epsilon), self.args.free_scale)
             (own.sum() / len(sets)).backward()
             losses[places] = own.detach().cpu().double()
+        ranks.sum_gradients(self.model.parameters())
+        losses = ranks.joined(losses, len(sets))
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()

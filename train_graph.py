@@ -42,6 +42,7 @@ from common import (
     log,
     pickles,
     predictions,
+    ranks,
     schedules,
     snapshots,
     stop,
@@ -222,11 +223,11 @@ def check_model_flags(parser: cli.Parser, args: Namespace) -> None:
 
 
 def size_to_data(args: Namespace, train: Graphs, inherited: Mapping[str, Any]) -> None:
-    """Settle the flags that a preset leaves at `auto`: a wider network for more data, and about 8 million nodes."""
+    """Settle the flags that a preset leaves at `auto`: a wider network for more data, and about 6 million nodes."""
     width = 64 if len(train) < 5000 else 128
     cli.settle(args, inherited, hidden_dim=[width // 8 if args.model == "GAT" else width])
     cli.settle(args, inherited, batch_size=32 if len(train) < 5000 else 64, bucket=len(train) >= 500)
-    cli.settle(args, inherited, max_epoch=int(np.clip(8e6 / len(train.nodes), 5, 100)))
+    cli.settle(args, inherited, max_epoch=int(np.clip(6e6 / len(train.nodes), 5, 100)))
 
 
 # ----------------------------------------------------------------------------------------------------------- data
@@ -1143,16 +1144,17 @@ class Learner:
         """One update. Returns the mean loss over the labels that are there."""
         labels, total = max(1, int((~self.train.targets[rows].isnan()).sum())), 0.0
         self.optimizer.zero_grad()
-        for piece in self.train.pieces(rows):
+        for piece in self.train.pieces(ranks.share(rows)):
             batch = {name: tensor.to(self.device) for name, tensor in self.train.batch(piece, epoch + 1).items()}
             with device.autocast(self.device, self.args):
                 outputs = self.net(batch).float()
             loss = self.losses(outputs, self.train.targets[piece].to(self.device)).sum() / labels
             loss.backward()
             total += loss.item()
+        ranks.sum_gradients(self.model.parameters())
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        return total
+        return ranks.total(total)
 
 
 def new_model(args: Namespace, encoder: Encoder, where: torch.device) -> GraphNet:

@@ -34,7 +34,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from common import checkpoint, cli, device, dialect, files, folder, log, predictions, tables, text
+from common import checkpoint, cli, device, dialect, files, folder, log, predictions, ranks, tables, text
 from common.dropout import dropout
 from common.errors import InputError
 from common.run import Run
@@ -993,19 +993,24 @@ class Learner:
             torch.tensor([[1 - p, p] for p in ODDS], device=self.device) if args.graded and args.is_binary else None
         )
 
-    def step(self, ids: Tensor, labels: Tensor, rate: float) -> tuple[float, float, int]:
+    def step(self, texts: Encoded, rows: np.ndarray, rate: float) -> tuple[float, float, int]:
         """One update. Returns the loss, the norm of the gradient and the number of right answers."""
-        ids, labels = ids.to(self.device), labels.to(self.device)
-        with device.autocast(self.device, self.args):
-            logits = self.net.train()(ids).float()
-        targets = labels if self.odds is None else F.pad(self.odds[labels], (0, logits.shape[1] - 2))
-        loss = F.cross_entropy(logits, targets)
         self.optimizer.zero_grad()
-        loss.backward()
+        loss, right = torch.zeros(()), 0
+        if len(own := ranks.share(rows)):
+            with device.autocast(self.device, self.args):
+                logits = self.net.train()(texts.batch(own).to(self.device)).float()
+            labels = texts.labels[own].to(self.device)
+            targets = labels if self.odds is None else F.pad(self.odds[labels], (0, logits.shape[1] - 2))
+            loss = F.cross_entropy(logits, targets, reduction="sum") / len(rows)
+            loss.backward()
+            right = int((logits.argmax(1) == (labels if self.odds is None else labels > 2)).sum())
+        ranks.sum_gradients(self.model.parameters())
+        ranks.copy_buffers(self.model)
         norm = clip_each(self.model.parameters(), self.args.child_grad_bound)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        return loss.item(), norm, int((logits.argmax(1) == (labels if self.odds is None else labels > 2)).sum())
+        return ranks.total(loss.item()), norm, int(ranks.total(right))
 
     def average(self, step: int) -> None:
         """Every few steps is enough. Early on the span is shorter, so that the random start is soon forgotten."""
@@ -1123,7 +1128,7 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
                 break
             rows = order[done * args.batch_size :][: args.batch_size]
             with run.training_step(len(rows)):
-                loss, norm, right = learner.step(data.train.batch(rows), data.train.labels[rows], rate)
+                loss, norm, right = learner.step(data.train, rows, rate)
                 learner.average(run.step)
                 sums[:] = sums[0] + run.require_finite(loss) * len(rows), sums[1] + right, sums[2] + len(rows)
             if args.log_every and run.step % args.log_every == 0:

@@ -77,10 +77,7 @@ def main() -> None:
             torch.nn.utils.clip_grad_norm_(parameter, args.child_grad_bound)
         optimizer.step()
 
-    def tuned_step() -> None:
-        learner.step(data.train.batch(rows := next(tuned_rows)), data.train.labels[rows], 0.002)
-
-    compare("TextNAS step", plain_step, tuned_step, rounds=6)
+    compare("TextNAS step", plain_step, lambda: learner.step(data.train, next(tuned_rows), 0.002), rounds=6)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from common import log, stop
+from common import log, ranks, stop
 from common.errors import Failure, InputError, Stopped
 
 __all__ = [
@@ -201,13 +201,18 @@ def command(body: Callable[[Sequence[str] | None], None]) -> Callable[..., int]:
 
     @functools.wraps(body)
     def main(argv: Sequence[str] | None = None) -> int:
-        with stop.on_signals():
+        with stop.on_signals(), ranks.launched():
             try:
                 body(argv)
             except Failure as failure:
-                (log.info if isinstance(failure, Stopped) else log.error)(str(failure))
+                (log.info if failure.status in (0, Stopped.status) else log.error)(str(failure))
                 return failure.status
             except (MemoryError, RuntimeError) as error:
+                if ranks.count() > 1 and re.search("[Cc]onnection (closed|reset)|Broken pipe", str(error)):
+                    log.error(
+                        "another rank has ended. If it was killed, the same command goes on from the last checkpoint"
+                    )
+                    return Failure.status
                 if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
                     raise
                 log.error("out of memory. Use a smaller batch or model, or give the job more")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from common import log
+from common import log, ranks
 from common.errors import InputError
 
 __all__ = ["autocast", "parallel", "require_memory", "select"]
@@ -24,6 +24,9 @@ def select(args: Namespace) -> torch.device:
         if args.amp:
             log.warn("--amp does nothing on a CPU")
         return torch.device("cpu")
+    if ranks.count() > 1:  # a GPU each
+        local = int(os.environ.get("LOCAL_RANK", "0"))
+        args.gpu_ids = [args.gpu_ids[local % len(args.gpu_ids)] if "gpu_ids" in args.typed else local]
     if max(args.gpu_ids) >= torch.cuda.device_count():
         raise InputError(f"--gpu_ids: torch sees {torch.cuda.device_count()} GPUs, numbered from 0")
     torch.cuda.set_device(args.gpu_ids[0])

@@ -3,11 +3,17 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["Diverged", "Failure", "FolderInUse", "InputError", "Stopped", "WriteError", "require"]
+__all__ = ["Diverged", "Done", "Failure", "FolderInUse", "InputError", "Stopped", "WriteError", "require"]
 
 
 class Failure(Exception):
     status = 1
+
+
+class Done(Failure):
+    """Ends the ranks other than 0, which alone goes on to predict."""
+
+    status = 0
 
 
 class InputError(Failure):

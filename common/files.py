@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from common import ranks
 from common.errors import WriteError
 
 __all__ = ["atomic", "stamps", "write_json", "write_text", "writing"]
@@ -26,7 +27,8 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` once it is whole and on disk."""
+    """Open a file that replaces `path` once it is whole and on disk. Rank 0 alone writes."""
+    path = Path(os.devnull) if ranks.rank() else path
     if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout, which must not be replaced
         with writing(path), path.open("wb") as file:
             yield file

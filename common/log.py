@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from common import stop
+from common import ranks, stop
 
 __all__ = ["Progress", "copy_to", "error", "fields", "info", "reset", "warn"]
 
@@ -21,7 +21,7 @@ _progress_shown = False
 
 def reset(silent: bool = False) -> None:
     global _silent, _path
-    _silent, _path = silent, None
+    _silent, _path = silent or ranks.rank() > 0, None
     _backlog.clear()
 
 

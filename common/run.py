@@ -4,6 +4,8 @@ The script keeps its loop. It wraps each update in `with run.training_step(...)`
 written on entering that block, on a stop, or at the end. So whatever else the loop does between two steps (logging,
 validation) is either wholly in a checkpoint or is done again after a resume, provided it changes the run's state
 only after its last interruptible call.
+
+Under torchrun, rank 0 sets up first, building any cache, and saves. The others then resume from that checkpoint.
 """
 
 import os
@@ -20,8 +22,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import checkpoint, cli, files, folder, log
-from common.errors import Diverged, InputError, Stopped, require
+from common import checkpoint, cli, files, folder, log, ranks, stop
+from common.errors import Diverged, Done, InputError, Stopped, require
 from common.metrics import Metrics
 
 __all__ = ["Run", "Scores"]
@@ -57,6 +59,10 @@ class Run:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Run":
+        if ranks.rank():
+            ranks.wait()
+            self.continue_from(checkpoint.load(self.folder / "checkpoint.pt", self.trainer) if self.folder else None)
+            return self
         log.info(f"{self.trainer}: preset {self.args.preset}, " + (f"in {self.folder}" if self.folder else "no files"))
         if self.args.tensorboard:
             require("tensorboard", "--tensorboard")
@@ -117,7 +123,7 @@ class Run:
         settings = {name: value for name, value in vars(self.args).items() if name != "typed"}
         self.config = {"format_version": checkpoint.FORMAT_VERSION, "trainer": self.trainer, "code": self.code}
         self.config |= {"settings": settings, "data": dict(data)}
-        self.metrics = Metrics(self.folder, columns, [])
+        self.metrics = Metrics(None if ranks.rank() else self.folder, columns, [])
         if self.folder and self._saved:
             fixed = {name: value for name, value in settings.items() if name not in (*OPERATIONAL, *may_change)}
             folder.refuse_changes(self.folder, self._saved, fixed, data)
@@ -128,8 +134,13 @@ class Run:
         summary = folder.read_json(self.folder / "summary.json") if self.folder and self.resuming else {}
         self.finished = summary.get("status") == "finished" and summary.get("steps") == self.step == steps
         self.summary = summary if self.finished else {}
-        if self.folder:
+        if self.folder and not ranks.rank():
             self._prepare_folder(self.folder)
+        if ranks.count() > 1 and not ranks.rank():
+            log.info(f"training on {ranks.count()} ranks")
+            ranks.wait()
+        ranks.wait()
+        self._cleanup.enter_context(stop.in_step())
         self._began = True
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
@@ -170,8 +181,9 @@ class Run:
         if self.resuming:
             log.info(f"resuming at step {self.step} of {self.steps}")
             self._write_best()
-        elif self.args.restart and self.args.init_from:
-            self.save()  # the starting weights may just have moved, and a requeued job could not find them
+        # The starting weights may just have moved, where a requeued job could not find them.
+        if not (path / "checkpoint.pt").exists() and (ranks.count() > 1 or (self.args.restart and self.args.init_from)):
+            self.save()
 
     @contextmanager
     def training_step(self, examples: int, steps: int = 1) -> Iterator[None]:
@@ -182,7 +194,11 @@ class Run:
             raise Stopped("stopped by --stop_after_steps")
         if self._steps_here and time.monotonic() - self._last_save >= self.args.checkpoint_seconds:
             self.save()
-        if self.args.profile and not self._steps_here:
+        if ranks.count() > 1:  # dropout must differ between the ranks, yet only rank 0's random state is saved
+            torch.manual_seed(
+                int(np.random.SeedSequence([self.args.seed, self.step, ranks.rank()]).generate_state(1)[0])
+            )
+        if self.args.profile and not (self._steps_here or ranks.rank()):
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it announces itself on stderr, even under --silent
             self._profiler = torch.profiler.profile()
             self._profiler.start()
@@ -247,7 +263,7 @@ class Run:
 
     def save(self) -> None:
         """Commit the run. best.pt follows, and can always be written again from the checkpoint."""
-        if self.folder:
+        if self.folder and not ranks.rank():
             checkpoint.save(self.folder / "checkpoint.pt", self.checkpoint(), self.folder / "checkpoint.previous.pt")
             self._write_best()
         self._last_save = time.monotonic()
@@ -307,16 +323,22 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
             self._report_profile()
-            if isinstance(error, Stopped) and not (self._began and self.finished):
-                try:
+            try:
+                if isinstance(error, Stopped) and not (self._began and self.finished):
                     self._save_stopped(error)
-                except Diverged as diverged:
-                    error = diverged
+            except (Stopped, Diverged) as outcome:
+                error = outcome
             if isinstance(error, Diverged):
                 self._write_summary("diverged")
                 saved = self.folder and (self.folder / "checkpoint.pt").exists()
                 advice = " and --restart (the last good checkpoint is untouched)" if saved else ""
-                raise Diverged(f"training diverged: {error}. Try a lower learning rate{advice}")
+                error = Diverged(f"training diverged: {error}. Try a lower learning rate{advice}")
+            if self._began and (error is None or isinstance(error, Stopped)):
+                ranks.wait()  # once a rank has ended, torchrun gives the others only seconds
+            if isinstance(error, Stopped | Diverged):
+                raise error
+            if ranks.rank() and not error:
+                raise Done
 
     def _save_stopped(self, stopped: Stopped) -> None:
         if self._began:

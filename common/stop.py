@@ -7,14 +7,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from common import ranks
 from common.errors import Stopped
 
-__all__ = ["after_minutes", "check", "on_signals"]
+__all__ = ["after_minutes", "check", "in_step", "on_signals"]
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 _received: list[int] = []
 _deadline = math.inf
+_in_step = False
 
 
 @contextmanager
@@ -37,8 +39,19 @@ def after_minutes(minutes: float) -> None:
     _deadline = time.monotonic() + 60 * minutes if minutes else math.inf
 
 
+@contextmanager
+def in_step() -> Iterator[None]:
+    """While all ranks run the same code, and so make the same checks. They see a signal at different moments, and one
+    that stopped alone would leave the others waiting."""
+    global _in_step
+    _in_step = True
+    try:
+        yield
+    finally:
+        _in_step = False
+
+
 def check() -> None:
-    if _received:
-        raise Stopped(f"stopped by {signal.Signals(_received[0]).name}")
-    if time.monotonic() > _deadline:
-        raise Stopped("stopped by --max_minutes")
+    cause = signal.Signals(_received[0]).name if _received else "--max_minutes" * (time.monotonic() > _deadline)
+    if ranks.total(bool(cause)) if _in_step else cause and not ranks.rank():
+        raise Stopped(f"stopped by {cause or 'another rank'}")

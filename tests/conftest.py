@@ -1,10 +1,13 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.bench import Bench
 from tests.launch import ROOT
+from tests.trainers import TRAINERS
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +29,21 @@ def real_data():
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("common.metrics.Metrics.plot", lambda *_: None)
+
+
+@pytest.fixture(scope="session", params=TRAINERS, ids=lambda trainer: trainer.name)
+def unbroken(request, tmp_path_factory):
+    bench = Bench(request.param, tmp_path_factory.mktemp("unbroken"))
+    bench.job = bench.train().ends(0)
+    return bench
+
+
+@pytest.fixture
+def bench(unbroken, tmp_path):
+    return Bench(unbroken.trainer, tmp_path)
+
+
+@pytest.fixture
+def finished(bench, unbroken):
+    shutil.copytree(unbroken.out, bench.out)
+    return bench

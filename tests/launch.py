@@ -1,5 +1,6 @@
 """Runs a script in a process of its own, forked from a server that has already paid for importing torch."""
 
+import ctypes
 import multiprocessing
 import os
 import resource
@@ -15,7 +16,13 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"])
 
 
-def _as_main(script, flags, cwd, outputs, env, max_file_bytes, missing):
+def _obey_permissions():
+    """Root may write anywhere, unless it gives up its capabilities."""
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+
+
+def _as_main(script, flags, cwd, outputs, env, max_file_bytes, missing, unprivileged):
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY), number)
     os.chdir(cwd)
@@ -23,6 +30,8 @@ def _as_main(script, flags, cwd, outputs, env, max_file_bytes, missing):
     if max_file_bytes:  # stands in for a full disk
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
+    if unprivileged:
+        _obey_permissions()
     sys.modules.update(dict.fromkeys(missing))
     sys.path.insert(0, str(script.parent))
     sys.argv = [str(script), *flags]
@@ -32,12 +41,21 @@ def _as_main(script, flags, cwd, outputs, env, max_file_bytes, missing):
 class Job:
     """`missing` names packages that are to seem not installed."""
 
-    def __init__(self, script, *flags, cwd, env=(), max_file_bytes=0, missing=()):
+    def __init__(self, script, *flags, cwd, env=(), max_file_bytes=0, missing=(), unprivileged=False):
         self._folder = tempfile.TemporaryDirectory()
         self._outputs = [Path(self._folder.name, name) for name in ("out", "err")]
         for path in self._outputs:
             path.touch()
-        arguments = (ROOT / script, [*map(str, flags)], cwd, self._outputs, dict(env), max_file_bytes, missing)
+        arguments = (
+            ROOT / script,
+            [*map(str, flags)],
+            cwd,
+            self._outputs,
+            dict(env),
+            max_file_bytes,
+            missing,
+            unprivileged,
+        )
         self.process = FORKS.Process(target=_as_main, args=arguments)
         self.process.start()
 

@@ -4,79 +4,18 @@ import csv
 import json
 import os
 import pty
-import random
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import pytest
 import torch
 
-from tests.launch import ROOT, Job
-from tests.trainers import TRAINERS
+from tests.launch import ROOT
 
 EXTRAS = ["matplotlib", "onnx", "onnxscript", "rdkit", "tensorboard", "yaml"]
-
-
-class Bench:
-    """A working directory with one trainer's data, and its run in `out`."""
-
-    def __init__(self, trainer, folder):
-        self.trainer, self.folder, self.out, self.script = trainer, folder, folder / "out", f"{trainer.name}.py"
-        for seed, name in enumerate(["train.csv", "test.csv"]):
-            (folder / name).write_text("\n".join(trainer.rows(seed)) + "\n")
-        self.flags = f"{trainer.data} --output_dir out --threads 1 --forcecpu {trainer.small}"
-
-    def command(self, flags="", **options):
-        return Job(self.script, *flags.split(), cwd=self.folder, **options)
-
-    def train(self, flags="", **options):
-        return self.command(f"{self.flags} {flags}", **options)
-
-    def endless(self, flags=""):
-        job = self.train(f"{self.trainer.epochs} 100000 {flags}")
-        job.wait_until(lambda: "\nstep=" in job.out)
-        return job
-
-    def summary(self):
-        return json.loads((self.out / "summary.json").read_text())
-
-    def load(self, name):
-        return torch.load(self.out / name, weights_only=True)
-
-    def files(self):
-        return {
-            path.name: path.read_bytes() for path in self.out.iterdir() if path.is_file() and path.name != "log.txt"
-        }
-
-    def result(self):
-        """All that must not depend on interruptions."""
-        weights = [
-            {k: v.tolist() for k, v in self.load(name)["model"].items()} for name in ("checkpoint.pt", "best.pt")
-        ]
-        rows = [row | {"seconds": None} for row in csv.DictReader((self.out / "metrics.csv").read_text().splitlines())]
-        return weights, rows, self.summary() | {"seconds_per_step": None, "examples_per_second": None}
-
-
-@pytest.fixture(scope="module", params=TRAINERS, ids=lambda trainer: trainer.name)
-def unbroken(request, tmp_path_factory):
-    bench = Bench(request.param, tmp_path_factory.mktemp("unbroken"))
-    bench.job = bench.train().ends(0)
-    return bench
-
-
-@pytest.fixture
-def bench(unbroken, tmp_path):
-    return Bench(unbroken.trainer, tmp_path)
-
-
-@pytest.fixture
-def finished(bench, unbroken):
-    shutil.copytree(unbroken.out, bench.out)
-    return bench
 
 
 def test_a_copy_runs_its_demo_without_extras_and_beats_the_baseline(bench):
@@ -119,18 +58,6 @@ def test_stopping_and_resuming_changes_nothing(bench, unbroken):
         bench.train(f"--stop_after_steps {steps}").ends(75)
         done += steps
         assert (bench.summary()["status"], bench.summary()["steps"]) == ("stopped", done)
-    bench.train().ends(0)
-    assert bench.result() == unbroken.result()
-
-
-def test_kills_at_random_moments_change_nothing(bench, unbroken):
-    moments = random.Random(0)
-    for _ in range(5):
-        job = bench.train("--checkpoint_seconds 0")
-        job.wait_until(lambda job=job: "\nstep=" in job.out or "finished" in job.out)
-        time.sleep(moments.uniform(0, 0.03))
-        job.process.kill()
-        job.ends(-signal.SIGKILL, 0)
     bench.train().ends(0)
     assert bench.result() == unbroken.result()
 

@@ -16,6 +16,7 @@ class Trainer:
     other_setting: str  # changes the result, but not the shapes
     diverging: str
     metric: str
+    exact: str | None  # flags without dropout or batch statistics, if there are any, and with a tiny last batch
     higher_is_better: bool = False
     data: str = "--train_data train.csv --test_data test.csv"
     apply: str = "--predict test.csv"
@@ -72,6 +73,7 @@ TRAINERS = [
         other_setting="--lr 0.01",
         diverging="--optimizer momentum --lr 1e9",
         metric="rmse",
+        exact="--batch_size 29 --drop_prob 0 --hide_prob 0 --aug_step 1 --normalise false --optimizer momentum",
     ),
     Trainer(
         "train_ads_mlp",
@@ -82,6 +84,7 @@ TRAINERS = [
         other_setting="--rateOfLearning 0.01",
         diverging="--optimizer sgd --rateOfLearning 1e9",
         metric="logloss",
+        exact="--batchSize 359 --epochSize 718 --optimizer sgd",
     ),
     Trainer(
         "train_autofis",
@@ -92,6 +95,7 @@ TRAINERS = [
         other_setting="--learning_rate 0.01",
         diverging="--learning_rate 1e30",
         metric="logloss",
+        exact="--train_batch_size 179 --hidden_norm false --ignore ad,price",  # one field has no pair to normalise
     ),
     Trainer(
         "train_textnas",
@@ -102,6 +106,7 @@ TRAINERS = [
         other_setting="--child_lr_max 0.01",
         diverging="--child_lr_max 1e30",
         metric="accuracy",
+        exact=None,
         higher_is_better=True,
     ),
     Trainer(
@@ -113,6 +118,7 @@ TRAINERS = [
         other_setting="--lr 0.01",
         diverging="--optimizer SGD --loss MSE --lr 1e12",
         metric="mae",
+        exact="--dropout 0 --optimizer SGD --lr 0.02 --valid_data test.csv --batch_size 149",
     ),
     Trainer(
         "train_gp",
@@ -124,6 +130,7 @@ TRAINERS = [
         other_setting="--lr 0.01",
         diverging="--lr 1e30",
         metric="nmll",
+        exact="--block_dropout 0 --epsilon 0.5 --optimizer SGD --batch_size 6",
         data="--preset tuned",
         apply="--fit train.csv --predict test.csv",
     ),

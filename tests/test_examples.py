@@ -1,0 +1,99 @@
+"""The nightly job as cron starts it, and the batch scripts beside a stand-in for scontrol."""
+
+import fcntl
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import train_ads_mlp
+import train_autoencoder
+import train_graph
+import train_textnas
+from tests.helpers import write
+from tests.launch import ROOT
+from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+
+def test_the_nightly_job(tmp_path):
+    models, data, rows = tmp_path / "models", tmp_path / "ratings.csv", rating_rows(0)
+    line = f"{ROOT}/examples/nightly.sh {models} {sys.executable} {ROOT}/train_autoencoder.py --train_data {data}"
+
+    def night(name, lines):
+        write(data, lines)
+        command = ["/bin/sh", "-c", f"NIGHT={name} {line} --num_epochs 2 --onnx false --threads 1"]
+        return subprocess.run(command, env={}, cwd="/", capture_output=True, text=True)
+
+    first = night("first", rows)
+    assert (first.returncode, first.stdout + first.stderr) == (0, "")
+    assert night("second", [*rows, *(f"newcomer,i{n},4" for n in range(9))]).returncode == 0
+    assert "starting from the weights" in (models / "current/log.txt").read_text()
+    assert "newcomer" in torch.load(models / "current/best.pt")["encoders"]["users"]
+    assert night("third", [*rows, "u1,i1,five"]).returncode == 2
+    with (models / ".nightly.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert night("fourth", rows).returncode == 4
+    assert (models / "current").resolve().name == "second"
+
+
+def rated_pairs(flags):
+    data = train_autoencoder.load_data(train_autoencoder.parse_flags(flags))
+    return [
+        {
+            (data.users[u], data.items[i])
+            for u, i in zip(np.repeat(range(part.shape[0]), np.diff(part.starts)), part.columns, strict=True)
+        }
+        for part in (data.train, data.valid)
+    ]
+
+
+def click_weights(flags):
+    data = train_ads_mlp.load_data(train_ads_mlp.parse_flags(flags), Path())
+    return [set(part.arrays["weight"]) for part in (data.train, data.valid)]
+
+
+def text_draws(flags):
+    data = train_textnas.load_data(train_textnas.parse_flags(flags), {})
+    return [set(part.texts.draws) for part in (data.train, data.valid)]
+
+
+def molecule_keys(flags):
+    return [
+        set(part.graphs.keys) for part in train_graph.load_data(train_graph.parse_flags(flags), None, {}).parts.values()
+    ]
+
+
+@pytest.mark.parametrize(
+    "parts, rows",
+    [
+        (rated_pairs, rating_rows(0)),
+        (click_weights, [f"{row},{n or 'weight'}" for n, row in enumerate(click_rows(0))]),
+        (text_draws, sentence_rows(0)),
+        (molecule_keys, molecule_rows(0)),
+    ],
+)
+def test_appending_moves_no_row_from_training_to_validation(parts, rows):
+    trained, _ = parts(["--train_data", write("a.csv", rows[: len(rows) * 9 // 10])])
+    _, validated = parts(["--train_data", write("a.csv", rows)])
+    assert validated and not trained & validated
+
+
+@pytest.mark.parametrize("number, requeued", [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
+def test_the_template_requeues_after_a_warning_only(tmp_path, number, requeued):
+    write("scontrol", ["#!/bin/sh", 'echo "$@" > called'])
+    (tmp_path / "scontrol").chmod(0o755)
+    trainer = ["sh", "-c", "trap 'sleep 0.1; exit 75' USR1 TERM; sleep 0.2; touch ready; while :; do sleep 0.01; done"]
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
+    job = subprocess.Popen(["bash", ROOT / "examples/train.sbatch", *trainer], env=env)
+    while not (tmp_path / "ready").exists():
+        assert job.poll() is None
+        time.sleep(0.01)
+    job.send_signal(number)
+    assert job.wait(60) == 75 and (tmp_path / "called").exists() == requeued

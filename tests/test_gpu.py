@@ -1,0 +1,18 @@
+"""Every trainer on a GPU. The golden tests also run there."""
+
+import pytest
+
+from tests.helpers import NEEDS_GPU
+
+pytestmark = NEEDS_GPU
+
+
+@pytest.mark.parametrize("flags", ["", "--amp", "--gpu_ids 0,0"])
+def test_a_run_moves_between_devices(bench, unbroken, flags):
+    on_gpu, metric = f"--forcecpu false --forcecuda {flags}", bench.trainer.metric
+    assert "device: cpu" not in bench.train(f"{on_gpu} --stop_after_steps 9").ends(75).out
+    bench.train(f"{flags} --stop_after_steps 9").ends(75)
+    bench.train(on_gpu).ends(0)
+    assert bench.summary()["test"][metric] == pytest.approx(unbroken.summary()["test"][metric], rel=0.3)
+    for where in ("--forcecpu", "--forcecuda"):
+        bench.command(f"{bench.trainer.apply} --output_dir out {where}").ends(0)
