@@ -339,9 +339,10 @@ def optimise(
     lbfgs: bool = False,
     free: bool = False,
 ) -> tuple[Kernel, float]:
-    """Steps on one data set's NMLL, in the logarithms of the parameters. `free` also frees noise and amplitude."""
+    """Steps on one data set's NMLL, in the logarithms of the parameters. `free` also frees noise and amplitude, and
+    adds a unit normal prior around the start, without which a small table is overfitted."""
     logs = [p.detach().clamp(min=1e-8).log().contiguous().requires_grad_() for p in start if p is not None]
-    log_noise = x.new_tensor(math.log(noise), requires_grad=free)
+    origins, log_noise = [p.detach().clone() for p in logs], x.new_tensor(math.log(noise), requires_grad=free)
     options: dict[str, Any] = {"max_iter": 10, "tolerance_grad": 2e-4} if lbfgs else {}
     optimizer = (torch.optim.LBFGS if lbfgs else torch.optim.Adam)([*logs, *[log_noise] * free], rate, **options)
 
@@ -353,7 +354,8 @@ def optimise(
     def closure() -> Any:
         optimizer.zero_grad()
         kernel, variance = current()
-        (loss := nmll(kernel, x[None], y[None], variance, free)[0]).backward()
+        prior = sum((p - origin).square().sum() for p, origin in zip(logs, origins, strict=True)) / 2 if free else 0
+        (loss := nmll(kernel, x[None], y[None], variance, free)[0] + prior / len(y)).backward()
         return loss
 
     progress = log.Progress("optimising", steps, "steps")
@@ -856,7 +858,7 @@ def finish(run: Run, learner: Learner, sets: Mapping[str, Sequence[DataSet]]) ->
 # ----------------------------------------------------------------------------------------------------- prediction
 
 MAX_ROWS, MAX_INPUTS, MAX_CATEGORIES = 10_000, 200, 10
-NETWORK_ROWS, TUNING_ROWS = 400, 1200  # samples: for the network, whose cost is quadratic, and for what is cubic
+NETWORK_ROWS, TUNING_ROWS = 256, 1200  # samples: for the network, whose cost is quadratic, and for what is cubic
 ID_NAMES = ["id", "index", "rowid"]
 Z_95 = 1.959964
 
