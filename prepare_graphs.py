@@ -89,9 +89,9 @@ def distinct_names(names: Sequence[str]) -> list[str]:
 
 
 def is_numeric(cells: Iterable[str]) -> bool:
-    """A few words among many numbers are mistakes, to be reported with their line."""
+    """Words among numbers, such as >100, are mistakes, to be reported with their line."""
     present = [cell for cell in cells if cell.lower() not in MISSING]
-    return sum(map(is_number, present)) >= 0.8 * len(present)
+    return sum(map(is_number, present)) >= 0.5 * len(present)
 
 
 def choose_targets(
@@ -100,7 +100,7 @@ def choose_targets(
     """Those of the training data, those of --target, or the only candidate: numbers, or text with a few values."""
     names = list(columns)
     if "targets" in header:
-        return [name for name in header["targets"] if name in names]
+        return [name for name in names if dialect.name_key(name) in map(dialect.name_key, header["targets"])]
     if args.target not in (None, "all"):
         return [names[p] for p in graphs.find_targets(names, args.target, path)]
     free = {name: cells for name, cells in columns.items() if dialect.name_key(name) not in ID_NAMES}
@@ -115,14 +115,17 @@ def choose_targets(
 
 def read_labels(chunks: Sequence[Chunk], columns: Mapping[str, int], header: dict[str, Any]) -> np.ndarray:
     """(rows, targets). A column of text becomes classes, as does one that the training data had as classes."""
-    before = dict(zip(header.get("targets", ()), header.get("classes", ()), strict=True))
+    before = dict(zip(map(dialect.name_key, header.get("targets", ())), header.get("classes", ()), strict=True))
+    before |= {"class": True} if header.get("source") == "TU" else {}
     labels = np.full((sum(map(len, chunks)), len(columns)), np.nan)
     header |= {"targets": list(columns), "classes": []}
     for values, (name, column) in zip(labels.T, columns.items(), strict=True):
         cells = [
             cell for chunk in chunks for cell in (chunk.texts(column) if column in chunk.places else [""] * len(chunk))
         ]
-        classes = sorted(set(cells) - {""}) if before.get(name, not is_numeric(cells[:2000])) else None
+        classes = (
+            sorted(set(cells) - {""}) if before.get(dialect.name_key(name), not is_numeric(cells[:2000])) else None
+        )
         if classes is None:
             values[:] = np.concatenate([c.numbers(column) if column in c.places else [np.nan] * len(c) for c in chunks])
         else:
@@ -177,15 +180,26 @@ def choose_columns(table: tables.Table, args: Namespace, header: Mapping[str, An
         smiles = found[0]
     others = {name: cells[c] for c, name in enumerate(names) if c != smiles and (keys[c] or not any(keys))}
     targets = {name: names.index(name) for name in choose_targets(others, args, header, table.path)}
-    ids = [c for c, key in enumerate(keys) if key in ID_NAMES and c not in (smiles, *targets.values())]
+    ids = [c for c, key in enumerate(keys) if key in ID_NAMES or (c == 1 and not any(keys))]  # as in .smi files
+    ids = [c for c in ids if c not in (smiles, *targets.values())]
     log.info(f"SMILES: {names[smiles]}; targets: {', '.join(targets) or 'none'}")
     return {"names": table.names, "smiles": smiles, "targets": targets, "ids": ids}
 
 
 def read_smiles(path: Path, args: Namespace, header: dict[str, Any]) -> Graphs:
-    chem, known = chemistry(), ["smiles", *ID_NAMES, *header.get("columns", {}).get("names", ())]
-    table = tables.Table(path, args, [*known, args.smiles_column or "", *(args.target or "").split(",")], SUFFIXES)
-    columns = header["columns"] = header.get("columns") or choose_columns(table, args, header, chem)
+    chem, known = chemistry(), ["smiles", *ID_NAMES, *header.get("targets", ()), args.smiles_column or ""]
+    table = tables.Table(path, args, [*known, *(args.target or "").split(",")], SUFFIXES)
+    first, *rest = [any(parse_smiles(chem, cell) for cell in row if cell) for row in table.sample[:20]]
+    if (
+        args.header is None
+        and not (any(table.names) or first)
+        and any(rest)
+        and re.fullmatch("[a-zA-Z_ ]{4,}", "".join(table.sample[0]))
+    ):
+        table = tables.Table(path, args, table.sample[0], SUFFIXES)  # words above molecules are a header
+    columns = header.get("columns")
+    if not columns or any(table.names) or len(table.names) != len(columns["names"]) or ".smi" in path.suffixes:
+        columns = header["columns"] = choose_columns(table, args, header, chem)
     names, smiles = columns["names"], columns["smiles"]
     chunks = list(table.chunks(names, [smiles], [*columns["targets"].values(), *columns["ids"]], {smiles: ["smiles"]}))
     progress = log.Progress("reading", sum(map(len, chunks)), "molecules")
@@ -193,7 +207,11 @@ def read_smiles(path: Path, args: Namespace, header: dict[str, Any]) -> Graphs:
     def molecules() -> Iterator[Graph]:
         done = 0
         for chunk in chunks:
-            ids = {names[c] or "smiles": chunk.texts(c) for c in sorted([smiles, *columns["ids"]]) if c in chunk.places}
+            ids = {
+                names[c] or ("smiles" if c == smiles else "name"): chunk.texts(c)
+                for c in sorted([smiles, *columns["ids"]])
+                if c in chunk.places
+            }
             for row, cell in enumerate(chunk.texts(smiles)):
                 progress.update(done := done + 1)
                 own = {name: cells[row] for name, cells in ids.items()}
@@ -224,6 +242,8 @@ def json_graph(record: Mapping[str, Any]) -> Graph:
     features = np.asarray_chkfinite(record["features"], np.float32) if record.get("features") else None
     nodes = [str(kind) for kind in record["nodes"]] if "nodes" in record else [""] * len(record["features"])
     edges = [(i, j, str(kind[0]) if kind else "edge") for i, j, *kind in record.get("edges", ())]
+    if "edge_index" in record or any(len(edge) > 3 for edge in record.get("edges", ())):
+        raise ValueError("edges must be a list of [node, node] or [node, node, kind]")
     if features is not None and (features.ndim != 2 or len(features) != len(nodes)):
         raise ValueError("features need a row of numbers for each node")
     if not all(type(end) is int and 0 <= end < len(nodes) for edge in edges for end in edge[:2]):
@@ -241,6 +261,10 @@ def json_records(path: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict
                 if len(widths) > 1:
                     raise ValueError("all graphs need the same number of features")
                 values = {k: str(v) for k, v in record.items() if isinstance(v, str | int | float)}
+                lists = {
+                    k: v for k, v in record.items() if isinstance(v, list) and k not in ("nodes", "features", "edges")
+                }
+                values |= {f"{k}_{n}": str(x) for k, v in lists.items() for n, x in enumerate(v, 1) if x is not None}
                 "".join([*values, *values.values()]).encode()
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
                 raise InputError(
@@ -257,7 +281,11 @@ def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[
             return None
         with suppress(ValueError):
             cells = [line.replace(",", " ").split() for _, line in text.TextFile(path).lines() if line.strip()]
-            if (table := np.asarray_chkfinite(cells, float)).ndim == 2 and table.size and len(table) == (rows or len(table)):
+            if (
+                (table := np.asarray_chkfinite(cells, float)).ndim == 2
+                and table.size
+                and len(table) == (rows or len(table))
+            ):
                 return table
         raise InputError(f"{path}: expected {rows or 'equal'} rows of numbers")
 
@@ -292,12 +320,7 @@ def convert(path: Path, args: Namespace, like: Mapping[str, Any] | None = None) 
     header = {key: like[key] for key in ("features", "columns", "targets", "classes") if like and key in like}
     molecules: dict[str, Any] = {"features": args.features} | header | {"node_kinds": ELEMENTS, "edge_kinds": BONDS}
     if indices := sorted(path.glob("*_graph_indicator.txt")):
-        if not like or "class" in like["targets"]:
-            header = (
-                {"targets": ["class"], "classes": [True]}
-                if any(path.glob("*_graph_labels.txt")) and not args.target
-                else header
-            )
+        header["source"] = "TU"  # whose class labels are numbers
         return with_properties(indices[0], tu_records(indices[0], args), args, header)
     parts = text.parts(path, SUFFIXES)
     start = next(text.TextFile(parts[0], args.encoding).blocks(1 << 16), b"")

@@ -673,16 +673,13 @@ def hogwild_steps(pipes: list[Connection], steps: range) -> np.ndarray:
 
 
 def new_model(args: Namespace, encoder: Encoder, where: torch.device) -> AdsMLP:
-    with torch.device("meta"):
-        weights = sum(tensor.numel() for tensor in build_model(vars(args), encoder).state_dict().values())
-    device.require_memory(where, 16 * weights, f"a model of {weights:,} weights", "Lower --hidden, --sparse_dim or mod")
-    model = build_model(vars(args), encoder).to(where)
+    model = device.build(lambda: build_model(vars(args), encoder), where, "Lower --hidden, --sparse_dim or mod")
     if "sparse" not in args.model_type and (encoder["values"] or encoder["schema"]["segments"]):
         log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
     if args.wide:  # start at the click rate, or the wide weights would all have to carry it
         with torch.no_grad():
             model.get_parameter(f"fc.{len(args.hidden)}.b")[1] = math.log(encoder["clicks"][1] / encoder["clicks"][0])
-    log.info(f"model: {'; '.join(map(' '.join, describe(model, len(encoder['schema']['numeric'])).items()))}")
+    log.info(f"layers: {'; '.join(map(' '.join, describe(model, len(encoder['schema']['numeric'])).items()))}")
     return model
 
 
@@ -763,8 +760,7 @@ def close_epoch(
 
 
 def finish(run: Run, learner: Learner, data: Data) -> None:
-    args, best = run.args, build_model(vars(run.args), data.encoder).to(learner.device)
-    best.load_state_dict(run.best["model"])
+    args, best = run.args, run.best_model()
     test = evaluate(best, data.test, learner.device, args)
     run.save()
     dense = len(data.encoder["schema"]["numeric"])

@@ -12,7 +12,6 @@ The data is a table of user, item and rating. Without a rating column, each row 
 """
 
 import contextlib
-import copy
 import functools
 import hashlib
 import importlib.util
@@ -1024,14 +1023,11 @@ def other(major: str) -> str:
 
 
 def new_model(args: Namespace, width: int, implicit: bool, where: torch.device) -> Autoencoder:
-    with torch.device("meta"):
-        weights = sum(parameter.numel() for parameter in build_model(vars(args), width, implicit).parameters())
     dense = implicit or args.aug_step > 0 or where.type != "cpu"
-    # 4 bytes each for a weight, its gradient, two optimizer states and the best copy; and for six copies of a batch.
-    size = 20 * weights + 24 * args.batch_size * (sum(args.hidden_layers) + width * dense)
-    device.require_memory(where, size, f"a model of {weights:,} weights", "Lower --hidden_layers or --batch_size")
-    log.info(f"model: {weights:,} weights; {log.fields({name: getattr(args, name) for name in MODEL_FLAGS})}")
-    return build_model(vars(args), width, implicit).to(where)
+    batch_bytes = 24 * args.batch_size * (sum(args.hidden_layers) + width * dense)  # six copies
+    log.info(log.fields({name: getattr(args, name) for name in MODEL_FLAGS}))
+    remedy = "Lower --hidden_layers or --batch_size"
+    return device.build(lambda: build_model(vars(args), width, implicit), where, remedy, batch_bytes)
 
 
 def encoders_of(data: Data, learned: np.ndarray) -> dict[str, Any]:
@@ -1082,9 +1078,9 @@ def train(args: Namespace) -> None:
                 started = time.perf_counter()
                 train_epoch(run, learner, predictor.vectors, epoch)
                 close_epoch(run, predictor, data.valid, epoch, time.perf_counter() - started)
-            finish(run, model, data, predictor.learned)
+            finish(run, data, predictor.learned)
         elif args.onnx and not Path(args.output_dir, "model.onnx").exists():
-            export_onnx(best_model(run, model), data, args)
+            export_onnx(run.best_model(), data, args)
         example = "FILE" if args.train_data else Path(args.output_dir, "demo_test.csv")
         baseline = "popularity" if data.implicit else "mean rating; popularity"
         run.report(metric, baseline, [f"--predict {example}", "--recommend 10"])
@@ -1142,19 +1138,12 @@ def close_epoch(run: Run, predictor: Predictor, valid: Ratings | None, epoch: in
     run.state.update(epoch=epoch + 1, losses=[])
 
 
-def best_model(run: Run, model: Autoencoder) -> Autoencoder:
-    """A copy, so that a stop during the last evaluation still saves the latest weights."""
-    best = copy.deepcopy(model)
-    best.load_state_dict(run.best["model"])
-    return best.eval()
-
-
-def finish(run: Run, model: Autoencoder, data: Data, learned: np.ndarray) -> None:
-    best = best_model(run, model)
+def finish(run: Run, data: Data, learned: np.ndarray) -> None:
+    best = run.best_model()
     scores = final_scores(run, best, data, learned, run.args)
     run.save()
     if run.folder:
-        checkpoint.save(run.folder / "model.last", checkpoint.snapshot(model))
+        checkpoint.save(run.folder / "model.last", checkpoint.snapshot(run.model))
         (run.folder / "model.onnx").unlink(missing_ok=True)  # of the run before it was extended
         export_onnx(best, data, run.args)
     if run.folder and data.test and not run.args.train_data:

@@ -10,7 +10,6 @@ The data is a raw click log: a table with a label, numbers and categories, or li
   python train_autofis.py --predict new.csv
 """
 
-import copy
 import io
 import math
 import sys
@@ -155,8 +154,7 @@ def config_as_flags(args: Namespace) -> list[str]:
     values, base = config.read(args.config_yaml) if args.config_yaml else {}, Path(args.config_yaml or "").parent
     values |= {key: value for key, _, value in (option.partition("=") for option in args.opt or ())}
     values |= {key: base / str(value) for key, value in values.items() if key.endswith("_dir") and value}
-    flags = {prefix + name: name for prefix, names in CONFIG_KEYS.items() for name in names.split()}
-    return config.as_flags(values, flags, IDLE_KEYS)
+    return config.as_flags(values, config.by_last_name(CONFIG_KEYS), IDLE_KEYS)
 
 
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
@@ -213,7 +211,8 @@ def read_ids(path: Path, args: Namespace, fields: int | None, size: int | None) 
 
 def read_encoded(source: str, args: Namespace, fields: int | None, size: int | None) -> Iterator[Arrays]:
     """Upstream's files: a folder of *x.txt, or one such file, each with the *y.txt of its stem if there is one."""
-    for x_path in text.parts(Path(source), ["x.txt"]):
+    paths = text.parts(Path(source), ["x.txt", "y.txt"])
+    for x_path in [path for path in paths if "y.txt" not in path.name] or paths:
         y_path, labels, done = x_path.with_name("y.txt".join(x_path.name.rsplit("x.txt", 1))), None, 0
         if y_path != x_path and y_path.exists():
             table = Table(y_path, Namespace(**vars(args) | {"header": False, "skip_rows": 0}))
@@ -335,7 +334,7 @@ class AutoFIS(nn.Module):
         self.linear = nn.ModuleList(Linear(a, b) for a, b in zip(widths, [*widths[1:], 1], strict=True) if depth)
         self.bias = None if depth else nn.Parameter(torch.zeros(1))
         self.bn = nn.ModuleList(BatchNorm(width, affine=True) if hidden_norm else nn.Identity() for _ in range(depth))
-        first, second = torch.triu_indices(fields, fields, 1)
+        first, second = torch.triu_indices(fields, fields, 1, device="cpu")
         pairs = (first * fields + second)[slice(None) if comb_mask is None else np.flatnonzero(comb_mask)]
         self.register_buffer("pairs", pairs, persistent=False)  # places in the flattened (F, F) products
         self.bn2 = BatchNorm(len(pairs), pair_scale, pair_eps)
@@ -531,11 +530,9 @@ class Learner:
 
 def new_learner(args: Namespace, data: Data, where: torch.device, stage: int) -> Learner:
     fields, size = len(field_names(data.encoder)), sum(data.encoder["sizes"])
-    weights = (size + fields * args.width) * args.embedding_size + args.depth * args.width**2
-    activations = args.train_batch_size * (fields**2 + 2 * args.depth * args.width)
+    batch_bytes = 16 * args.train_batch_size * (fields**2 + 2 * args.depth * args.width)
     remedy = "Lower --embedding_size, --width or --train_batch_size, or raise --min_count"
-    device.require_memory(where, 16 * (weights + activations), f"a model of {weights:,} weights", remedy)
-    model = build_model(vars(args), data.encoder).to(where)
+    model = device.build(lambda: build_model(vars(args), data.encoder), where, remedy, batch_bytes)
     if args.l2:  # start at the click rate, or the penalised weights would have to carry it
         bias = model.get_parameter(f"linear.{args.depth}.bias" if args.depth else "bias")
         nn.init.constant_(bias, math.log(data.encoder["clicks"][1] / data.encoder["clicks"][0]))
@@ -558,6 +555,15 @@ def read_comb_mask(args: Namespace, encoder: Encoder) -> list[int]:
     return mask.astype(int).tolist()
 
 
+def copy_weights(learner: Learner, encoder: Encoder, source: Mapping[str, Any]) -> None:
+    """A search may start from a finished model's tables and layers, but then has all pairs open."""
+    before = source.get("encoders", encoder)
+    if learner.stage and before["comb_mask"] != encoder["comb_mask"]:
+        raise InputError("the starting weights are of stage 0 or of other pairs, which stage 1 cannot take")
+    leave = ("mask", "bn2.") if before["stage"] > learner.stage else ()
+    click_training.copy_weights(learner.model, encoder, source, TABLES, leave)
+
+
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
         where, source, state = device.select(args), run.starting_weights(), run.state
@@ -568,12 +574,8 @@ def train(args: Namespace) -> None:
             state["comb_mask"] = read_comb_mask(args, data.encoder) if state["stage"] else None
         data.encoder |= {"stage": state["stage"], "comb_mask": state["comb_mask"]}
         learner = new_learner(args, data, where, state["stage"])
-        if source and source.get("encoders", data.encoder)["comb_mask"] != state["comb_mask"] and state["stage"]:
-            raise InputError("the starting weights are of stage 0 or of other pairs, which stage 1 cannot take")
-        if source and not (args.stage == "both" and source.get("encoders", {}).get("stage")):
-            click_training.copy_weights(learner.model, data.encoder, source, TABLES)
-        elif source:  # a search starts from a finished model's tables and layers, but with all pairs open
-            click_training.copy_weights(learner.model, data.encoder, source, TABLES, leave=("mask", "bn2."))
+        if source:
+            copy_weights(learner, data.encoder, source)
         skipped = min(args.last_epoch + 1, args.epochs - 1) * learner.order.per_pass
         state.setdefault("start", -skipped)  # the run's step at which the stage began
         retraining_ahead = state["stage"] == 0 and args.stage != "0"
@@ -583,17 +585,7 @@ def train(args: Namespace) -> None:
             steps=state["start"] + learner.steps * (1 + retraining_ahead),
             encoders=data.encoder,
             data=data.fingerprints,
-            columns=[
-                "stage",
-                "epoch",
-                "lr",
-                "train_logloss",
-                "valid_logloss",
-                "train_auc",
-                "valid_auc",
-                "pairs",
-                "seconds",
-            ],
+            columns="stage epoch lr train_logloss valid_logloss train_auc valid_auc pairs seconds".split(),
             may_change=NO_EFFECT_ON_WEIGHTS,
         )
         if not run.finished:
@@ -602,7 +594,7 @@ def train(args: Namespace) -> None:
             if retraining_ahead:
                 learner = start_retraining(run, learner, data)
                 train_stage(run, learner, data)
-            finish(run, learner, data)
+            finish(run, data)
         example = args.test_data if args.preset == "demo" and args.test_data else "FILE"
         run.report("logloss", "constant", [f"--predict {example}"])
 
@@ -668,10 +660,8 @@ def start_retraining(run: Run, search: Learner, data: Data) -> Learner:
     return learner
 
 
-def finish(run: Run, learner: Learner, data: Data) -> None:
-    best = copy.deepcopy(learner.model)
-    best.load_state_dict(run.best["model"])
-    test = evaluate(best, data.test, run.args)
+def finish(run: Run, data: Data) -> None:
+    test = evaluate(run.best_model(), data.test, run.args)
     run.save()
     run.finish(
         run.best["valid"], test, *(click_scores.baseline(rows, data.encoder) for rows in (data.valid, data.test))
@@ -710,7 +700,7 @@ def infer(args: Namespace) -> None:
     epochs = sorted(int(path.parent.name) for path in folder.glob("*/model.pt") if path.parent.name.isdigit())
     epochs = [epoch for epoch in epochs if args.infer_start_epoch <= epoch < args.infer_end_epoch]
     if not (source and epochs):
-        raise InputError(f"--infer needs test data, and snapshots of the chosen epochs in {folder}")
+        raise InputError(f"--infer needs test data, and in {folder} the epochs of a run with --snapshots")
     for epoch in epochs:
         saved = checkpoint.load(folder / str(epoch) / "model.pt", TRAINER)
         logits = logits_of(load_model(saved, args, where))

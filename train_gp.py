@@ -9,7 +9,6 @@ sets that this script generates. Your table, of numbers and a few categories, is
   python train_gp.py --fit table.csv --predict new.csv   # predictions with error bars
 """
 
-import copy
 import math
 import sys
 import time
@@ -18,7 +17,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, chain, islice, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,7 +50,7 @@ from common.dropout import dropout
 from common.errors import InputError
 from common.run import Run
 
-__all__ = ["Kernel", "KernelNet", "Regression", "main"]
+__all__ = ["Kernel", "KernelNet", "Regression", "main", "model_of"]
 
 TRAINER = "train_gp"
 
@@ -83,7 +82,7 @@ CONFIG_KEYS = {  # each is the flag of its last name
     "test.": """test_model file_name num_data repeat add_noise add_noise_level add_label mll_opt train_iter opt_is_lbfgs
         warm_start train_iter_warmstart lr_warmstart is_print is_save save_dir""",
 }
-CONFIG_FLAGS = {prefix + name: name for prefix, names in CONFIG_KEYS.items() for name in names.split()}
+CONFIG_FLAGS = config.by_last_name(CONFIG_KEYS)
 CONFIG_FLAGS |= {key: key for key in "dataset.name test.data_path test.seed test.epsilon test.lr test.is_no_mu".split()}
 CONFIG_FLAGS |= {"model.name": "model", "gpus": "gpu_ids"}
 IDLE_KEYS = """runner is_debug dataset.loader_name dataset.epsilon dataset.output_dim model.is_no_mu model.output_dim
@@ -101,12 +100,9 @@ def build_parser() -> cli.Parser:
     parser, on = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES), cli.SWITCH | {"default": True}
     parser.usage = f"{cli.program(TRAINER)} [--preset tuned] [--fit TABLE [--predict TABLE]] [flags]"
 
-    add = parser.group("your table")
-    add(
-        "--fit",
-        metavar="TABLE",
-        help="the rows to regress on, with the trained network; takes the place of --train_data",
-    )
+    parser.hide("train_data", "valid_data", "test_data")
+    add = parser.group("start here")
+    add("--fit", metavar="TABLE", help="the rows to regress on, with the trained network")
     add("--target", metavar="COLUMN", help="by name, or by number from 1 (default: the last)")
     add("--ignore", metavar="COLUMNS", help="a comma-separated list")
     add("--refine", type=cli.count, default=0, help="steps of marginal likelihood from the network's kernel")
@@ -367,8 +363,9 @@ def optimise(
 
 
 def standardiser(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and deviation by column. A constant column's is 1."""
-    return values.mean(0), np.where(np.ptp(values, axis=0) > 0, values.std(0), 1)
+    """Mean and deviation by column. A constant column becomes exactly 0."""
+    varies = np.ptp(values, axis=0) > 0
+    return np.where(varies, values.mean(0), values[0]), np.where(varies, values.std(0), 1)
 
 
 # ----------------------------------------------------------------------------------------------------------- data
@@ -732,10 +729,7 @@ class Learner:
 
 
 def new_model(args: Namespace, where: torch.device, run: Run) -> KernelNet:
-    with torch.device("meta"):
-        weights = sum(tensor.numel() for tensor in build_model(args).parameters())
-    device.require_memory(where, 24 * weights, f"a model of {weights:,} weights", "Lower --att1_hidden_dim")
-    model, source = build_model(args), run.starting_weights()
+    model, source = device.build(lambda: build_model(args), where, "Lower --att1_hidden_dim"), run.starting_weights()
     model.input_projection.linear_layer.weight.data[:, 0] *= args.input_gain
     if args.is_resume and args.pretrain and not run.resuming:
         own, source = model.state_dict(), checkpoint.load(Path(args.resume_model), TRAINER)
@@ -750,8 +744,7 @@ def new_model(args: Namespace, where: torch.device, run: Run) -> KernelNet:
         source = snapshots.resume(run, args.resume_model)
     if source:
         checkpoint.copy_weights(model, source["model"])
-    log.info(f"model: {args.model} with {weights:,} weights")
-    return model.to(where)
+    return model
 
 
 def train(args: Namespace) -> None:
@@ -839,9 +832,7 @@ def finish(run: Run, learner: Learner, sets: Mapping[str, Sequence[DataSet]]) ->
             learner.model, [own[k] for k in random.permutation(len(own))[: args.sample_size * args.batch_size]], args
         )
         stats |= {f"win_count_{short}": [sample["wins"]], f"nmll_loss_sample_{short}": [sample["nmll"]]}
-    best = copy.deepcopy(learner.model)
-    best.load_state_dict(run.best["model"])
-    test = brief(evaluate(best, sets["test"], args))
+    test = brief(evaluate(run.best_model(), sets["test"], args))
     run.save()
     snapshots.save(run, "final", run.step // learner.per_epoch)
     stats |= {
@@ -870,17 +861,15 @@ class Regression:
     def __init__(self, model: KernelNet, x: np.ndarray, y: np.ndarray, refine: int = 0) -> None:
         self.device, (self.x_mean, self.x_deviation) = next(model.parameters()).device, standardiser(x)
         self.y_mean, self.y_deviation = map(float, standardiser(y))
-        # Copies of a row count as one with less noise, or each would predict the others and hide the errors.
-        rows, copies = np.unique(np.column_stack([x, (y - self.y_mean) / self.y_deviation]), axis=0, return_counts=True)
+        rows, copies, _ = merge_copies(x, (y - self.y_mean) / self.y_deviation)
         order, started = np.random.default_rng(0).permutation(len(rows)), time.perf_counter()
-        inputs, (targets, counts) = (
+        inputs, targets, counts = (
             self.scaled(rows[order, :-1]),
-            (self.tensor(a[order]) for a in (rows[:, -1], copies)),
+            self.tensor(rows[order, -1]),
+            self.tensor(copies[order]),
         )
-        kernel, self.kernel_seconds = (
-            model.kernel(inputs[:NETWORK_ROWS], targets[:NETWORK_ROWS]),
-            time.perf_counter() - started,
-        )
+        kernel = model.kernel(inputs[:NETWORK_ROWS], targets[:NETWORK_ROWS])
+        self.kernel_seconds = time.perf_counter() - started
         sample = inputs[:TUNING_ROWS], targets[:TUNING_ROWS]
         self.noise = best_noise(kernel, *sample, counts[:TUNING_ROWS])
         if refine:
@@ -919,6 +908,18 @@ class Regression:
         return moves
 
 
+def merge_copies(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sorted rows with the target last, the number of copies of each, and where each given row went. Copies count as
+    one row with less noise, or each would predict the others and hide the errors. But where the same inputs also have
+    other targets, equal rows are separate observations."""
+    order = np.lexsort((rows := np.column_stack([x, y])).T[::-1])
+    group = np.unique(rows[order, :-1], axis=0, return_inverse=True)[1].ravel()
+    repeats = np.append(False, group[1:] == group[:-1])
+    varied = np.bincount(group, repeats & (np.diff(y[order], prepend=0) != 0)) > 0
+    merged = np.cumsum(kept := ~repeats | varied[group]) - 1
+    return rows[order[kept]], np.bincount(merged), merged[np.argsort(order)]
+
+
 def best_noise(kernel: Kernel, x: Tensor, y: Tensor, counts: Tensor) -> float:
     """The noise variance with the smallest leave-one-out error. One eigendecomposition serves all candidates."""
     roots, candidates = counts.double().sqrt(), torch.logspace(2, -5, 29, dtype=torch.float64, device=x.device)
@@ -934,7 +935,6 @@ class Columns:
 
     names: list[str]
     target: int
-    ids: list[int]
     means: dict[int, float]  # of numeric columns, which fill in their missing cells
     categories: dict[int, list[str]]  # of text columns: an input for each
 
@@ -983,16 +983,17 @@ def choose_columns(table: tables.Table, chunks: Sequence[Chunk], args: Namespace
     names, ignored = table.names, [part.strip() for part in (args.ignore or "").split(",") if part.strip()]
     cells = [[cell for chunk in chunks for cell in chunk.texts(column)] for column in range(len(names))]
     left_out = {tables.find_column(names, name, "--ignore", table.path) for name in ignored}
-    last = max((c for c in range(len(names)) if (names[c] or any(cells[c])) and c not in left_out), default=0)
+    usable = [c for c, name in enumerate(names) if (name or any(cells[c])) and dialect.name_key(name) not in ID_NAMES]
+    last = max(set(usable) - left_out, default=0)
     target = tables.find_column(names, args.target, "--target", table.path) if args.target else last
-    columns, treatments = Columns(names, target, [], {}, {}), defaultdict(list, {"target": [target]})
+    columns, treatments = Columns(names, target, {}, {}), defaultdict(list, {"target": [target]})
     for c in (c for c in range(len(names)) if c != target):
         present, distinct = [cell for cell in cells[c] if cell.lower() not in MISSING], sorted(set(cells[c]))
-        is_numeric = sum(map(is_number, present[:1000])) > 0.9 * len(present[:1000])  # a few words are mistakes
+        share = sum(map(is_number, present[:1000])) / max(1, len(present[:1000]))
+        is_numeric = share > (0.9 if len(distinct) <= MAX_CATEGORIES else 0.5)  # words among numbers are mistakes
         values = np.concatenate([numbers(chunk, c) for chunk in chunks]) if is_numeric and c not in left_out else None
         if dialect.name_key(names[c]) in ID_NAMES or (any(names) and not names[c] and present):
             treatment = "row ids"
-            columns.ids += [c] * bool(names[c])
         elif c in left_out:
             treatment = "ignored"
         elif len(distinct) == 1 or not present or (values is not None and np.nanmin(values) == np.nanmax(values)):
@@ -1005,7 +1006,7 @@ def choose_columns(table: tables.Table, chunks: Sequence[Chunk], args: Namespace
             treatment = f"text of more than {MAX_CATEGORIES} values, so left out"
         treatments[treatment].append(c)
     for treatment, own in treatments.items():
-        log.info(f"{treatment}: {', '.join(map(columns.name, own))}")
+        (log.warn if treatment.startswith("text") else log.info)(f"{treatment}: {', '.join(map(columns.name, own))}")
     if not 0 < sum(map(len, columns.groups().values())) <= MAX_INPUTS:
         raise InputError(f"{table.path} must give 1 to {MAX_INPUTS} inputs. Check the columns above, and see --ignore")
     return columns
@@ -1044,15 +1045,15 @@ def log_density(y: Any, mean: Any, variance: Any) -> np.ndarray:
 
 def held_out_folds(x: np.ndarray, y: np.ndarray, args: Namespace) -> Iterator[np.ndarray]:
     """Shares of --valid_fraction in turn, until 500 rows or all have been held out. Copies of a row stay together."""
-    distinct, first, row = np.unique(np.column_stack([x, y]), axis=0, return_index=True, return_inverse=True)
+    first = np.unique(row := merge_copies(x, y)[2], return_index=True)[1]
     order = (
         np.random.default_rng(args.split_seed).permutation(len(first)) if args.split == "random" else np.argsort(-first)
     )
-    if not args.valid_fraction or len(distinct) < 2:
+    if not args.valid_fraction or len(first) < 2:
         raise InputError("nothing can be held out; give --predict TABLE, or more rows and a --valid_fraction above 0")
     size = int(np.clip(round(args.valid_fraction * len(order)), 1, len(order) - 1))
     for start in range(0, min(500, len(order)) if args.split == "random" else 1, size):
-        yield np.isin(row.ravel(), order[start : start + size])
+        yield np.isin(row, order[start : start + size])
 
 
 def assess(model: KernelNet, columns: Columns, x: np.ndarray, y: np.ndarray, args: Namespace) -> None:
@@ -1071,15 +1072,15 @@ def assess(model: KernelNet, columns: Columns, x: np.ndarray, y: np.ndarray, arg
 
 def predict(gp: Regression, columns: Columns, args: Namespace, path: Path) -> None:
     table, tally, scored, done = tables.Table(args.predict, args, columns.names), Counter[str](), [], 0
-    chunks = table.chunks(columns.names, sorted(columns.groups()), [*columns.ids, columns.target][::-1])
-    first = next(chunks)
-    ids = [column for column in columns.ids if column in first.places]
-    with predictions.writer(path, [*([*map(columns.name, ids)] or ["row"]), "prediction", "std"]) as write:
-        for chunk in chain([first], chunks):
+    ids = [name for name in table.names if dialect.name_key(name) in ID_NAMES]
+    names = columns.names + [name for name in ids if name not in columns.names]  # this file may have ids of its own
+    optional = [*map(names.index, ids), columns.target]
+    with predictions.writer(path, [*(ids or ["row"]), "prediction", "std"]) as write:
+        for chunk in table.chunks(names, sorted(columns.groups()), optional):
             x, y = columns.encode(chunk, tally)
             mean, deviation = gp.predict(x)
-            names: list[Any] = [chunk.texts(column) for column in ids] or [range(done + 1, done + len(y) + 1)]
-            write(zip(*names, mean, deviation, strict=True))
+            own: list[Any] = [chunk.texts(names.index(name)) for name in ids] or [range(done + 1, done + len(y) + 1)]
+            write(zip(*own, mean, deviation, strict=True))
             scored.append(np.stack([y, mean, deviation])[:, ~np.isnan(y)])
             done += len(y)
     report_counts(tally, args.predict)
@@ -1091,7 +1092,7 @@ def predictions_path(args: Namespace) -> Path:
     """Beside the file to predict, since one network serves many tables and its folder is not theirs."""
     source = Path(args.predict).absolute()
     args.predictions_path = args.predictions_path or source.with_name(
-        f"{source.name.partition('.')[0]}.predictions.csv"
+        f"{Path(source.name.removesuffix('.gz')).stem}.predictions.csv"
     )
     return predictions.output_path(Namespace(**vars(args) | {"train_data": args.fit}))
 

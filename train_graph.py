@@ -9,7 +9,6 @@ The data is a table of SMILES and measurements, an SDF file, a TU folder, JSON L
   python train_graph.py --predict new.csv
 """
 
-import copy
 import importlib
 import math
 import sys
@@ -51,7 +50,7 @@ from common.errors import InputError
 from common.graphs import Graph, Graphs
 from common.run import Run
 
-__all__ = ["MODELS", "main"]
+__all__ = ["main"]
 
 TRAINER = "train_graph"
 
@@ -84,10 +83,14 @@ ALIASES = {
     "--model": "--model.name",
     "--batch_size": "--train.batch_size",
 }
-MODEL_FLAGS = """input_dim hidden_dim num_layer dropout short_diffusion_dist long_diffusion_dist num_eig_vec
-    spectral_filter_kind spectral_filter_width use_reorthogonalization polynomial_order diffusion_dist agg_func
-    num_sample_neighbors num_heads num_prop update_func msg_func aggregate_type num_partition num_prop_cluster
-    num_prop_cut num_step_set2vec""".split()
+OWN_FLAGS = {  # and the networks that they shape
+    "short_diffusion_dist long_diffusion_dist num_eig_vec spectral_filter_kind": "LanczosNet AdaLanczosNet",
+    "spectral_filter_width": "LanczosNet AdaLanczosNet", "use_reorthogonalization": "AdaLanczosNet",
+    "polynomial_order": "ChebyNet", "diffusion_dist": "DCNN", "agg_func num_sample_neighbors": "GraphSAGE",
+    "num_heads": "GAT", "num_prop msg_func aggregate_type": "GGNN GPNN MPNN", "update_func": "GGNN GPNN",
+    "num_partition num_prop_cluster num_prop_cut": "GPNN", "num_step_set2vec": "MPNN",
+}  # fmt: skip
+MODEL_FLAGS = " ".join(["input_dim hidden_dim num_layer dropout", *OWN_FLAGS]).split()
 CONFIG_KEYS = {  # each is the flag of its last name
     "": "exp_dir use_gpu seed",
     "dataset.": "loader_name data_path meta_data_path num_atom num_bond_type num_edge_type node_emb_dim graph_emb_dim",
@@ -96,7 +99,7 @@ CONFIG_KEYS = {  # each is the flag of its last name
         snapshot_epoch is_resume resume_model""",
     "test.": "test_model",
 }
-CONFIG_FLAGS = {prefix + name: name for prefix, names in CONFIG_KEYS.items() for name in names.split()}
+CONFIG_FLAGS = config.by_last_name(CONFIG_KEYS)
 CONFIG_FLAGS |= {"model.name": "model", "train.batch_size": "batch_size", "gpus": "gpu_ids"}
 CONFIG_FLAGS |= {key: key for key in ("dataset.name", "test.batch_size")}
 IDLE_KEYS = "exp_name runner model.output_func model.use_power_iteration_cap train.num_workers test.num_workers".split()
@@ -219,7 +222,12 @@ def check_model_flags(parser: cli.Parser, args: Namespace) -> None:
         parser.error("--short_diffusion_dist repeats a distance")
     if args.model == "GraphSAGE" and args.num_layer < 2:
         parser.error("GraphSAGE runs one layer fewer than --num_layer, as upstream, so give at least 2")
-    parser.warn_unused(args, "update_func" * (args.model == "MPNN" and not args.config_file), "in MPNN")
+    if not args.config_file:
+        idle = [
+            names for names, models in OWN_FLAGS.items() if args.model.removesuffix("General") not in models.split()
+        ]
+        parser.warn_unused(args, " ".join(idle), f"in {args.model}")
+    parser.warn_unused(args, "lr_decay lr_decay_steps" * (args.lr_schedule != "steps"), "without --lr_schedule steps")
 
 
 def size_to_data(args: Namespace, train: Graphs, inherited: Mapping[str, Any]) -> None:
@@ -318,6 +326,8 @@ def choose_classes(train: Graphs, args: Namespace) -> list[list[str]] | None:
     values, named = [np.unique(column[~np.isnan(column)]) for column in train.labels.T], train.header["classes"]
     if empty := [name for name, found in zip(train.header["targets"], values, strict=True) if not len(found)]:
         raise InputError(f"the training data has no value for {empty[0]}; leave it out with --target")
+    if any(len(found) == 2 for found in values):  # beside other assays, one without a hit is still of two classes
+        values = [np.arange(2.0) if set(found) <= {0, 1} else found for found in values]
     implied = not args.data_path and all(names or len(found) == 2 for names, found in zip(named, values, strict=True))
     if not (args.task == "classification" or (implied and not args.task)):
         if any(named):
@@ -353,7 +363,9 @@ def fit_encoder(train: Graphs, classes: list[list[str]] | None, args: Namespace)
 
 def class_numbers(source: Graphs, encoder: Encoder) -> np.ndarray:
     """(graphs, P) the labels of the training data's targets, found by name; classes as their numbers."""
-    targets, own = encoder["header"]["targets"], source.header["targets"]
+    targets, own = ([*map(dialect.name_key, header["targets"])] for header in (encoder["header"], source.header))
+    if len(set(targets)) < len(targets):  # names that differ only in case or punctuation must match exactly
+        targets, own = encoder["header"]["targets"], source.header["targets"]
     labels = np.full((len(source), len(targets)), np.nan)
     for p, name in ((p, name) for p, name in enumerate(targets) if name in own):
         labels[:, p], names = source.labels[:, own.index(name)], source.header["classes"][own.index(name)]
@@ -374,8 +386,10 @@ class Encoded:
         header, self.args, self.channels = source.header, args, len(encoder["edge_kinds"])
         ours = (encoder["header"].get("features"), len(encoder["feature_mean"]))
         if len(source.nodes) and (header.get("features"), source.features.shape[1]) != ours:
-            wanted = f"molecules with --features {ours[0]}" if ours[0] else f"graphs with {ours[1]} features a node"
-            raise InputError(f"a file is of another kind than the training data, which is {wanted}")
+            wanted = f"molecules with --features {ours[0]}" if ours[0] else f"plain graphs of {ours[1]} float features"
+            raise InputError(
+                f"the model takes {wanted}, like its training data; the file last read holds something else"
+            )
         known = {name: k for k, name in enumerate(encoder["node_kinds"] or [""]) if name in encoder["seen"]}
         nodes = np.array([known.get(name, -1) for name in header["node_kinds"]], np.int64)[source.nodes]
         edges, kinds = source.edges.astype(np.int64), {name: k for k, name in enumerate(encoder["edge_kinds"])}
@@ -500,7 +514,9 @@ class Data:
     parts: dict[str, Encoded]  # training, and if there are any, validation and test
 
 
-def usable(source: Graphs, path: str) -> Graphs:
+def usable(source: Graphs, path: str, like: Mapping[str, Any] | None) -> Graphs:
+    if like and {*map(dialect.name_key, like["targets"])}.isdisjoint(map(dialect.name_key, source.header["targets"])):
+        raise InputError(f"{path} has none of the training data's targets: {', '.join(like['targets'][:8])}")
     graphs.report_unusable(source, path, "skipped")
     if not source.header["targets"] or np.isnan(source.labels[source.num_nodes > 0]).all():
         raise InputError(f"{path} has no graph with a label. Check --target; --predict takes files without labels")
@@ -527,15 +543,17 @@ def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any])
     }
     for part, (split, path) in sources.items():
         if path:
-            source = read_graphs(
-                path, args, parts["training"].header if parts else None, cache and cache / f"{part}.npz"
-            )
-            parts[part] = usable(source if parts else with_targets(source, args), path)
+            like = parts["training"].header if parts else None
+            source = read_graphs(path, args, like, cache and cache / f"{part}.npz")
+            parts[part] = usable(source if like else with_targets(source, args), path, like)
         elif args.data_path and (found := read_preprocessed(args, split)):
             parts[part], spectra[part] = found
         elif not parts:
             raise InputError(f"{args.data_path} has no files named like QM8_preprocess_train_0000000.p")
     train, classes = parts["training"], choose_classes(parts["training"], args)
+    if "features" in args.typed and args.features != train.header.get("features"):
+        log.warn("--features does nothing here: it applies only when molecules are converted")
+    args.standardise |= train.header.get("features") == "rich"  # which include a weight and a charge
     if args.split == "scaffold" and "features" not in train.header:
         raise InputError("--split scaffold is for molecules")
     if (
@@ -550,7 +568,8 @@ def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any])
         if wrong := [name for name in names.split() if getattr(args, name) not in (None, width)]:
             raise InputError(f"{wrong[0]} is {getattr(args, wrong[0])}, but the data has {width}")
     log.info(f"graphs: {log.fields({part: len(source) for part, source in parts.items()})}")
-    log.info(f"{'classes' if classes else 'regression'}: {', '.join(train.header['targets'])}")
+    kinds = f" into {', '.join(classes[0][:20])}" if classes else ""
+    log.info(f"{'classifying' if classes else 'regression on'} {', '.join(train.header['targets'])}{kinds}")
     return Data(
         encoder, {part: Encoded(source, encoder, args, spectra.get(part, ())) for part, source in parts.items()}
     )
@@ -1158,13 +1177,10 @@ class Learner:
 
 
 def new_model(args: Namespace, encoder: Encoder, where: torch.device) -> GraphNet:
-    with torch.device("meta"):
-        weights = sum(tensor.numel() for tensor in build_model(vars(args), encoder).parameters())
-    remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec"
-    device.require_memory(where, 24 * weights, f"a model of {weights:,} weights", remedy)
     unused = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream" * (args.model == "GraphSAGE")
-    log.info(f"model: {args.model} with {weights:,} weights{unused}")
-    return build_model(vars(args), encoder).to(where)
+    log.info(f"network: {args.model}{unused}")
+    remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec"
+    return device.build(lambda: build_model(vars(args), encoder), where, remedy)
 
 
 def choosing_metric(encoder: Encoder, args: Namespace) -> str:
@@ -1196,7 +1212,7 @@ def train(args: Namespace) -> None:
             snapshots.save_config(run, CONFIG_FLAGS)
             log.info(log.fields({name: getattr(args, name) for name in ("hidden_dim", "max_epoch", "batch_size")}))
             train_epochs(run, learner, data)
-            finish(run, learner, data)
+            finish(run, data)
         example = args.test_data if args.preset == "demo" else "FILE"
         run.report(choosing_metric(data.encoder, args), "constant", [f"--predict {example}"])
 
@@ -1247,9 +1263,8 @@ def validate(run: Run, learner: Learner, data: Data, seconds: float) -> None:
         snapshots.save(run, "best", epoch + 1)
 
 
-def finish(run: Run, learner: Learner, data: Data) -> None:
-    best, part = copy.deepcopy(learner.model), next((name for name in ("test", "validation") if name in data.parts), "")
-    best.load_state_dict(run.best["model"])
+def finish(run: Run, data: Data) -> None:
+    best, part = run.best_model(), next((name for name in ("test", "validation") if name in data.parts), "")
     scores: dict[str, float] = {}
     if part:
         scores, by_target = score(
@@ -1298,7 +1313,8 @@ def report_scores(outputs: Tensor, data: Encoded, encoder: Encoder) -> None:
 def test(args: Namespace) -> None:
     model, encoder, args = load_model(args)
     if args.test_data:
-        data = Encoded(usable(read_graphs(args.test_data, args, encoder["header"]), args.test_data), encoder, args)
+        source = read_graphs(args.test_data, args, encoder["header"])
+        data = Encoded(usable(source, args.test_data, encoder["header"]), encoder, args)
     elif args.data_path and (found := read_preprocessed(args, "test")):
         data = Encoded(found[0], encoder, args, found[1])
     else:
@@ -1306,27 +1322,27 @@ def test(args: Namespace) -> None:
     report_scores(outputs_of(model, data, args.test_batch_size), data, encoder)
 
 
+def prediction_columns(outputs: Tensor, encoder: Encoder) -> dict[str, np.ndarray]:
+    targets, classes, columns = encoder["header"]["targets"], encoder["classes"], {}
+    for p, values in enumerate(decode(outputs, encoder).swapaxes(0, 1)):
+        suffix = f"_{targets[p]}" * (len(targets) > 1)
+        columns[f"prediction{suffix}"] = np.array(classes[p])[values.argmax(1)] if classes else values
+        for k, name in enumerate(classes[p] if classes else ()):
+            columns[f"p{suffix}_{name}"] = values[:, k].astype(np.float32)
+    return columns
+
+
 def predict(args: Namespace) -> None:
     (model, encoder, args), path = load_model(args), predictions.output_path(args)
     source = read_graphs(args.predict, args, encoder["header"])
     graphs.report_unusable(source, args.predict, "left empty")
-    data, targets, classes = Encoded(source, encoder, args), encoder["header"]["targets"], encoder["classes"]
+    data = Encoded(source, encoder, args)
     outputs = outputs_of(model, data, args.test_batch_size)
-    columns: dict[str, Any] = {name: cells for name, cells in source.rows.items() if name != "note"} or {
-        "row": range(1, len(data) + 1)
-    }
-    for p, (target, values) in enumerate(zip(targets, decode(outputs, encoder).swapaxes(0, 1), strict=True)):
-        suffix = f"_{target}" * (len(targets) > 1)
-        answers = {f"prediction{suffix}": np.array(classes[p])[values.argmax(1)] if classes else values}
-        answers |= {
-            f"p{suffix}_{name}": values[:, k].astype(np.float32) for k, name in enumerate(classes[p] if classes else ())
-        }
-        columns |= {
-            name: [v if n else None for v, n in zip(cells, source.num_nodes, strict=True)]
-            for name, cells in answers.items()
-        }
-    with predictions.writer(path, [*columns, "note"]) as write:
-        write(zip(*columns.values(), data.notes, strict=True))
+    ids: dict[str, Any] = {name: cells for name, cells in source.rows.items() if name != "note"}
+    ids, answers = ids or {"row": range(1, len(data) + 1)}, prediction_columns(outputs, encoder)
+    shown = ([v if n else None for v, n in zip(cells, source.num_nodes, strict=True)] for cells in answers.values())
+    with predictions.writer(path, [*ids, *answers, "note"]) as write:
+        write(zip(*ids.values(), *shown, data.notes, strict=True))
     if unseen := sum("unseen" in note for note in data.notes):
         log.warn(f"{unseen:,} graphs have an atom, node or edge of a kind unseen in training; see the note column")
     report_scores(outputs, data, encoder)

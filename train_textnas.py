@@ -189,8 +189,8 @@ SUFFIXES = (*tables.SUFFIXES, ".jsonl", ".ndjson", ".json")
 USUAL_NAMES = {
     "text": "text sentence phrase review tweet message question comment content body utterance description".split(),
     "label": "label class category sentiment target intent topic tag y".split(),
-    "ids": "id idx index rowid guid uid".split(),
 }
+USUAL_NAMES["id"] = "id idx index rowid guid uid docid".split() + [f"{name}id" for name in USUAL_NAMES["text"]]
 PREFIX = "__label__"  # fastText's
 BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them
 BINARY = {"0": "0", "1": "0", "2": "", "3": "1", "4": "1", "": ""}
@@ -221,35 +221,43 @@ def read(path: str, args: Namespace, schema: dict[str, Any], labelled: bool = Tr
         if form == "trees":
             yield from read_trees(part, lines)
         elif form == "jsonl":
-            yield from (read_json(f"{part}, line {n}", line, args, schema) for n, line in lines if line.strip())
+            yield from read_json(part, lines, args, schema)
         elif form == "labelled":
-            yield from (read_labelled(f"{part}, line {n}", line) for n, line in lines if line.strip())
+            yield from read_labelled(part, lines)
         else:
             yield from (Sentence("", line.strip()) for _, line in lines)
 
 
-def guess_format(path: Path, args: Namespace, schema: Mapping[str, Any], labelled: bool) -> str:
+def guess_format(path: Path, args: Namespace, schema: dict[str, Any], labelled: bool) -> str:
     lines = text.TextFile(path, args.encoding).lines()
     top = list(islice((line.strip(" ") for _, line in lines if line.strip()), 200))
-    if not top:
-        raise InputError(f"{path} is empty")
+    if not top or re.fullmatch(r'\[|\{|\[\s*[\[{"].*', top[0]):
+        raise InputError(f"{path} is " + ("JSON, but not one object a line" if top else "empty"))
     if re.match(r"\([^ ()]+ +(\(|[^ ()]+\)$)|\(\d+$", top[0]):
         return "trees"
     if re.match(r'\{\s*"', top[0]):
         return "jsonl"
     if any(word.startswith(PREFIX) for word in top[0].split()):
         return "labelled"
-    names = {dialect.name_key(cell) for cell in re.split("[,;\t|]", top[0]) if cell}
-    is_header = names & {*USUAL_NAMES["text"], *map(dialect.name_key, filter(None, schema.get("names", [])))}
-    if {".csv", ".tsv"} & {s.lower() for s in path.suffixes} or args.delimiter or all("\t" in line for line in top):
+    if args.delimiter or is_table(path, top, schema, labelled):
         return "table"
-    if is_header and (len(top[0].split()) <= len(names) or len(is_header) > 1):
-        return "table"
-    firsts = [line.split()[0] for line in top]
-    if "classes" not in schema and len(set(firsts)) > max(10, 0.8 * len(top)):
+    firsts = {line.split()[0] for line in top}
+    if "classes" not in schema and len(firsts) > max(10, 0.8 * len(top)):
         raise InputError(f"{path}: its lines do not seem to start with labels. If they do, set --format labelled")
-    labels = BINARY if args.is_binary else schema.get("classes", ())
-    return "labelled" if labelled or (schema["format"] == "labelled" and set(firsts) <= set(labels)) else "lines"
+    schema.setdefault("bare_labels", "classes" not in schema)
+    known = BINARY if args.is_binary else schema.get("classes", ())
+    return "labelled" if labelled or (schema["bare_labels"] and firsts <= set(known)) else "lines"
+
+
+def is_table(path: Path, top: list[str], schema: Mapping[str, Any], labelled: bool) -> bool:
+    names = {dialect.name_key(cell) for cell in re.split("[,;\t|]", top[0]) if cell}
+    usual = names & {*chain(*USUAL_NAMES.values()), *map(dialect.name_key, filter(None, schema.get("names", [])))}
+    if (usual and len(top[0].split()) <= len(names)) or len(usual) > 1 or all("\t" in line for line in top):
+        return True
+    if {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes}:  # unless it is prose, with spaces after commas
+        return labelled or any(re.search(r'[,;](?! )|^"', line) for line in top)
+    ends = ([re.search(pattern, line) for line in top] for pattern in (r"^[^ ,;|]+[,;|](?! )", r"[,;|][^ ,;|]+$"))
+    return any(all(found) and len({m[0] for m in found if m}) <= max(2, len(top) / 2) for found in ends)
 
 
 def read_trees(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[Sentence]:
@@ -275,53 +283,71 @@ def read_trees(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[Sentenc
         raise InputError(f"{path}, line {unclosed[0][2]}: a bracket is never closed")
 
 
-def read_labelled(place: str, line: str) -> Sentence:
-    words = line.split()
-    labels = [word for word in words if word.startswith(PREFIX)] or words[:1]
-    if len(labels) > 1:
-        raise InputError(f"{place}: {len(labels)} labels, but a text can have only one")
-    words.remove(labels[0])
-    return Sentence(labels[0].removeprefix(PREFIX), " ".join(words))
+def read_labelled(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[Sentence]:
+    """The first word is the label, unless the file marks its labels with fastText's prefix."""
+    marks_labels = False
+    for number, words in ((number, line.split()) for number, line in lines if line.strip()):
+        labels = [word for word in words if word.startswith(PREFIX)]
+        if len(labels) > 1:
+            raise InputError(f"{path}, line {number}: {len(labels)} labels, but a text can have only one")
+        marks_labels |= bool(labels)
+        label = words.pop(words.index(labels[0])) if labels else "" if marks_labels else words.pop(0)
+        yield Sentence(label.removeprefix(PREFIX), " ".join(words))
 
 
-def read_json(place: str, line: str, args: Namespace, schema: dict[str, Any]) -> Sentence:
-    try:
-        record = {dialect.name_key(key): value for key, value in json.loads(line).items()}
-    except (ValueError, AttributeError, RecursionError):
-        raise InputError(f"{place}: expected one JSON object a line") from None
-    cells = {}
-    for role in ("text", "label"):
-        typed = getattr(args, f"{role}_column")
-        names = [name for name in (typed, schema.get(f"{role}_key")) if name] + USUAL_NAMES[role] * (not typed)
-        key = next((key for key in map(dialect.name_key, names) if key in record), None)
-        if key is None and f"{role}_key" not in schema and (role == "text" or "classes" not in schema):
-            raise InputError(f"{place}: which key is the {role}? Set --{role}_column to one of {', '.join(record)}")
-        schema.setdefault(f"{role}_key", key)
-        value = value[0] if isinstance(value := record.get(key or ""), list) and len(value) == 1 else value
-        if isinstance(value, list | dict):
-            raise InputError(f"{place}: the {role} must be one value")
-        cells[role] = "" if value is None else str(value).strip().encode(errors="replace").decode()
-    ids = {key: str(record[key]).encode(errors="replace").decode() for key in USUAL_NAMES["ids"] if key in record}
-    return Sentence(cells["label"], cells["text"], ids)
+def read_json(
+    path: Path, lines: Iterable[tuple[int, str]], args: Namespace, schema: dict[str, Any]
+) -> Iterator[Sentence]:
+    """The first object decides which keys are read."""
+    keys: dict[str, str] = {}
+    for number, line in ((number, line) for number, line in lines if line.strip()):
+        try:
+            record = dict(json.loads(line).items())
+        except (ValueError, AttributeError, RecursionError):
+            raise InputError(f"{path}, line {number}: expected one JSON object a line") from None
+        keys, cells = keys or choose_keys(path, list(record), args, schema), {}
+        for role, key in keys.items():
+            value = value[0] if isinstance(value := record.get(key), list) and len(value) == 1 else value
+            if isinstance(value, list | dict):
+                raise InputError(f"{path}, line {number}: the {role} must be one value")
+            cells[role] = "" if value is None else str(value).strip().encode(errors="replace").decode()
+        yield Sentence(cells.get("label", ""), cells["text"], {keys["id"]: cells["id"]} if "id" in keys else {})
+
+
+def choose_keys(path: Path, present: list[str], args: Namespace, schema: dict[str, Any]) -> dict[str, str]:
+    keys, by_name = {}, {dialect.name_key(key): key for key in present}
+    for role, usual in USUAL_NAMES.items():
+        typed = getattr(args, f"{role}_column", None)
+        names = [typed] if typed else [schema.get("keys", {}).get(role, ""), *usual]
+        if found := [by_name[name] for name in map(dialect.name_key, names) if name in by_name]:
+            keys[role] = found[0]
+        elif role == "text" or (role == "label" and "classes" not in schema):
+            raise InputError(f"{path}: which key is the {role}? Set --{role}_column to one of {', '.join(present)}")
+    schema.setdefault("keys", keys)
+    return keys
 
 
 def read_table(path: str, args: Namespace, schema: dict[str, Any]) -> Iterator[Sentence]:
+    """By the training table's columns, unless there was none, or a header or a flag says otherwise."""
     known = [*chain(*USUAL_NAMES.values()), *schema.get("names", []), args.text_column or "", args.label_column or ""]
-    table = tables.Table(path, args, known)
-    if "names" not in schema:  # this is the training data, or that was no table
+    table, names, columns = tables.Table(path, args, known), schema.get("names"), schema.get("columns", {})
+    text_name = args.text_column or (names and names[columns["text"]])
+    fits = not any(table.names) or dialect.name_key(text_name or "") in map(dialect.name_key, table.names)
+    if not (names and fits) or (args.text_column or args.label_column):
         columns = choose_columns(table, args, needs_label="classes" not in schema)
         labels = [row[columns["label"]] for row in table.sample if "label" in columns]
         is_unnamed = args.header is None and not any(table.names) and len(labels) > 10 * len(set(labels))
         if is_unnamed and labels.count(labels[0]) == 1 and len(table.sample[0][columns["text"]].split()) < 3:
             table = tables.Table(path, args, table.sample[0])  # a label that never recurs is a column's name
-        schema |= {"names": table.names, **columns}
-        log.info(f"columns: {log.fields({role: table.names[c] or c + 1 for role, c in columns.items()})}")
-    others = [schema[role] for role in ("label", "ids") if role in schema]
-    synonyms = {schema[role]: USUAL_NAMES[role] for role in ("text", "label") if role in schema}
-    for chunk in table.chunks(schema["names"], [schema["text"]], others, synonyms):
-        cells = {role: chunk.texts(schema[role]) for role in USUAL_NAMES if schema.get(role) in chunk.places}
+        names = table.names
+        schema |= {} if "classes" in schema else {"names": names, "columns": columns}
+        log.info(f"columns: {log.fields({role: names[c] or c + 1 for role, c in columns.items()})}")
+    others = [columns[role] for role in ("label", "id") if role in columns]
+    synonyms = {columns["label"]: USUAL_NAMES["label"]} if "label" in columns else {}
+    for chunk in table.chunks(names, [columns["text"]], others, synonyms):
+        cells = {role: chunk.texts(column) for role, column in columns.items() if column in chunk.places}
         for row, cell in enumerate(cells["text"]):
-            ids = {schema["names"][schema["ids"]]: cells["ids"][row]} if "ids" in cells else {}
+            ids = {names[columns["id"]]: cells["id"][row]} if "id" in cells else {}
             yield Sentence(cells["label"][row] if "label" in cells else "", cell, ids)
 
 
@@ -330,7 +356,11 @@ def choose_columns(table: tables.Table, args: Namespace, needs_label: bool) -> d
     keys, cells, columns = list(map(dialect.name_key, table.names)), list(zip(*table.sample, strict=True)), {}
     for role, usual in USUAL_NAMES.items():
         if typed := getattr(args, f"{role}_column", None):
-            columns[role] = tables.find_column(table.names, typed, f"--{role}_column", table.path)
+            try:
+                columns[role] = tables.find_column(table.names, typed, f"--{role}_column", table.path)
+            except InputError:
+                if role == "text" or needs_label:  # a file to predict need not have the label
+                    raise
         elif named := [keys.index(name) for name in usual if name in keys]:
             columns[role] = named[0]
     free = [column for column in range(len(keys)) if column not in columns.values() and any(cells[column])]
@@ -375,18 +405,24 @@ class Texts:
     draws: np.ndarray  # from 0 to 1, by the sentence's words: the random split keeps it on one side in any file
 
     @staticmethod
-    def of(sentences: Iterable[Sentence], lowercase: bool, seed: int = 0, phrases: bool = False) -> "Texts":
+    def of(sentences: Iterable[Sentence], args: Namespace, phrases: bool = False) -> "Texts":
         numbers: dict[str, int] = defaultdict(count().__next__)
         tokens, runs, labels, draws = array("i"), array("q"), [], array("d")
+        sentence = Sentence("", "")
         for sentence in sentences:
-            words = [word.lower() if lowercase else word for word in sentence.leaves or tokenise(sentence.text)]
-            draw = int.from_bytes(hashlib.blake2b(f"{seed} {' '.join(words)}".encode(), digest_size=6).digest()) / 2**48
+            words = [word.lower() if args.lowercase else word for word in sentence.leaves or tokenise(sentence.text)]
+            draw = (
+                int.from_bytes(hashlib.blake2b(f"{args.split_seed} {' '.join(words)}".encode(), digest_size=6).digest())
+                / 2**48
+            )
             examples = [(0, len(words), sentence.label), *(sentence.phrases if phrases else ())]
             for place, (first, length, label) in enumerate(examples):
                 runs.extend((len(tokens) + first, length, place == 0))
-                labels.append(sys.intern(label))
+                labels.append(sys.intern(label.removesuffix(".0") if label[:1].isdigit() else label))  # pandas' floats
                 draws.append(draw)
             tokens.extend(map(numbers.__getitem__, words))
+        if args.is_binary and not sentence.leaves and set(labels) <= {"", "0", "1"}:  # two classes already
+            labels = [label.replace("1", "4") for label in labels]
         starts, lengths, whole = np.array(runs).reshape(-1, 3).T
         arrays = np.array(tokens), starts, lengths, np.array(labels, object), whole == 1, np.array(draws)
         return Texts(list(numbers), *arrays)
@@ -408,7 +444,9 @@ class Texts:
         runs = zip(
             self.starts.tolist(), (self.starts + self.lengths.clip(max=limit)).tolist(), self.labels, strict=True
         )
-        rows = {(self.tokens[start:end].tobytes(), label): row for row, (start, end, label) in enumerate(runs)}
+        rows: dict[tuple[bytes, str], int] = {}
+        for row, (start, end, label) in enumerate(runs):
+            rows.setdefault((self.tokens[start:end].tobytes(), label), row)  # a sentence comes before its tree's root
         return self[np.array(list(rows.values()))]
 
     def fingerprint(self) -> str:
@@ -484,6 +522,10 @@ def choose_classes(train: Texts, args: Namespace, schema: Mapping[str, Any]) -> 
         if not set(found) <= set(numbered) and len(found) != args.class_num:
             raise InputError(f"--class_num is {args.class_num}, but the data has {len(found)} labels; drop the flag")
         found = numbered if set(found) <= set(numbered) else found
+    plain = {name: unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".") for name in found}
+    spellings = Counter(plain.values())
+    if alike := [name for name in found if spellings[plain[name]] > 1]:
+        log.warn(f"these labels look alike, but count as different classes: {', '.join(alike[:6])}")
     if len(found) < 2 or len(found) > max(20, 0.9 * len(train)):
         raise InputError(f"{args.train_data}: {len(found):,} labels on {len(train):,} texts. Check --label_column")
     return found
@@ -502,7 +544,7 @@ def load_data(args: Namespace, inherited: Mapping[str, Any]) -> Data:
     graded, random = args.graded and args.is_binary, np.random.default_rng(args.split_seed)
 
     def load(path: str, phrases: bool, keep_neutral: bool = False) -> Texts:
-        texts = Texts.of(read(path, args, schema), args.lowercase, args.split_seed, phrases)
+        texts = Texts.of(read(path, args, schema), args, phrases)
         return usable(texts, args, path, keep_neutral)
 
     train = load(args.train_data, phrases=True, keep_neutral=graded)
@@ -523,10 +565,17 @@ def load_data(args: Namespace, inherited: Mapping[str, Any]) -> Data:
     train = train.without_repeats(args.max_input_length) if args.distinct else train
     size_to_data(args, train, inherited)
     vocabulary = build_vocabulary([train, valid, test] if args.vocabulary_from == "all" else [train], args)
-    encoder = {"schema": schema, "classes": schema["classes"], "vocabulary": vocabulary}
+    encoder: dict[str, Any] = {"schema": schema, "classes": schema["classes"], "vocabulary": vocabulary}
+    counts = Counter(BINARY[label] if args.is_binary else label for label in train.labels[train.whole])
+    encoder["counts"] = [counts[name] for name in schema["classes"]]
+    log.info(f"classes: {log.fields(dict(islice(zip(schema['classes'], encoder['counts'], strict=True), 30)))}")
     parts = {"train": train, "valid": valid[valid.whole], "test": test}
     for part, texts in parts.items():
         cut = (texts.lengths > args.max_input_length).sum()
+        if not args.is_binary and (strangers := set(texts.labels) - set(schema["classes"])):
+            log.warn(
+                f"{part}: labels that training does not have count as mistakes: {', '.join(sorted(strangers)[:6])}"
+            )
         log.info(f"{part}: {len(texts):,} texts, {cut:,} of them cut to {args.max_input_length} tokens")
     return Data(encoder, *(Encoded(texts, encoder, args, graded and texts is train) for texts in parts.values()))
 
@@ -1031,18 +1080,15 @@ def new_model(
         if "embedding_size" in args.typed and args.embedding_size != width:
             raise InputError(f"--embedding_size is {args.embedding_size}, but the vectors' is {width}; drop the flag")
         args.embedding_size = width
-    with torch.device("meta"):
-        weights = sum(tensor.numel() for tensor in build_model(vars(args), encoder).parameters())
-    device.require_memory(where, 24 * weights, f"a model of {weights:,} weights", "Lower --child_out_filters")
-    model = build_model(vars(args), encoder)
+    model = device.build(lambda: build_model(vars(args), encoder), where, "Lower --child_out_filters")
     with torch.no_grad():
         model.embedding.weight[UNKNOWN:].uniform_(-args.init_range, args.init_range)
         for row, vector in vectors.items():
             model.embedding.weight[row] = torch.from_numpy(vector)
     if source:
         copy_weights(model, encoder, source)
-    log.info(f"model: {len(model.layers)} layers, {len(encoder['vocabulary']):,} embeddings, {weights:,} weights")
-    return model.to(where)
+    log.info(log.fields({"layers": len(model.layers), "vocabulary": len(encoder["vocabulary"])}))
+    return model
 
 
 def copy_weights(model: TextNAS, encoder: Mapping[str, Any], source: Mapping[str, Any]) -> None:
@@ -1081,9 +1127,7 @@ def train(args: Namespace) -> None:
         if not args.train_data:
             use_demo_data(args, run.workspace())
         data = load_data(args, run.saved_settings)
-        labels = Encoded(data.train.texts, data.encoder, args).labels if args.is_binary else data.train.labels
-        counts = labels[labels >= 0].bincount(minlength=len(data.encoder["classes"])).tolist()
-        data.encoder |= {"architecture": architecture, "counts": counts}
+        data.encoder["architecture"] = architecture
         learner = Learner(
             new_model(args, data.encoder, where, run, source), args, math.ceil(len(data.train) / args.batch_size)
         )
@@ -1157,8 +1201,7 @@ def validate(run: Run, learner: Learner, data: Data, row: dict[str, Any], second
 def finish(run: Run, learner: Learner, data: Data) -> None:
     if not run.best:  # --load_checkpoint had no epoch left to train
         run.keep_if_best(evaluate(learner.scored, data.valid, run.args), "accuracy", learner.scored)
-    best, texts = copy.deepcopy(learner.model), data.test if len(data.test) else data.valid
-    best.load_state_dict(run.best["model"])
+    best, texts = run.best_model(), data.test if len(data.test) else data.valid
     logits = logits_of(best, texts, run.args.eval_batch_size)
     run.save()
     if len(texts):
@@ -1196,7 +1239,7 @@ def predict(args: Namespace) -> None:
     ids = list(block[0].ids)
     with predictions.writer(path, [*ids, "text", "prediction", *(f"p_{name}" for name in classes), "note"]) as write:
         while block:
-            texts = Encoded(Texts.of(block, args.lowercase), encoder, args)
+            texts = Encoded(Texts.of(block, args), encoder, args)
             logits, lengths = logits_of(model.to(where), texts, args.eval_batch_size), texts.texts.lengths
             for sentence, p, length in zip(block, logits.softmax(1).numpy(), lengths, strict=True):
                 note = f"cut to {texts.limit} tokens" if length > texts.limit else None
@@ -1209,8 +1252,7 @@ def predict(args: Namespace) -> None:
     logits, labels = (torch.cat(part) for part in zip(*scored, strict=True))
     if scores := score(logits, labels):
         report_classes(logits, labels, classes)
-        trivial = baseline(labels, encoder) if "counts" in encoder else {}
-        log.info(log.fields(scores) + f" | baseline (commonest class): {log.fields(trivial)}" * bool(trivial))
+        log.info(f"{log.fields(scores)} | baseline (commonest class): {log.fields(baseline(labels, encoder))}")
 
 
 @cli.command

@@ -41,6 +41,7 @@ def ard(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> Result:
 def spectral_mixture(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> Result:
     """Four components, started at low frequencies, and 50 steps of Adam."""
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)  # or its tiny kernel values slow it down
     inputs, targets, started = torch.tensor(x).float(), torch.tensor(y).float(), time.perf_counter()
     gp = gpytorch.models.ExactGP(inputs, targets, gpytorch.likelihoods.GaussianLikelihood())
     gp.kernel = gpytorch.kernels.SpectralMixtureKernel(4, ard_num_dims=x.shape[1])

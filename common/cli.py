@@ -56,6 +56,8 @@ class _Store(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, spelling: str | None = None) -> None:
         if args.typed.get(self.dest, spelling) != spelling and getattr(args, self.dest) != value:
             parser.error(f"{args.typed[self.dest]} and {spelling} are the same setting, but disagree")
+        if self.nargs == "+" and self.dest in args.typed:
+            value = getattr(args, self.dest) + value
         args.typed[self.dest] = spelling
         setattr(args, self.dest, value)
 
@@ -118,8 +120,8 @@ class Parser(argparse.ArgumentParser):
         add("--profile", **SWITCH, help="print the costliest operators of the first steps, and write trace.json")
 
     def group(self, title: str) -> Callable[..., None]:
-        """Start a titled group of flags, and return its add_argument."""
-        group = self.add_argument_group(title)
+        """The add_argument of a titled group of flags."""
+        group = next((old for old in self._action_groups if old.title == title), None) or self.add_argument_group(title)
 
         def add(*names: str, **options: Any) -> None:
             if "type" in options:
@@ -127,6 +129,11 @@ class Parser(argparse.ArgumentParser):
             group.add_argument(*names, *self.aliases.get(names[-1], "").split(), **options)
 
         return add
+
+    def hide(self, *names: str) -> None:
+        """Keep shared flags that a script refuses out of its --help."""
+        for name in names:
+            self._option_string_actions[f"--{name}"].help = argparse.SUPPRESS
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")

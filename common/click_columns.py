@@ -83,6 +83,10 @@ def labels(chunk: Chunk, column: int) -> np.ndarray:
     if None in values:
         problem = "is not 0/1, -1/1, true/false or yes/no. Mend it, or set --label_column"
         raise chunk.spelling_error(column, spellings, index, values.index(None), problem)
+    negative = [text.startswith("-1") for text, value in zip(spellings, values, strict=True) if value == 0]
+    if any(negative) and not all(negative):
+        which = next(k for k, text in enumerate(spellings) if text.startswith("-1"))
+        raise chunk.spelling_error(column, spellings, index, which, "stands beside 0. Leave an unknown label empty")
     return np.array(values, np.float32).take(index)
 
 
@@ -150,9 +154,9 @@ def _is_numeric(spellings: list[str]) -> bool:
 
 
 def _guess_label(path: str, free: list[int], cells: list[tuple[list[str], np.ndarray]], names: list[str]) -> int:
-    """The first or last column if it has two classes and no gaps, or else the only such column."""
+    """The only column with two classes and no gaps; or, without a header, the first or last if it is one."""
     binary = [c for c in free if {_label(text) for text in cells[c][0][:9]} == {0, 1}]
-    likely = [c for c in binary if c in (free[0], free[-1])][: 2 if any(names) else 1] or binary
+    likely = [c for c in binary if c in (free[0], free[-1])][: not any(names)] or binary
     if len(likely) != 1:
         found = ", ".join(names[c] or str(c + 1) for c in binary) or "none"
         raise InputError(f"{path}: which column is the label? Set --label_column (columns of 0/1 or the like: {found})")

@@ -157,6 +157,8 @@ def _open(stores: Mapping[str, Store], saved: Mapping[str, Any]) -> Data:
         opened.layout = layout
         parts[part] = opened.open()
     log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items()})}")
+    if "valid" in parts and np.ptp(parts["valid"].arrays["label"]) == 0:
+        log.warn("the validation rows have only one class, so they cannot choose a model well; see --split")
     titles = {"train": "training", "valid": "validation", "test": "test"}
     return Data(saved["encoder"], {titles[part]: mark for part, mark in saved["fingerprints"].items()}, **parts)
 
@@ -251,7 +253,7 @@ def _parse(chunk: Chunk, schema: Schema, vocabularies: list[Vocabulary], timed: 
             block[role] = block[role].astype(np.float32)
     if timed and schema["time"] in chunk.places:
         block["time"] = chunk.times(schema["time"])
-    numbers = [chunk.numbers(column, "or list the column under --categorical") for column in schema["numeric"]]
+    numbers = [chunk.numbers(column, "or train with the column under --categorical") for column in schema["numeric"]]
     codes = [words.encode(chunk, column) for words, column in zip(vocabularies, schema["categorical"], strict=True)]
     block["numbers"] = np.array(numbers, np.float64).reshape(len(numbers), len(chunk)).T.clip(-1e100, 1e100)
     block["codes"] = np.array(codes, np.int32).reshape(len(codes), len(chunk)).T

@@ -7,7 +7,7 @@ from typing import Any
 from common import log
 from common.errors import InputError, require
 
-__all__ = ["as_flags", "read"]
+__all__ = ["as_flags", "by_last_name", "read"]
 
 
 def read(path: str) -> dict[str, Any]:
@@ -29,6 +29,11 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             raise ValueError(f"{prefix}{key} is nested too deeply")
         else:
             yield f"{prefix}{key}", value
+
+
+def by_last_name(sections: Mapping[str, str]) -> dict[str, str]:
+    """From {"train.": "lr wd"} to {"train.lr": "lr", "train.wd": "wd"}: keys whose flag is their last name."""
+    return {prefix + name: name for prefix, names in sections.items() for name in names.split()}
 
 
 def as_flags(values: Mapping[str, Any], flags: Mapping[str, str], idle: Collection[str] = ()) -> list[str]:

@@ -2,15 +2,19 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from common import log, ranks
 from common.errors import InputError
 
-__all__ = ["autocast", "parallel", "require_memory", "select"]
+__all__ = ["autocast", "build", "parallel", "require_memory", "select"]
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def select(args: Namespace) -> torch.device:
@@ -55,6 +59,15 @@ def parallel(model: torch.nn.Module, args: Namespace) -> torch.nn.Module:
 
 def autocast(device: torch.device, args: Namespace) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=args.amp and device.type == "cuda")
+
+
+def build(make: Callable[[], Model], device: torch.device, remedy: str, batch_bytes: float = 0) -> Model:
+    """A new model, if training it fits: 4 bytes each for a weight, its gradient, two optimizer states and the best."""
+    with torch.device("meta"):
+        weights = sum(tensor.numel() for tensor in make().parameters())
+    require_memory(device, 20 * weights + batch_bytes, f"a model of {weights:,} weights", remedy)
+    log.info(f"model: {weights:,} weights")
+    return make().to(device)
 
 
 def require_memory(device: torch.device, size: float, what: str, remedy: str) -> None:

@@ -115,6 +115,6 @@ def refuse_changes(
     ]
     if changes:
         raise InputError(
-            f"{folder} holds a run that differs in {', '.join(changes)}. Undo that to continue it. "
-            f"{WAYS_OUT}; with either, --init_from {folder / 'best.pt'} starts from its weights"
+            f"{saved.get('path', folder)} holds a run that differs in {', '.join(changes)}. Undo that to continue it. "
+            f"{WAYS_OUT}; with either, --init_from {saved.get('path', folder / 'best.pt')} starts from its weights"
         )

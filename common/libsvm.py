@@ -3,7 +3,7 @@
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from common import log, tables, text
@@ -22,7 +22,8 @@ Line = tuple[int, str, list[tuple[str, str, str]]]  # line number, label, and (f
 def recognise(path: Path, args: Namespace) -> bool:
     """Whether the first line is a label, or none, and then only index:value entries."""
     block = next(text.TextFile(text.parts(path, SUFFIXES)[0], args.encoding).blocks(1 << 16), b"").decode()
-    words = next(filter(None, (line.partition("#")[0].split() for line in block.split("\n"))), [])
+    lines = [words for line in block.split("\n")[:200] if (words := line.partition("#")[0].split())]
+    words = next((words for words in lines if not re.fullmatch(r"[+-]?[01]", " ".join(words))), [])  # all zeros
     entries = [word for word in words[1:] or words if not word.startswith("qid:")]
     return bool(entries) and all(map(ENTRY.fullmatch, entries)) and not re.search("[,;]", words[0])
 
@@ -77,15 +78,17 @@ class Lines:
                 cells = []
                 for number, label, entries in batch:
                     row = [label] + ["0" if self.layout == "indices" else ""] * len(columns)
+                    filled = set()
                     if self.layout == "positions" and len(entries) != len(columns):
                         raise InputError(f"{path}, line {number}: not {len(columns)} entries; train with --libsvm bag")
                     if self.layout == "bag":
                         row[1], entries = "|".join(f"{index}:{value}" for _, index, value in entries), []
                     for place, entry in enumerate(entries):
                         column, is_value = columns.get(self._key(place, entry), (0, False))
-                        if column:
+                        if column and column not in filled:
                             row[column] = entry[2] if is_value else entry[1]
-                        unknown += not column
+                            filled.add(column)
+                    unknown += len(entries) - len(filled)
                     cells += row
                 labelled = any(label for _, label, _ in batch)
                 places = {column: column for column in (*required, *optional) if column or labelled}
@@ -93,16 +96,21 @@ class Lines:
                 rows += len(batch)
         log.info(f"{self.path}: {rows:,} libsvm lines, read by {self.layout}")
         if unknown:
-            log.warn(f"{self.path}: left out {unknown:,} entries whose column the first training lines do not have")
+            log.warn(f"{self.path}: left out {unknown:,} entries of an unknown or repeated column; see --libsvm bag")
+
+
+def _is_one_column(entries: Sequence[tuple[str, str, str]]) -> bool:
+    """Either the values or the indices say it all."""
+    return len({index for _, index, _ in entries}) == 1 or {float(value) for _, _, value in entries} == {1}
 
 
 def _guess_layout(lines: list[Line]) -> str:
     rows = [entries for _, _, entries in lines]
-    if all(field for entries in rows for field, _, _ in entries):
-        return "fields"
-    if len({len(entries) for entries in rows}) == 1 and all(
-        len({index for _, index, _ in column}) == 1 or {float(value) for _, _, value in column} == {1}
-        for column in zip(*rows, strict=True)
-    ):
+    by_field: dict[str, list[tuple[str, str, str]]] = {}
+    for entry in chain(*rows):
+        by_field.setdefault(entry[0], []).append(entry)
+    if "" not in by_field and all(len({entry[0] for entry in entries}) == len(entries) for entries in rows):
+        return "fields" if all(map(_is_one_column, by_field.values())) else "bag"
+    if len({len(entries) for entries in rows}) == 1 and all(map(_is_one_column, zip(*rows, strict=True))):
         return "positions"
     return "indices" if len({index for entries in rows for _, index, _ in entries}) <= MAX_INDICES else "bag"

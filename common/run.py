@@ -8,6 +8,7 @@ only after its last interruptible call.
 Under torchrun, rank 0 sets up first, building any cache, and saves. The others then resume from that checkpoint.
 """
 
+import copy
 import os
 import platform
 import shlex
@@ -268,6 +269,12 @@ class Run:
             self._write_best()
         self._last_save = time.monotonic()
 
+    def best_model(self) -> Any:
+        """A copy, so that a stop during the last evaluation still saves the latest weights."""
+        best = copy.deepcopy(self.model)
+        best.load_state_dict(self.best["model"])
+        return best.eval()
+
     def best_checkpoint(self) -> dict[str, Any]:
         """What best.pt holds. Until the first validation, that is the latest weights."""
         best = self.best or {"model": checkpoint.snapshot(self.model), "step": self.step, "valid": {}}
@@ -298,6 +305,8 @@ class Run:
     def report(self, metric: str, baseline_name: str, next_flags: Sequence[str] = ("--predict FILE",)) -> None:
         """The closing lines: scores beside the baseline's, and what to type next."""
         log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
+        if self.args.preset == "tuned" and not self.summary["valid"] and self.args.valid_fraction:
+            log.warn("there were too few rows to hold any out, so the model is unchecked")
         for part, baseline in (("valid", self.summary["baseline_valid"]), ("test", self.summary["baseline"])):
             if scores := self.summary[part]:
                 log.info(f"{part}: {log.fields(scores)} | baseline ({baseline_name}): {log.fields(baseline)}")

@@ -58,7 +58,7 @@ def resume(run: Run, path: str) -> dict[str, Any]:
     if "optimizers" not in saved:
         log.info(f"starting from the weights of {path}")
         return saved
-    run.continue_from(saved | {"step": saved.get("updates", saved["step"])})
+    run.continue_from(saved | {"step": saved.get("updates", saved["step"]), "path": path})
     return {}
 
 

@@ -193,10 +193,15 @@ def _match(
         for layout in layouts:
             by_width = dict(zip(layout, places, strict=False))
             if len(layout) == len(places) and all(by_width.get(c) == place for c, place in by_name.items()):
+                if renamed := [c for c in by_width if c in required and c not in by_name and keys and schema[c]]:
+                    pairs = ", ".join(f"{form.names[by_width[c]]} as {schema[c]}" for c in renamed[:8] if form.names)
+                    log.warn(f"{path} has other column names than the training data, and is read by position: {pairs}")
+                if not keys and (absent := [schema[c] or str(c + 1) for c in everything if c not in by_width]):
+                    log.info(f"{path} has no header, and by its width is taken to lack column {', '.join(absent[:8])}")
                 return {column: place for column, place in by_width.items() if column in wanted}
     if named:
         return by_name
-    missing = ", ".join(schema[column] or f"column {column + 1}" for column in required if column not in by_name)
+    missing = ", ".join([schema[c] for c in required if schema[c] and c not in by_name][:8]) or "columns"
     raise InputError(
         f"{path}: cannot find the training data's {missing} among its {len(form.sample[0])} columns. "
         f"Give it the same header, or the same {len(schema)} columns"

@@ -6,5 +6,5 @@ from pathlib import Path
 
 for folder in sys.argv[1:]:
     path = Path(folder, "summary.json")
-    summary = json.loads(path.read_text()) if path.exists() else {"status": "not started", "valid": {}}
+    summary = json.loads(path.read_text() if path.exists() else '{"status": "not started", "valid": {}}')
     print(folder, summary["status"], *(f"{name}={v:.5g}" for name, v in summary["valid"].items() if v is not None))

@@ -112,7 +112,7 @@ def test_upstreams_three_commands(capsys):
 
 
 def test_a_new_run_can_start_after_last_epoch():
-    run(f"{CONFIG} -o runner.epochs=3 last_epoch=0")
+    run(f"{CONFIG} -o runner.epochs=3 -o last_epoch=0")
     assert [row["epoch"] for row in table("out/metrics.csv")] == ["1", "2"]
 
 

@@ -99,7 +99,11 @@ def test_spellings_of_labels(no, yes):
 
 @pytest.mark.parametrize(
     "row, message",
-    [("r,2,s1,a1,1", "line 402, column 2: '2' is not 0/1"), ("r,1,s1,a1,cheap", "line 402, column 5: 'cheap'")],
+    [
+        ("r,-1,s1,a1,1", "line 402, column 2: '-1' stands beside 0"),
+        ("r,2,s1,a1,1", "line 402, column 2: '2' is not 0/1"),
+        ("r,1,s1,a1,cheap", "line 402, column 5: 'cheap'"),
+    ],
 )
 def test_a_bad_cell_is_named(row, message):
     with pytest.raises(InputError, match=message):
@@ -197,3 +201,20 @@ def test_criteo_is_learnt_and_its_unlabelled_file_predicted(real_data, script):
     runner(script)(f"--predict {real_data / 'criteo/test.txt.gz'} --predictions_path p.csv.gz")
     probabilities = np.loadtxt(gzip.decompress(Path("p.csv.gz").read_bytes()).splitlines(), delimiter=",", skiprows=1)
     assert len(probabilities) == 10_000 and 0.2 < probabilities[:, 1].mean() < 0.3
+
+
+def test_doubtful_files_are_not_read_silently(run, capsys):
+    run(f"--train_data {write('log.csv', [ROWS[0], *sorted(ROWS[1:], key=lambda row: row.split(',')[1])])}")
+    run(f"--predict {write('new.csv', ['id,click,publisher,advert,price', 'a,1,s1,a1,2'])}")
+    err = capsys.readouterr().err
+    assert "only one class" in err and "publisher as site" in err
+    run(
+        f"--train_data {write('b.csv', ['mobile,bought,site', *(f'{n % 2},{n // 9},s' for n in range(18))])} --restart",
+        2,
+    )
+    assert "mobile, bought" in capsys.readouterr().err
+
+
+def test_a_libffm_field_with_several_entries_loses_none():
+    data = encoded(["0", *(f"{n % 2} 0:{n}:1 0:{500 + n}:1" for n in range(300))], "--valid_fraction 0", "log.ffm")
+    assert len(data.train.arrays["keys0"]) == 600

@@ -50,6 +50,13 @@ def test_error_bars_are_honest_whatever_the_noise_or_repeats(noise, flags, copie
     assert 0.9 <= (abs(errors) <= 1.96 * deviation).mean() <= 0.99 and errors.std() < 15 * noise
 
 
+def test_equal_outcomes_at_the_same_inputs_are_separate_observations():
+    lines = ["level,hit", *(f"{n % 2},{int(n % 20 in (0, 3, 5, 7, 9, 11, 13, 15, 17, 19))}" for n in range(400))]
+    mean, deviation = predict(lines, ["id,level", "a,0", "b,1"])
+    assert mean == pytest.approx([0.1, 0.9], abs=0.02) and deviation.max() < 0.5
+    assert table("new.predictions.csv")[1]["id"] == "b"
+
+
 def test_refining_raises_the_likelihood_and_learns_the_noise():
     data = np.loadtxt(rows(200, noise=0.3, columns=4)[1:], delimiter=",")
     model, found = trainer.model_of(torch.load("out/best.pt")["model"]), []
@@ -92,15 +99,21 @@ def test_text_gaps_and_ids_are_handled_and_told(capsys):
     mean, _ = predict(lines, ["x,colour,id", "30,b,first", ",a,second", "30,c,third"], "--target y --ignore skip")
     out, err = capsys.readouterr()
     assert mean[:2] == pytest.approx([10.6, 0.6], abs=0.5) and table("new.predictions.csv")[2]["id"] == "third"
-    assert all(line in out for line in ("categories: colour", "left out: remark", "ignored: skip", "row ids: id"))
+    assert all(line in out for line in ("categories: colour", "ignored: skip", "row ids: id"))
     assert all(
-        words in err for words in ("a.csv: 1 missing cells", "1 rows without a target", "new.csv: 1 cells have a")
+        words in err
+        for words in (
+            "left out: remark",
+            "a.csv: 1 missing cells",
+            "1 rows without a target",
+            "new.csv: 1 cells have a",
+        )
     )
 
 
 def test_a_constant_target():
     lines = ["x,y", *(f"{n},0.1" for n in range(30))]
-    assert predict(lines, ["x", "3", "99"]).ravel() == pytest.approx([0.1, 0.1, 0, 0], abs=1e-9)
+    assert predict(lines, ["x", "3", "99"]).tolist() == [[0.1, 0.1], [0, 0]]
     run("--fit a.csv --refine 2")
 
 

@@ -118,6 +118,26 @@ def test_classification(header, label, names):
     assert list(table()[0])[1 : 1 + len(names)] == names and table()[0][names[0]] in ("yes", "amine", "1")
 
 
+@pytest.mark.parametrize(
+    "name, lines, flags, first",
+    [
+        ("new.smi", ["CCO ethanol"], "", {"smiles": "CCO", "name": "ethanol"}),
+        ("new.csv", ["Name,MW,canonical_smiles", "a,46,CCO"], "", {"Name": "a", "canonical_smiles": "CCO"}),
+        ("new.csv", ["smiles,parent", "C,CCO"], "--smiles_column parent", {"parent": "CCO"}),
+        ("new.csv", ["structure", "CCO"], "", {"structure": "CCO"}),
+    ],
+)
+def test_a_file_to_predict_may_have_other_columns(name, lines, flags, first):
+    run(f"--train_data {write('a.csv', [row.partition(',')[2] for row in ROWS])} {SMALL}")
+    run(f"--predict {write(name, lines)} {flags}")
+    assert len(column()) == 1 and table()[0].items() >= first.items()
+
+
+def test_an_assay_without_a_hit_is_still_classified():
+    lines = ["smiles,a,b", *(f"{s},{'N' in s:d},0" for s in SMILES)]
+    assert "auc" in run(f"--train_data {write('a.csv', lines)} --target all {SMALL}")["valid"]
+
+
 def test_auc_counts_ties_as_half():
     chances = np.array([0.1, 0.4, 0.4, 0.8])
     assert trainer.score_target(np.stack([1 - chances, chances], 1), np.array([0, 0, 1, 1]))["auc"] == 3.5 / 4
@@ -180,6 +200,8 @@ def test_json_lines_are_matched_to_the_training_data_by_name(inputs):
     [
         ("a.jsonl", ['{"nodes": [1], "y": 1}', '{"nodes": [1], "edges": [[0, 1]], "y": 1}'], "line 2"),
         ("a.csv", [*ROWS, "x,CC,>5"], "line 152, column 3"),
+        ("a.csv", ["smiles,y", *(f"C,{(n % 4 and n) or '>9'}" for n in range(40))], "line 2, column 2"),
+        ("a.jsonl", ['{"nodes": [1, 1], "edge_index": [[0], [1]], "y": 1}'], "edges must be"),
         ("a.csv", ["a,b", "hello,1", "world,2"], "--smiles_column"),
         ("a.csv", ["smiles", "CC", "CCC"], "no graph with a label"),
         ("a.npz", ["not a zip"], "cannot read a.npz"),

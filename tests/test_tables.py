@@ -21,7 +21,7 @@ def table(rows=ROWS, names=NAMES, separator=",", end="\n"):
 
 
 def flags(words=""):
-    dialect.add_flags(parser := cli.Parser("test", None, {}, {}))
+    dialect.add_flags((parser := cli.Parser("test", None, {}, {})).group)
     return parser.parse(words.split())
 
 

@@ -26,6 +26,8 @@ def data(name, lines, flags=""):
     [
         ("a.tsv", [], lambda text, label: f"{label}\t{text}"),
         ("a.txt", [], lambda text, label: f"{text}\t{label}"),
+        ("a.txt", [], lambda text, label: f"{text};{label}"),
+        ("a.txt", [], lambda text, label: f'{label},"{text}"'),
         ("a.csv", ["Mood;Words"], lambda text, label: f'{label};"{text}"'),
         ("a.txt", ["text,label"], lambda text, label: f"{text},{label}"),
         ("a.jsonl", [], lambda text, label: json.dumps({"Sentence": text, "label": [label], "n": 1})),
@@ -51,6 +53,7 @@ def test_every_format_gives_the_same_texts(name, header, line):
         ("a.txt", [f"word{n} and more" for n in range(50)], "", "--format labelled"),
         ("a.csv", ["text,colour,size", *(f"words {n},c{n % 2},s{n % 3}" for n in range(9))], "", "--label_column"),
         ("a.csv", ["text,label", "a,x", "b,x"], "", "1 labels"),
+        ("a.json", ["[", '{"text": "x", "label": "a"}', "]"], "", "not one object a line"),
         ("a.csv", ROWS, "--is_binary", "labels 0 to 4"),
     ],
 )
@@ -100,6 +103,25 @@ def test_new_texts_are_labelled_in_order_whatever_they_hold(capsys):
     assert sum(float(value) for name, value in found[3].items() if name.startswith("p_")) == pytest.approx(1)
     run(f"--predict {write('new.csv', ['label,text', 'ja,great', 'other,great'])}")
     assert "accuracy=0.5" in (printed := capsys.readouterr()).out and "never saw" in printed.err
+
+
+@pytest.mark.parametrize(
+    "lines, flags",
+    [
+        (["id,feedback", '1,"Great film, loved it"'], ""),
+        (["text,remark,n", 'other,"Great film, loved it",1'], "--text_column remark"),
+        (["Great film, loved it"], ""),
+    ],
+)
+def test_a_file_to_predict_may_have_other_columns(lines, flags):
+    run(f"--train_data {write('a.csv', ROWS)} {SMALL}")
+    run(f"--predict {write('new.csv', lines)} {flags}")
+    assert [row["text"] for row in table()] == ["Great film, loved it"]
+
+
+def test_labels_that_are_binary_already_stay_so():
+    found = data("a.csv", ["text,label", *(f"word{n},{n % 2}.0" for n in range(40))], "--is_binary --valid_fraction 0")
+    assert found.encoder["counts"] == [20, 20]
 
 
 def test_macro_f1():
