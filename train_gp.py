@@ -100,7 +100,9 @@ def build_parser() -> cli.Parser:
     parser, on = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES), cli.SWITCH | {"default": True}
     parser.usage = f"{cli.program(TRAINER)} [--preset tuned] [--fit TABLE [--predict TABLE]] [flags]"
 
-    parser.hide("train_data", "valid_data", "test_data")
+    parser.reword(train_data=None, valid_data=None, test_data=None, predict="rows to predict from those of --fit")
+    parser.reword(predictions_path="where predictions go (default: beside the file)", preset="tuned: the one to train")
+    parser.reword(valid_fraction="share of --fit's rows that is held out at a time")
     add = parser.group("start here")
     add("--fit", metavar="TABLE", help="the rows to regress on, with the trained network")
     add("--target", metavar="COLUMN", help="by name, or by number from 1 (default: the last)")
@@ -760,7 +762,7 @@ def train(args: Namespace) -> None:
                 split: folder.fingerprint(*(one[key].numpy() for one in own for key in "Xf"))
                 for split, own in stored.items()
             },
-            columns="epoch lr train_nmll valid_nmll valid_wins valid_reference seconds".split(),
+            columns="epoch lr train_nmll valid_nmll valid_wins valid_nmll_2 seconds".split(),
             may_change=NO_EFFECT_ON_WEIGHTS + ["max_epoch"] * (args.lr_schedule == "constant"),
         )
         if not run.finished:
@@ -806,7 +808,7 @@ def validate(run: Run, learner: Learner, dev: Sequence[DataSet], seconds: float)
     run.keep_if_best(brief(scores), "nmll")
     row = {"epoch": epoch, "lr": learning_rate(args, max(0, run.step - 1), learner.per_epoch)}
     row |= {"train_nmll": sum(recent) / len(recent)} if recent else {}
-    row |= {f"valid_{name}": scores[name] for name in ("nmll", "wins", "reference")}
+    row |= {f"valid_{name}": scores[name] for name in ("nmll", "wins", "nmll_2")}
     run.metrics.add(run.step, row | {"seconds": round(seconds, 2)})
     run.metrics.add_events(run.step, {name: scores[key] for name, key in VALIDATION_STATS.items()})
     if args.display_iter:

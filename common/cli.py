@@ -130,10 +130,10 @@ class Parser(argparse.ArgumentParser):
 
         return add
 
-    def hide(self, *names: str) -> None:
-        """Keep shared flags that a script refuses out of its --help."""
-        for name in names:
-            self._option_string_actions[f"--{name}"].help = argparse.SUPPRESS
+    def reword(self, **helps: str | None) -> None:
+        """Another help for shared flags that mean something else in a script. None hides one that it refuses."""
+        for name, text in helps.items():
+            self._option_string_actions[f"--{name}"].help = text or argparse.SUPPRESS
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")

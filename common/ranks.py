@@ -5,6 +5,7 @@ gradients made outside autograd, and cannot take sparse ones over NCCL. With one
 """
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -26,6 +27,7 @@ def launched() -> Iterator[None]:
         yield
     finally:
         if several:
+            time.sleep(0.2)  # gloo's threads need the GIL to drop their last tensors, and closing it holds the GIL
             dist.destroy_process_group()
 
 

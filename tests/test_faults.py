@@ -7,7 +7,10 @@ import signal
 import time
 from collections import Counter
 
+import pytest
 import torch
+
+from tests.trainers import TRAINERS
 
 KILLS = int(os.environ.get("FLAT_TRAINERS_KILLS", "5"))
 
@@ -47,6 +50,17 @@ def test_a_kill_while_a_cache_is_built_changes_nothing(bench, unbroken):
     job.ends(-signal.SIGKILL, 0)
     bench.train().ends(0)
     assert bench.result() == unbroken.result()
+
+
+@pytest.mark.parametrize("unbroken", TRAINERS[2:3], indirect=True, ids=["train_autofis"])
+@pytest.mark.parametrize("cue", ["pairs.csv", "the search kept", "stage 1:"])
+def test_a_kill_at_the_change_of_stage_changes_nothing(bench, unbroken, cue):
+    job = bench.train("--checkpoint_seconds 0")
+    job.wait_until(lambda: cue in job.out)
+    job.process.kill()
+    job.ends(-signal.SIGKILL, 0)
+    bench.train().ends(0)
+    assert bench.result() == unbroken.result() and bench.files()["pairs.csv"] == unbroken.files()["pairs.csv"]
 
 
 def test_a_read_only_folder_keeps_its_run(bench, unbroken):
