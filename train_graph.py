@@ -241,7 +241,7 @@ def size_to_data(args: Namespace, train: Graphs, inherited: Mapping[str, Any]) -
 # ----------------------------------------------------------------------------------------------------------- data
 # B graphs in a batch, padded to n nodes; E kinds of edge, and C = E + 1 channels; K eigenpairs; P targets.
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]  # tensors with a row per graph; a forward pass adds what its layers share
 Encoder = dict[str, Any]  # plain values, for the checkpoint: see fit_encoder
 MAX_CELLS = 1 << 21  # of one B x n x n operator; a larger batch is computed in pieces
 
@@ -687,6 +687,9 @@ class GCN(GraphNet):
         """(B, n, d), (B, n, m, n) -> (B, n, m d)."""
         return apply_operators(operators, h)
 
+    def layer(self, t: int, h: Tensor, operators: Tensor, batch: Batch) -> Tensor:
+        return self.filter[str(t)](self.messages(t, h, operators, batch))
+
     def widths(self) -> list[int]:
         return self.per_layer(self.s.hidden_dim)
 
@@ -706,8 +709,7 @@ class GCN(GraphNet):
         operators, residual = torch.stack(self.operators(h, batch), 2), self.s.residual
         h = self.input_func(h) if residual else h
         for t in range(len(self.inputs)):
-            joined = self.messages(t, self.norms[t](h) if residual else h, operators, batch)
-            update = self.drop(self.activation(self.filter[str(t)](joined)))
+            update = self.drop(self.activation(self.layer(t, self.norms[t](h) if residual else h, operators, batch)))
             h = h + self.mixers[t](update) if residual else update
         return self.norms[-1](h) if residual else h
 
@@ -775,6 +777,38 @@ class GraphSAGE(GCN):
         return (h := h.relu()) / (h.norm(dim=2, keepdim=True) + EPSILON)
 
 
+class RareChannels:
+    """The channel of a kind of edge that few nodes have is the identity at all the others. So such channels can share
+    one message, H itself under the sum of their weights, with a correction at those few nodes."""
+
+    FEWEST = 3  # fewer would not repay the corrections
+
+    def __init__(self, every: Tensor, real: Tensor) -> None:
+        identity, n = real.diag_embed().to(every), real.shape[1]
+        changes = (every - identity[:, None]).transpose(0, 1)  # (C, B, n, n)
+        counts = changes.any(3).sum((1, 2))
+        rare = (counts < real.sum() / 2).nonzero()[:, 0].tolist()
+        self.rare = rare if len(rare) >= self.FEWEST and every.is_cpu else []
+        self.operators = [m for c, m in enumerate(every.unbind(1)) if c not in self.rare] + [identity] * bool(self.rare)
+        rows, self.counts, self.channels = changes[self.rare].flatten(0, 2), counts[self.rare].tolist(), len(counts)
+        row, column = rows.nonzero().T
+        changed, self.values = row.unique(), rows[row, column]
+        self.nodes, self.starts = changed % real.numel(), torch.searchsorted(row.contiguous(), changed)
+        self.senders = row % real.numel() - row % n + column
+
+    def linear(self, layer: Any, joined: Tensor, h: Tensor) -> Tensor:
+        """What `layer` would make of all messages, given those of `operators`, which come last."""
+        if not self.rare:
+            return layer(joined)
+        width = h.shape[2]
+        before, *own = layer.weight.split([layer.in_features - self.channels * width] + [width] * self.channels, 1)
+        rare, common = [own[c] for c in self.rare], [w for c, w in enumerate(own) if c not in self.rare]
+        y = F.linear(joined, torch.cat([before, *common, sum(rare[1:], rare[0])], 1), layer.bias)
+        sums = F.embedding_bag(self.senders, h.flatten(0, 1), self.starts, mode="sum", per_sample_weights=self.values)
+        corrections = torch.cat([F.linear(part, w) for part, w in zip(sums.split(self.counts), rare, strict=True)])
+        return y.flatten(0, 1).index_add(0, self.nodes, corrections).view_as(y)
+
+
 class LanczosNet(GCN):
     """Adds R long-range operators V diag(u) V^T, where each layer has its own map from eigenvalues' powers to u."""
 
@@ -794,7 +828,11 @@ class LanczosNet(GCN):
 
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
         self.add_spectrum(x, batch)
-        return [*powers(batch["L"][:, 0], self.s.short_diffusion_dist), *batch["L"].unbind(1)]
+        batch["rare"], first = RareChannels(batch["L"], batch["real"]), batch["L"][:, 0]
+        return [*powers(first, self.s.short_diffusion_dist), *batch["rare"].operators]
+
+    def layer(self, t: int, h: Tensor, operators: Tensor, batch: Batch) -> Tensor:
+        return batch["rare"].linear(self.filter[str(t)], self.messages(t, h, operators, batch), h)
 
     def add_spectrum(self, x: Tensor, batch: Batch) -> None:
         batch["powers"] = batch["eigenvalues"][..., None] ** x.new_tensor(self.s.long_diffusion_dist)  # (B, K, R)

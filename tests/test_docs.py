@@ -55,7 +55,7 @@ def stand_ins(page):
 def test_commands_run_and_links_lead_somewhere(page):
     stand_ins(page)
     for line in "".join(blocks(page, "sh")).splitlines():
-        if re.match(r"python (train|prepare)_", line) and "train_autoencoder.py --benchmark" not in line:  # 5 GB
+        if re.match(r"python (train|prepare)_", line) and "train_autoencoder.py --benchmark" not in line:  # 4 GB
             _, script, *flags = shlex.split(line, comments=True)
             applies = "--predict" in flags and "--data_path" not in flags
             Job(script, *flags, *BRIEF.get(script, "").split() * (not applies), cwd=Path.cwd()).ends(0)

@@ -71,6 +71,21 @@ def test_a_batch_computed_in_pieces_has_the_same_gradient(monkeypatch):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("smiles", [SMILES[:20], ["C"], ["CC", "[Na+]"]])
+def test_sharing_the_rare_channels_changes_nothing(smiles, monkeypatch):
+    lines = ["smiles,y", *(f"{s},{n / 3}" for n, s in enumerate(smiles * 3))]
+    args = trainer.parse_flags(
+        f"--train_data {write('a.csv', lines)} {SMALL} --valid_fraction 0 --task regression".split()
+    )
+    data, found = trainer.load_data(args, None, {}), []
+    learner = trainer.Learner(trainer.build_model(vars(args), data.encoder), data, args)
+    for fewest in (1, 99):
+        monkeypatch.setattr(trainer.RareChannels, "FEWEST", fewest)
+        loss = learner.step(np.arange(len(lines) - 1), 0, 0)
+        found.append([torch.tensor(loss), *(parameter.grad for parameter in learner.model.parameters())])
+    torch.testing.assert_close(*found)
+
+
 def test_bad_rows_are_counted_in_training_and_stay_in_predictions(capsys):
     rows = [*ROWS[:50], "bad,C1CC(,1", "none,,1", "blank,CCO,", "ion,[Na+],2", *ROWS[50:]]
     run(f"--train_data {write('a.csv', rows)} {SMALL}")
