@@ -14,13 +14,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common import cli, dialect, graphs, log, stop, tables, text
-from common.cells import MISSING, Chunk, is_number
+from common.cells import Chunk, numeric_share
 from common.errors import InputError, require
 from common.graphs import BONDS, ELEMENTS, Graph, Graphs
 
@@ -88,10 +89,9 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return [name + (f"_{n + 1}" if (n := filled[:place].count(name)) else "") for place, name in enumerate(filled)]
 
 
-def is_numeric(cells: Iterable[str]) -> bool:
-    """Words among numbers, such as >100, are mistakes, to be reported with their line."""
-    present = [cell for cell in cells if cell.lower() not in MISSING]
-    return sum(map(is_number, present)) >= 0.5 * len(present)
+def is_text(cells: Sequence[str]) -> bool:
+    """Assays often have cells such as >100 among their numbers."""
+    return numeric_share(cells) < 0.5
 
 
 def choose_targets(
@@ -104,10 +104,9 @@ def choose_targets(
     if args.target not in (None, "all"):
         return [names[p] for p in graphs.find_targets(names, args.target, path)]
     free = {name: cells for name, cells in columns.items() if dialect.name_key(name) not in ID_NAMES}
-    candidates = [name for name, cells in free.items() if is_numeric(cells) or len(set(cells) - {""}) == 2]
-    candidates = [name for name in candidates if any(free[name]) or args.target] or [
-        name for name, cells in free.items() if 1 < len(set(cells)) <= len(cells) / 2
-    ]
+    candidates = [name for name, cells in free.items() if not is_text(cells) or len(set(cells) - {""}) == 2]
+    candidates = [name for name in candidates if any(free[name]) or args.target]
+    candidates = candidates or [name for name, cells in free.items() if 1 < len(set(cells)) <= len(cells) / 2]
     if len(candidates) > 1 and not args.target:
         raise InputError(f"{path} has several possible targets. Set --target all, or some of: {', '.join(candidates)}")
     return candidates
@@ -120,12 +119,8 @@ def read_labels(chunks: Sequence[Chunk], columns: Mapping[str, int], header: dic
     labels = np.full((sum(map(len, chunks)), len(columns)), np.nan)
     header |= {"targets": list(columns), "classes": []}
     for values, (name, column) in zip(labels.T, columns.items(), strict=True):
-        cells = [
-            cell for chunk in chunks for cell in (chunk.texts(column) if column in chunk.places else [""] * len(chunk))
-        ]
-        classes = (
-            sorted(set(cells) - {""}) if before.get(dialect.name_key(name), not is_numeric(cells[:2000])) else None
-        )
+        cells = [*chain(*(chunk.texts(column) if column in chunk.places else [""] * len(chunk) for chunk in chunks))]
+        classes = sorted(set(cells) - {""}) if before.get(dialect.name_key(name), is_text(cells)) else None
         if classes is None:
             values[:] = np.concatenate([c.numbers(column) if column in c.places else [np.nan] * len(c) for c in chunks])
         else:
@@ -144,15 +139,13 @@ def with_properties(
         for line, graph, values in records:
             lines.append(line)
             properties.append(values)
-            yield graph._replace(
-                ids={k: v for k, v in values.items() if dialect.name_key(k) in ID_NAMES} | {**graph.ids}
-            )
+            ids = {name: value for name, value in values.items() if dialect.name_key(name) in ID_NAMES}
+            yield graph._replace(ids={**ids, **graph.ids})
 
     result = Graphs.of(noting(), header)
     names = dict.fromkeys(name for values in properties for name in values)
-    targets = choose_targets(
-        {n: [values.get(n, "") for values in properties[:2000]] for n in names}, args, header, path
-    )
+    sample = {name: [values.get(name, "") for values in properties[:2000]] for name in names}
+    targets = choose_targets(sample, args, header, path)
     cells = [values.get(name, "").replace("\0", "") for values in properties for name in [*targets, ""]]
     chunk = Chunk.of_cells(path, cells, lines, {k: k for k in range(len(targets))}, {})
     result.labels = read_labels([chunk], {name: k for k, name in enumerate(targets)}, header)
@@ -162,21 +155,21 @@ def with_properties(
 # -------------------------------------------------------------------------------------------------------- formats
 
 
+def holds_smiles(chem: Any, cells: Sequence[str]) -> bool:
+    return sum(bool(cell) and parse_smiles(chem, cell) is not None for cell in cells) > len(cells) / 2
+
+
 def choose_columns(table: tables.Table, args: Namespace, header: Mapping[str, Any], chem: Any) -> dict[str, Any]:
     names, cells = distinct_names(table.names), list(zip(*table.sample, strict=True))
     keys = [dialect.name_key(name) for name in table.names]
     if args.smiles_column:
         smiles = tables.find_column(names, args.smiles_column, "--smiles_column", table.path)
     else:
-        valid = [np.mean([bool(c) and parse_smiles(chem, c) is not None for c in column[:50]]) for column in cells]
-        found = [c for c, key in enumerate(keys) if "smiles" in key] or [
-            c for c, share in enumerate(valid) if share > 0.5
-        ]
-        found = [keys.index("smiles")] if "smiles" in keys else found
+        found = [keys.index("smiles")] if "smiles" in keys else [c for c, key in enumerate(keys) if "smiles" in key]
+        found = found or [c for c, column in enumerate(cells) if holds_smiles(chem, column[:50])]
         if len(found) != 1:
-            raise InputError(
-                f"{table.path}: which column has the SMILES? Set --smiles_column to one of {', '.join(names)}"
-            )
+            listed = ", ".join(names)
+            raise InputError(f"{table.path}: which column has the SMILES? Set --smiles_column to one of {listed}")
         smiles = found[0]
     others = {name: cells[c] for c, name in enumerate(names) if c != smiles and (keys[c] or not any(keys))}
     targets = {name: names.index(name) for name in choose_targets(others, args, header, table.path)}
@@ -190,30 +183,20 @@ def read_smiles(path: Path, args: Namespace, header: dict[str, Any]) -> Graphs:
     chem, known = chemistry(), ["smiles", *ID_NAMES, *header.get("targets", ()), args.smiles_column or ""]
     table = tables.Table(path, args, [*known, *(args.target or "").split(",")], SUFFIXES)
     first, *rest = [any(parse_smiles(chem, cell) for cell in row if cell) for row in table.sample[:20]]
-    if (
-        args.header is None
-        and not (any(table.names) or first)
-        and any(rest)
-        and re.fullmatch("[a-zA-Z_ ]{4,}", "".join(table.sample[0]))
-    ):
+    words_on_top = not first and re.fullmatch("[a-zA-Z_ ]{4,}", "".join(table.sample[0]))
+    if args.header is None and not any(table.names) and words_on_top and any(rest):
         table = tables.Table(path, args, table.sample[0], SUFFIXES)  # words above molecules are a header
     columns = header.get("columns")
     if not columns or any(table.names) or len(table.names) != len(columns["names"]) or ".smi" in path.suffixes:
         columns = header["columns"] = choose_columns(table, args, header, chem)
     names, smiles = columns["names"], columns["smiles"]
     chunks = list(table.chunks(names, [smiles], [*columns["targets"].values(), *columns["ids"]], {smiles: ["smiles"]}))
-    progress = log.Progress("reading", sum(map(len, chunks)), "molecules")
 
     def molecules() -> Iterator[Graph]:
-        done = 0
         for chunk in chunks:
-            ids = {
-                names[c] or ("smiles" if c == smiles else "name"): chunk.texts(c)
-                for c in sorted([smiles, *columns["ids"]])
-                if c in chunk.places
-            }
-            for row, cell in enumerate(chunk.texts(smiles)):
-                progress.update(done := done + 1)
+            shown = [c for c in sorted([smiles, *columns["ids"]]) if c in chunk.places]
+            ids = {names[c] or ("smiles" if c == smiles else "name"): chunk.texts(c) for c in shown}
+            for row, cell in enumerate(log.counted(chunk.texts(smiles), "converting", "molecules")):
                 own = {name: cells[row] for name, cells in ids.items()}
                 yield molecule_graph(chem, parse_smiles(chem, cell), own, header["features"])
 
@@ -225,8 +208,8 @@ def read_smiles(path: Path, args: Namespace, header: dict[str, Any]) -> Graphs:
 
 def sdf_records(path: Path, args: Namespace, features: str) -> Iterator[tuple[int, Graph, dict[str, str]]]:
     """The properties are read here, so that a record which RDKit rejects keeps its name and place."""
-    chem, block, number = chemistry(), list[str](), 0
-    for number, line in [*text.TextFile(path, args.encoding).lines(), (0, "$$$$")]:
+    chem, block = chemistry(), list[str]()
+    for number, line in chain(text.TextFile(path, args.encoding).lines(), [(0, "$$$$")]):
         if line.strip() != "$$$$":
             block.append(line)
         elif "".join(block).strip():
@@ -251,6 +234,14 @@ def json_graph(record: Mapping[str, Any]) -> Graph:
     return Graph({}, (), nodes, edges, features)
 
 
+def json_values(record: Mapping[str, Any]) -> dict[str, str]:
+    values = {k: str(v) for k, v in record.items() if isinstance(v, str | int | float)}
+    lists = {k: v for k, v in record.items() if isinstance(v, list) and k not in ("nodes", "features", "edges")}
+    values |= {f"{k}_{n}": str(x) for k, v in lists.items() for n, x in enumerate(v, 1) if x is not None}
+    "".join([*values, *values.values()]).encode()  # raises for half a surrogate pair, which could not be written
+    return values
+
+
 def json_records(path: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[str, str]]]:
     widths = set()
     for number, line in text.TextFile(path, args.encoding).lines():
@@ -260,16 +251,10 @@ def json_records(path: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict
                 widths |= {0 if graph.features is None else graph.features.shape[1]} if graph.nodes else set()
                 if len(widths) > 1:
                     raise ValueError("all graphs need the same number of features")
-                values = {k: str(v) for k, v in record.items() if isinstance(v, str | int | float)}
-                lists = {
-                    k: v for k, v in record.items() if isinstance(v, list) and k not in ("nodes", "features", "edges")
-                }
-                values |= {f"{k}_{n}": str(x) for k, v in lists.items() for n, x in enumerate(v, 1) if x is not None}
-                "".join([*values, *values.values()]).encode()
+                values = json_values(record)
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
-                raise InputError(
-                    f"{path}, line {number}: not a graph of nodes or features, and edges: {error}"
-                ) from None
+                problem = f"not a graph of nodes or features, and edges: {error}"
+                raise InputError(f"{path}, line {number}: {problem}") from None
             yield number, graph, values
 
 
@@ -281,11 +266,8 @@ def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[
             return None
         with suppress(ValueError):
             cells = [line.replace(",", " ").split() for _, line in text.TextFile(path).lines() if line.strip()]
-            if (
-                (table := np.asarray_chkfinite(cells, float)).ndim == 2
-                and table.size
-                and len(table) == (rows or len(table))
-            ):
+            table = np.asarray_chkfinite(cells, float)
+            if table.ndim == 2 and table.size and rows in (None, len(table)):
                 return table
         raise InputError(f"{path}: expected {rows or 'equal'} rows of numbers")
 
@@ -296,9 +278,8 @@ def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[
     if owners[0] or not np.isin(np.diff(owners), (0, 1)).all() or (owners[pairs[:, 0]] != owners[pairs[:, 1]]).any():
         raise InputError(f"{index}: graphs must be numbered 1, 2, ... in order, and no edge may join two of them")
     node_kinds, edge_kinds = numbers("node_labels", len(owners)), numbers("edge_labels", len(pairs))
-    node_kinds = (
-        np.bincount(pairs[:, 0], minlength=len(owners)).clip(max=50) if node_kinds is None else node_kinds[:, 0]
-    )
+    degrees = np.bincount(pairs[:, 0], minlength=len(owners)).clip(max=50)
+    node_kinds = degrees if node_kinds is None else node_kinds[:, 0]
     features, starts = numbers("node_attributes", len(owners)), np.searchsorted(owners, np.arange(owners[-1] + 2))
     classes, values = numbers("graph_labels", owners[-1] + 1), numbers("graph_attributes", owners[-1] + 1)
     edges: list[list[tuple[int, int, str]]] = [[] for _ in starts[1:]]
@@ -307,12 +288,8 @@ def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[
     for g, nodes in enumerate(map(slice, starts, starts[1:])):
         labels = {} if classes is None else {"class": f"{classes[g, 0]:g}"}
         labels |= {f"attribute_{k}": str(v) for k, v in enumerate(() if values is None else values[g], 1)}
-        kinds = [f"{kind:g}" for kind in node_kinds[nodes]]
-        yield (
-            g + 1,
-            Graph({"graph": str(g + 1)}, (), kinds, edges[g], None if features is None else features[nodes]),
-            labels,
-        )
+        kinds, own = [f"{kind:g}" for kind in node_kinds[nodes]], None if features is None else features[nodes]
+        yield g + 1, Graph({"graph": str(g + 1)}, (), kinds, edges[g], own), labels
 
 
 def convert(path: Path, args: Namespace, like: Mapping[str, Any] | None = None) -> Graphs:
@@ -334,17 +311,14 @@ def convert(path: Path, args: Namespace, like: Mapping[str, Any] | None = None) 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        None, None, __doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout, allow_abbrev=False)
     parser.add_argument("source", type=Path, help="a table of SMILES, an SDF or JSON Lines file, or a TU folder")
     parser.add_argument("output", type=Path, help="the .npz file to write")
     graphs.add_flags(parser.add_argument)
     parser.add_argument("--valid_fraction", type=cli.fraction, default=0, help="share that goes to NAME.valid.npz")
     parser.add_argument("--test_fraction", type=cli.fraction, default=0, help="share that goes to NAME.test.npz")
-    parser.add_argument(
-        "--split", choices=graphs.SPLITS, default="random", help="how those are chosen (default random)"
-    )
+    parser.add_argument("--split", choices=graphs.SPLITS, default="random", help="how to choose those (default random)")
     parser.add_argument("--split_seed", type=cli.count, default=0, help="seed of the split (default 0)")
     dialect.add_flags(lambda title: parser.add_argument_group(title).add_argument)
     args = parser.parse_args(argv)

@@ -36,20 +36,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import (
-    checkpoint,
-    cli,
-    click_columns,
-    click_io,
-    click_scores,
-    click_training,
-    clicks,
-    device,
-    files,
-    log,
-    ranks,
-    stop,
-)
+from common import checkpoint, cli, click_columns, click_io, click_scores, click_training, clicks, device, files, log
+from common import ranks, stop
 from common.clicks import Arrays, Data, Encoder, Rows
 from common.errors import Diverged, Failure, InputError
 from common.run import Run
@@ -90,7 +78,7 @@ def build_parser() -> cli.Parser:
     add("--model_type", choices=list(MODEL_TYPES), default="mlp", metavar="TYPE", help=", ".join(MODEL_TYPES))
     add("--hidden", type=cli.integers(1), default=[128, 64, 32], help="hidden widths, such as 128-64-32")
     add("--sparse_dim", type=cli.positive, default=16, help="width of the embeddings")
-    add("--wide", **cli.SWITCH, help="each category also adds a weight of its own to the logit")
+    add("--wide", **cli.OFF, help="each category also adds a weight of its own to the logit")
     add("--rank", type=cli.positive, default=5, help="inner width of low-rank layers")
     add("--prune_to", type=cli.fraction, default=0.0, metavar="DENSITY", help="prune by magnitude to this; 0: do not")
     add("--prune_thres", type=cli.nonnegative, default=1e-5, help="upstream's rule: prune below this summed gradient")
@@ -100,7 +88,7 @@ def build_parser() -> cli.Parser:
     add("--batchSize", type=cli.positive, default=100, help="rows per step")
     add("--epochSize", type=cli.positive, default=1_000_000, help="rows between reports; an epoch is not a pass")
     add("--maxEpoch", type=cli.positive, help="epochs, over which the data repeats (default: one pass)")
-    add("--shuffle", **cli.SWITCH, help="take the rows in random order")
+    add("--shuffle", **cli.OFF, help="take the rows in random order")
     add("--optimizer", choices=["sgd", "adagrad"], default="sgd", help="how gradients become updates")
     add("--rateOfLearning", type=cli.nonnegative, default=0.02, help="r in the rate r (1 + d t)^-p of update t")
     add("--learnRateDecay", type=cli.nonnegative, default=1e-6, help="d")
@@ -112,7 +100,7 @@ def build_parser() -> cli.Parser:
     add("--negDownsampleRate", type=cli.share, default=0.1, help="share of non-clicks kept in the data")
     add("--last_n_stats", type=cli.count, default=0, help="also score the latest N training rows; 0: do not")
     add("--loaderConfig", metavar="FILE", help="JSON that names the files, numeric columns and hashed segments")
-    add("--benchmark", **cli.SWITCH, help="train on upstream's one random batch; no files unless --output is given")
+    add("--benchmark", **cli.OFF, help="train on upstream's one random batch; no files unless --output is given")
     add("--input_dim", type=cli.positive, default=1500, help="width of that batch")
     add("--net_type", choices=["simple", "dag", "async_scheduling"], help="the last two set --threads to --num_workers")
     add("--num_workers", type=cli.positive, default=4, help="see --net_type")
@@ -138,15 +126,14 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser.check_data_flags(args, args.loaderConfig)
     if args.numThreads > 1 and (args.forcecuda or args.numThreads > 256 or ranks.count() > 1):
         parser.error("--numThreads is for up to 256 processes on a CPU, and goes with neither --gpu nor torchrun")
-    if args.prune_to and MODEL_TYPES[args.model_type] == "low rank":
+    if (kind := MODEL_TYPES[args.model_type]) == "low rank" and args.prune_to:
         parser.error("--prune_to does not go with low-rank layers")
     args.forcecpu |= args.numThreads > 1
-    parser.warn_unused(args, "meta meta2json")
-    parser.warn_unused(args, "input_dim" * (not args.benchmark), "without --benchmark")
-    parser.warn_unused(args, "num_workers" * (args.net_type in (None, "simple")), "with this --net_type")
-    parser.warn_unused(args, "rank" * (MODEL_TYPES[args.model_type] != "low rank"), "without low-rank layers")
-    by_gradient = MODEL_TYPES[args.model_type] == "pruned" and not args.prune_to
-    parser.warn_unused(args, "prune_thres compress_lb" * (not by_gradient), "unless upstream's rule prunes")
+    cli.warn_unused(args, "meta meta2json")
+    cli.warn_unused(args, "input_dim", not args.benchmark, "without --benchmark")
+    cli.warn_unused(args, "num_workers", args.net_type in (None, "simple"), "with this --net_type")
+    cli.warn_unused(args, "rank", kind != "low rank", "without low-rank layers")
+    cli.warn_unused(args, "prune_thres compress_lb", kind != "pruned" or args.prune_to, "unless upstream's rule prunes")
     return args
 
 
@@ -204,12 +191,10 @@ def loader_schema(config: Mapping[str, Any], names: list[str], path: Path) -> cl
             inputs.append([find(part["name"]), mod, offset])
             end = offset + mod
         segments += [inputs] if inputs else []
-    roles = {
-        role: find(config[key]) for role, key in (("weight", "weight"), ("yardstick", "prod_pred")) if key in config
-    }
+    keys, named = {"label": "label", "weight": "weight", "yardstick": "prod_pred"}, {"label": "label", **config}
+    roles = {role: find(named[key]) for role, key in keys.items() if key in named}
     numeric = [find(name) for name in config.get("denseFeatureNames", [])]
-    label = find(config.get("label", "label"))
-    return click_columns.new_schema(names, label=label, numeric=numeric, segments=segments, **roles)
+    return click_columns.new_schema(names, numeric=numeric, segments=segments, **roles)
 
 
 def random_batch(args: Namespace) -> Data:
@@ -326,11 +311,18 @@ class Compressed(nn.Module):
             self.register_buffer(name, tensor.clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        """An output is a weighted sum of a few input columns: an embedding bag over the rows of x.T. It is done 64
+        """An output is a weighted sum of a few input columns: an embedding bag over the rows of x.T. It is done 128
         rows at a time, so that transposing them and reading them again stay within the cache."""
         options: dict[str, Any] = {"mode": "sum", "per_sample_weights": self.values, "include_last_offset": True}
-        parts = [F.embedding_bag(self.columns, part.T.contiguous(), self.starts, **options) for part in x.split(64)]
+        parts = [F.embedding_bag(self.columns, transposed(part), self.starts, **options) for part in x.split(128)]
         return torch.cat(parts, 1).add_(self.b[:, None]).T
+
+
+def transposed(x: Tensor) -> Tensor:
+    """x.T.contiguous(). As the channel shuffle of a single pixel, it gets a vectorised kernel."""
+    if x.T.is_contiguous() or not x.is_cpu:
+        return x.T.contiguous()
+    return F.channel_shuffle(x.reshape(1, 1, 1, -1).permute(0, 3, 1, 2), len(x)).view(-1, len(x))
 
 
 class Segment(nn.Module):
@@ -345,10 +337,8 @@ class Segment(nn.Module):
         """(B, longest bag) each, filled up with value 0 -> (B, K)."""
         present = values != 0
         starts = F.pad(present.sum(1).cumsum(0), (1, 0))[:-1]
-        bags = F.embedding_bag(
-            keys[present], self.table, starts, mode="sum", sparse=True, per_sample_weights=values[present]
-        )
-        return bags + self.bias
+        options: dict[str, Any] = {"mode": "sum", "sparse": True, "per_sample_weights": values[present]}
+        return F.embedding_bag(keys[present], self.table, starts, **options) + self.bias
 
 
 class AdsMLP(nn.Module):
@@ -473,13 +463,10 @@ class Observer:
         self.seen[name] = output.detach().clone()  # before ReLU overwrites it
 
     def check(self, batch: Batch, step: int) -> None:
-        gradients = {
-            f"the gradient of {name}": p.grad for name, p in self.model.named_parameters() if p.grad is not None
-        }
-        inputs = {f"the input {name}": tensor for name, tensor in batch.items()}
-        for what, tensor in (
-            inputs | {f"the output of {name}": y for name, y in self.seen.items()} | gradients
-        ).items():
+        tensors: dict[str, Any] = {f"the input {name}": tensor for name, tensor in batch.items()}
+        tensors |= {f"the output of {name}": y for name, y in self.seen.items()}
+        tensors |= {f"the gradient of {name}": p.grad for name, p in self.model.named_parameters()}
+        for what, tensor in tensors.items():
             if not (tensor.coalesce().values() if tensor.is_sparse else tensor).isfinite().all():
                 raise Diverged(f"{what} is not finite at step {step}")
 
@@ -553,6 +540,7 @@ class Learner:
         simple &= where.type == "cpu" and ranks.count() == 1
         self.plain_layers = [(layer.w.data, layer.b.data) for layer in cast(list[Plain], model.fc) if simple]
         self.matrices = [p for p in model.fc.parameters() if p.dim() == 2]
+        self.decay = args.l2 * click_training.L2_LAYERS / len(rows)
         if model.fields and args.l2:
             rates = click_training.penalty_rates(data.encoder["counts"], len(rows), args.batchSize)
             factors = torch.tensor([click_training.L2_EMBEDDINGS] * args.sparse_dim + [1.0] * model.wide)
@@ -562,11 +550,10 @@ class Learner:
         """One update. Returns the batch's table for scoring, with the logits from before it."""
         arrays, rate = self.rows.take(self.order[step]), learning_rate(self.args, step + 1)
         batch = to_batch(arrays, self.device)
-        logits = (
-            sgd_by_hand(self.plain_layers, batch, rate)
-            if self.plain_layers
-            else self.learn(batch, rate, step, may_prune)
-        )
+        if self.plain_layers:
+            logits = sgd_by_hand(self.plain_layers, batch, rate)
+        else:
+            logits = self.learn(batch, rate, step, may_prune)
         if not np.isfinite(scored := logits.detach().cpu().numpy()).all():
             raise Diverged(f"the loss is not finite at step {step}")
         return click_scores.table(scored, arrays)
@@ -594,9 +581,7 @@ class Learner:
         if self.model.fields:
             click_training.add_penalty(self.model.fields.weight, self.penalty, share)
         for matrix in self.matrices:
-            cast(Tensor, matrix.grad).add_(
-                matrix, alpha=share * self.args.l2 * click_training.L2_LAYERS / len(self.rows)
-            )
+            cast(Tensor, matrix.grad).add_(matrix, alpha=share * self.decay)
 
     def prune(self, step: int) -> None:
         for layer in self.pruned:
@@ -692,32 +677,29 @@ def train(args: Namespace) -> None:
         if source:
             click_training.copy_weights(model, data.encoder, source, ["fields.weight"])
         learner = Learner(model, data, args, where)
-        measures = [f"{part}_{name}" for name in LOGGED for part in ("train", "valid")]
         run.begin(
             model,
             learner.optimizers,
             steps=learner.steps,
             encoders=data.encoder,
             data=data.fingerprints,
-            columns=["epoch", "examples", "lr", "loss", *measures, "density", "seconds"],
+            columns=["epoch", "examples", "lr", "loss", *click_scores.side_by_side({}, {}, LOGGED), "density"],
             may_change=NO_EFFECT_ON_WEIGHTS + ["maxEpoch"] * (not args.prune_to),
         )
         if not run.finished:
-            shown = "batchSize", "epochSize", "maxEpoch", "learnRateDecay", "negDownsampleRate"
-            log.info(log.fields({name: getattr(args, name) for name in shown}))
+            log.settings(args, "batchSize", "epochSize", "maxEpoch", "learnRateDecay", "negDownsampleRate")
             with ExitStack() as cleanup:
                 pipes = cleanup.enter_context(hogwild_workers(learner)) if args.numThreads > 1 else []
                 train_epochs(run, learner, data.valid, pipes)
             finish(run, learner, data)
-        example = args.test_data if args.preset == "demo" and args.test_data else "FILE"
-        run.report("logloss", "constant", [] if args.benchmark else [f"--predict {example}"])
+        run.report("logloss", "constant", [] if args.benchmark else None)
 
 
 def train_epochs(run: Run, learner: Learner, valid: Rows | None, pipes: list[Connection]) -> None:
     args, span = run.args, 4 * len(pipes)
     tally = click_scores.Tally(run.state.setdefault("tally", {}), args.negDownsampleRate, args.last_n_stats)
     for epoch in range(run.state.setdefault("epoch", 0), math.ceil(learner.steps / learner.per_epoch)):
-        started, first, end = time.perf_counter(), run.step, min((epoch + 1) * learner.per_epoch, learner.steps)
+        first, end = run.step, min((epoch + 1) * learner.per_epoch, learner.steps)
         while run.step < end and not pipes:
             with run.training_step(learner.order.size_of(run.step)):
                 tally.add(learner.step(run.step))
@@ -727,13 +709,11 @@ def train_epochs(run: Run, learner: Learner, valid: Rows | None, pipes: list[Con
                 tally.add(hogwild_steps(pipes, steps), len(steps))
             # About half a second's worth: long enough to hide the pause between two, short enough to stop promptly.
             span = len(pipes) * math.ceil(0.5 / (time.perf_counter() - began) * len(steps) / len(pipes) + 1e-9)
-        close_epoch(run, learner, tally, valid, (end - first, time.perf_counter() - started))
+        validate(run, learner, tally, valid, end - first)
 
 
-def close_epoch(
-    run: Run, learner: Learner, tally: click_scores.Tally, valid: Rows | None, work: tuple[int, float]
-) -> None:
-    args, model, epoch, (steps, seconds) = run.args, learner.model, run.state["epoch"], work
+def validate(run: Run, learner: Learner, tally: click_scores.Tally, valid: Rows | None, steps: int) -> None:
+    args, model, epoch, seconds = run.args, learner.model, run.state["epoch"], run.seconds
     complete = not args.prune_to or run.step >= PRUNING_SPAN[1] * learner.steps
     for layer in learner.pruned if args.prune_to and complete else ():
         learner.prune_by_magnitude(layer, learner.steps)
@@ -742,17 +722,15 @@ def close_epoch(
         run.keep_if_best(scores, "logloss")
     trained, masks = tally.scores(), [layer.mask for layer in learner.pruned]
     row = {"epoch": epoch, "examples": tally.rows(), "lr": learning_rate(args, run.step), "loss": tally.loss()}
-    row |= {f"{part}_{k}": s.get(k) for k in LOGGED for part, s in (("train", trained), ("valid", scores))}
+    row |= click_scores.side_by_side(trained, scores, LOGGED)
     row["density"] = sum(int(m.count_nonzero()) for m in masks) / sum(m.numel() for m in masks) if masks else None
-    run.metrics.add(run.step, row | {"seconds": round(seconds, 2)})
-    run.metrics.add_events(run.step, row)
+    run.record(row)
     if args.preset in ("upstream", "paper") or args.last_n_stats:
-        rest = {
-            f"{part}_{k}": s.get(k) for k in ("ctr", "prod_ne") for part, s in (("train", trained), ("valid", scores))
-        }
+        rest = click_scores.side_by_side(trained, scores, ["ctr", "prod_ne"])
         rest |= {f"last_{k}": value for k, value in tally.latest().items()}
         rest |= {f"density_{k}": layer.density() for k, layer in enumerate(learner.pruned)}
-        log.info(f"  {log.fields(rest | {'examples_per_second': round(steps * args.batchSize / seconds)})}")
+        rest["examples_per_second"] = round(steps * args.batchSize / seconds) if steps else None
+        log.info(f"  {log.fields(rest)}")
     if learner.observer:
         learner.observer.report(to_batch(learner.rows.take(learner.order[run.step - 1]), learner.device))
     tally.reset()
@@ -796,9 +774,8 @@ def predict(args: Namespace) -> None:
         model.load_state_dict(saved["model"])
         model = compress(model, only_where_faster=True) if where.type == "cpu" and model.pruned_layers() else model
     rate = args.negDownsampleRate if "negDownsampleRate" in args.typed else settings["negDownsampleRate"]
-    log.info(
-        f"negDownsampleRate={rate:g} layers_in_csr_form={sum(isinstance(layer, Compressed) for layer in model.fc)}"
-    )
+    compressed = sum(isinstance(layer, Compressed) for layer in model.fc)
+    log.info(log.fields({"negDownsampleRate": rate, "layers_in_csr_form": compressed}))
     blocks = click_io.read_blocks(args.predict, saved["encoders"], args)
     click_io.predict(args, saved["encoders"], blocks, logits_of(model.to(where), where), rate)
 

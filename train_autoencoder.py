@@ -21,7 +21,6 @@ import logging
 import math
 import re
 import sys
-import time
 import warnings
 from argparse import Namespace
 from array import array
@@ -36,7 +35,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, device, dialect, files, folder, log, predictions, ranks, stop
+from common import checkpoint, cli, device, dialect, files, folder, log, ops, predictions, ranks, stop
 from common.cells import Vocabulary, is_number, looks_like_time
 from common.errors import InputError, require
 from common.run import Run
@@ -97,10 +96,10 @@ def build_parser() -> cli.Parser:
     add = parser.group("model")
     add("--hidden_layers", type=cli.integers(1), default=[1024, 512, 512, 128], help="encoder widths")
     add("--non_linearity_type", choices=list(ACTIVATIONS), default="selu", help="activation")
-    add("--constrained", **cli.SWITCH, help="the decoder shares the encoder's matrices")
-    add("--skip_last_layer_nl", **cli.SWITCH, help="the output layer is linear")
+    add("--constrained", **cli.OFF, help="the decoder shares the encoder's matrices")
+    add("--skip_last_layer_nl", **cli.OFF, help="the output layer is linear")
     add("--major", choices=["user", "item"], default="user", help="what one input vector stands for")
-    add("--normalise", **cli.SWITCH, help="learn what biases leave over, from vectors scaled by their length")
+    add("--normalise", **cli.OFF, help="learn what biases leave over, from vectors scaled by their length")
 
     add = parser.group("training")
     add("--num_epochs", type=cli.positive, default=50, help="passes over the data")
@@ -116,12 +115,12 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("outputs and other modes")
     add("--save_every", type=cli.positive, default=3, help="epochs between validations")
-    add("--snapshots", **cli.SWITCH | {"default": True}, help="write model.epoch_N at each validation")
+    add("--snapshots", **cli.ON, help="write model.epoch_N at each validation")
     add("--summary_frequency", type=cli.count, default=100, help="batches between lines of loss and norms; 0: none")
-    add("--onnx", **cli.SWITCH | {"default": None}, help="write model.onnx (default: if onnxscript is installed)")
-    add("--nooutput", **cli.SWITCH, help="write no files, but for the trace of --profile")
+    add("--onnx", **cli.GUESSED, help="write model.onnx (default: if onnxscript is installed)")
+    add("--nooutput", **cli.OFF, help="write no files, but for the trace of --profile")
     add("--path_to_predictions", metavar="FILE", help="only print the RMSE of a predictions file in upstream's layout")
-    add("--round", **cli.SWITCH, help="round predictions to whole numbers when scoring a file")
+    add("--round", **cli.OFF, help="round predictions to whole numbers when scoring a file")
     add("--benchmark", type=cli.positive, nargs="?", const=5, help="only time N steps (5) on upstream's random batch")
     return parser
 
@@ -145,7 +144,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         args.checkpoint = args.checkpoint or ("autorec.pt" if Path("autorec.pt").exists() else args.output_dir)
     if args.nooutput and (applying or args.onnx or args.tensorboard):
         parser.error("--nooutput contradicts the flags that ask for a file")
-    parser.warn_unused(args, "noise_prob" * (args.noise_prob > 0 >= args.aug_step), "without --aug_step")
+    cli.warn_unused(args, "noise_prob", args.noise_prob > 0 >= args.aug_step, "without --aug_step")
     for module in ("onnx", "onnxscript") if args.onnx else ():
         require(module, "--onnx", "onnx onnxscript")
     return args
@@ -153,15 +152,11 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
 
 def size_to_data(args: Namespace, data: "Data", inherited: Mapping[str, Any]) -> None:
     """Settle the flags that a preset leaves at `auto`."""
-
     users, items = data.train.shape
     weights = max(15_000_000, len(data.train.values) * 3 // 4)  # so that memory follows the data
     # Item vectors predict better, unless there are so many users that the layers would have to be thin.
-    cli.settle(
-        args,
-        inherited,
-        major="user" if data.implicit or users > max(items, min(weights / (3 * 128), 10 * items)) else "item",
-    )
+    too_many_users = users > max(items, min(weights / (3 * 128), 10 * items))
+    cli.settle(args, inherited, major="user" if data.implicit or too_many_users else "item")
     vectors, width = (users, items) if args.major == "user" else (items, users)
     cli.settle(args, inherited, hidden_layers=[int(np.clip(weights // (3 * width), 32, 384))])
     cli.settle(args, inherited, batch_size=int(np.clip(math.ceil(vectors / 24), 4, np.clip(2**24 // width, 32, 1024))))
@@ -234,8 +229,7 @@ class Ratings:
 
     def take(self, rows: np.ndarray) -> "Ratings":
         counts = self.starts[rows + 1] - self.starts[rows]
-        starts = np.append(0, counts.cumsum())
-        entries = np.arange(starts[-1]) + np.repeat(self.starts[rows] - starts[:-1], counts)
+        starts, entries = np.append(0, counts.cumsum()), ops.ranges(self.starts[rows], counts)
         return Ratings(starts, self.columns[entries], self.values[entries], (len(rows), self.shape[1]))
 
     def where(self, keep: np.ndarray) -> "Ratings":
@@ -474,20 +468,16 @@ def load_data(args: Namespace) -> Data:
     if not args.train_data:
         data.test = to_ratings(demo_lines()[1], shape, source, implicit)
     sizes = {part: len(ratings.values) for part in ("train", "valid", "test") if (ratings := getattr(data, part))}
-    log.info(
-        f"{shape[0]:,} users, {shape[1]:,} items; {'interactions' if implicit else 'ratings'}: {log.fields(sizes)}"
-    )
+    kind = "interactions" if implicit else "ratings"
+    log.info(f"{shape[0]:,} users, {shape[1]:,} items; {kind}: {log.fields(sizes)}")
     return data
 
 
 def fingerprints(data: Data) -> dict[str, str]:
     parts = {"training": data.known, "validation": data.valid, "test": data.test}
+    arrays = {name: [part.starts, part.columns, part.values] for name, part in parts.items() if part}
     ids = {"training": (data.users, data.items)}
-    return {
-        name: folder.fingerprint(part.starts, part.columns, part.values, *ids.get(name, ()))
-        for name, part in parts.items()
-        if part
-    }
+    return {name: folder.fingerprint(*own, *ids.get(name, ())) for name, own in arrays.items()}
 
 
 # ---------------------------------------------------------------------------------------------------------- model
@@ -604,7 +594,7 @@ class Autoencoder(nn.Module):
             self.rated_w = matrix(*layers[0], by_column=True)
             self.register_buffer("column_means", torch.zeros(width))
         self.register_buffer("spread", torch.tensor(1.0), persistent=normalise)
-        self.register_buffer("gain", torch.tensor(1.0), persistent=self.centred)  # trust in the network: `validate`
+        self.register_buffer("gain", torch.tensor(1.0), persistent=self.centred)  # trust in the network: `evaluate`
 
     def forward(self, x: Tensor, rated: Tensor | None = None) -> Tensor:
         """(B, N) ratings, 0 where unrated -> (B, N) predictions. `rated` is 1 at the ratings, by default x != 0."""
@@ -627,7 +617,7 @@ class Autoencoder(nn.Module):
         h, depth = f(h + self.encode_b[0]), len(self.encode_b)
         for k in range(1, depth):
             h = f(self.linear(h, self.encode_w[k]) + self.encode_b[k])
-        h = F.dropout(h, self.drop_prob, self.training)
+        h = ops.dropout(h, self.drop_prob * self.training)
         for k in range(depth - 1):
             h = f(self.linear(h, *self.decoder_weight(k)) + self.decode_b[k])
         return h, bias
@@ -831,10 +821,8 @@ class Predictor:
 
 def in_batches(rows: np.ndarray, width: int, label: str) -> Iterator[np.ndarray]:
     """Batches small enough for a dense array `width` wide."""
-    progress, size = log.Progress(label, len(rows), "rows"), int(np.clip(2**22 // width, 16, 1024))
-    for start in range(0, len(rows), size):
-        progress.update(start)
-        yield rows[start : start + size]
+    size = int(np.clip(2**22 // width, 16, 1024))
+    return (rows[start : start + size] for start in log.counted(range(0, len(rows), size), label))
 
 
 def evenly(values: np.ndarray, most: int) -> np.ndarray:
@@ -851,12 +839,13 @@ def rating_scores(predicted: np.ndarray, seen: np.ndarray, ratings: np.ndarray) 
 
 
 def ranking_scores(
-    predictor: Predictor, held: Ratings, rated: Ratings, weights: Sequence[float], min_ratings: int, most: int
+    predictor: Predictor, held: Ratings, weights: Sequence[float], min_ratings: int, rated: Ratings | None = None
 ) -> list[Scores]:
     """Mean recall and NDCG for each choice weight, and last for popularity alone. A hit is a held-out item that
-    the user liked (rated at or above the mean); `rated` holds what is to be left out besides the known ratings."""
+    the user liked (rated at or above the mean). A test leaves out the `rated` items besides the known ones."""
     liked, (height, width) = held.where(held.values >= predictor.liked_from), predictor.known.shape
-    users = evenly(np.flatnonzero((liked.counts()[:height] > 0) & (predictor.known.counts() > 0)), most)
+    users = np.flatnonzero((liked.counts()[:height] > 0) & (predictor.known.counts() > 0))
+    users = users if rated else evenly(users, VALIDATION_USERS)
     totals, discounts = np.zeros((len(weights) + 1, 2)), 1 / np.log2(np.arange(TOP) + 2)
     for batch in in_batches(users, width, "ranking"):
         profiles, wanted = predictor.known.take(batch), liked.take(batch)
@@ -864,9 +853,10 @@ def ranking_scores(
         is_liked = np.zeros((len(batch), wanted.shape[1] + 1), bool)  # the spare column is item -1
         is_liked[wanted.rows(), wanted.columns] = True
         choices, popularity = predictor.choices(profiles), torch.from_numpy(predictor.popularity).float()
+        left_out = [profiles, rated.take(batch)] if rated else [profiles]
         for total, weight in zip(totals, [*weights, None], strict=True):
             scores = popularity.expand_as(outputs) if weight is None else outputs + weight * choices
-            best = predictor.best_items(scores, [profiles, rated.take(batch)], TOP, min_ratings).numpy()
+            best = predictor.best_items(scores, left_out, TOP, min_ratings).numpy()
             hits = np.take_along_axis(is_liked, best, 1)
             total += (hits.sum(1) / wanted.counts()).sum(), (hits @ discounts[: hits.shape[1]] / ideal).sum()
     means = (totals / len(users)).tolist() if len(users) else [[None, None]] * len(totals)
@@ -881,13 +871,12 @@ def within(ratings: Ratings | None, shape: tuple[int, int]) -> Ratings:
     return Ratings(part.starts, part.columns, part.values, shape)
 
 
-def validate(predictor: Predictor, valid: Ratings, args: Namespace) -> Scores:
+def evaluate(predictor: Predictor, valid: Ratings, args: Namespace) -> Scores:
     """Scores on validation data. A centred model's gain is fitted here, by least squares, so that on noisy data it
     falls back on the biases rather than lose to them."""
     model = predictor.model
     if model.implicit:
-        nothing = within(None, predictor.known.shape)
-        return ranking_scores(predictor, valid, nothing, [0], args.min_ratings, VALIDATION_USERS)[0]
+        return ranking_scores(predictor, valid, [0], args.min_ratings)[0]
     model.gain.fill_(1)
     predicted, seen = predictor.predict(valid.rows(), valid.columns)
     if model.centred:
@@ -903,11 +892,9 @@ def final_scores(run: Run, model: Autoencoder, data: Data, learned: np.ndarray, 
     valid, test, baseline_valid, baseline_test = dict(run.best["valid"]), {}, {}, {}
     weights = [DEFAULT_CHOICE_WEIGHT]
     if data.valid:
-        predictor, nothing = Predictor(model, args.major, data.train, learned), within(None, data.known.shape)
+        predictor = Predictor(model, args.major, data.train, learned)
         tried = weights if data.implicit else CHOICE_WEIGHTS
-        *ranked, baseline_valid = ranking_scores(
-            predictor, data.valid, nothing, tried, args.min_ratings, VALIDATION_USERS
-        )
+        *ranked, baseline_valid = ranking_scores(predictor, data.valid, tried, args.min_ratings)
         best = max(range(len(tried)), key=lambda k: ranked[k]["ndcg"] or 0)
         valid, weights = valid | ranked[best], [tried[best]] if ranked[best]["ndcg"] else weights
         if not data.implicit:
@@ -916,7 +903,7 @@ def final_scores(run: Run, model: Autoencoder, data: Data, learned: np.ndarray, 
             baseline_valid = {"rmse": rmse(predictor.biases.mean, data.valid.values), **baseline_valid}
     if data.test:
         predictor, rated = Predictor(model, args.major, data.known, learned), within(data.valid, data.known.shape)
-        test, baseline_test = ranking_scores(predictor, data.test, rated, weights, args.min_ratings, len(data.users))
+        test, baseline_test = ranking_scores(predictor, data.test, weights, args.min_ratings, rated)
         if not data.implicit:
             predicted, seen = predictor.predict(data.test.rows(), data.test.columns)
             test = rating_scores(predicted.clip(*predictor.limits), seen, data.test.values) | test
@@ -948,19 +935,15 @@ def in_memory_order(parameter: Tensor) -> Tensor:
     return view
 
 
-@dataclass
 class Learner:
     """A model, its optimizer, and the two kinds of update."""
 
-    model: Autoencoder
-    args: Namespace
+    def __init__(self, model: Autoencoder, args: Namespace) -> None:
+        self.model, self.net, self.args, self.device = model, device.parallel(model, args), args, model.spread.device
+        parameters = map(in_memory_order, model.parameters())
+        self.optimizer = OPTIMIZERS[args.optimizer](parameters, lr=args.lr, weight_decay=args.weight_decay)
 
-    def __post_init__(self) -> None:
-        self.net, self.device = device.parallel(self.model, self.args), self.model.spread.device
-        make, parameters = OPTIMIZERS[self.args.optimizer], map(in_memory_order, self.model.parameters())
-        self.optimizer = make(parameters, lr=self.args.lr, weight_decay=self.args.weight_decay)
-
-    def learn(self, batch: Ratings) -> tuple[float, Tensor]:
+    def step(self, batch: Ratings) -> tuple[float, Tensor]:
         """One update on the rated entries. Returns the loss and, for re-feeding, the outputs from before it."""
         given = wanted = batch
         if self.args.hide_prob:
@@ -975,7 +958,7 @@ class Learner:
 
     def refeed(self, x: Tensor) -> tuple[float, Tensor]:
         """One update towards reproducing dense vectors, at their entries that are not 0."""
-        x = F.dropout(x, self.args.noise_prob)
+        x = ops.dropout(x, self.args.noise_prob)
         with device.autocast(self.device, self.args):
             y = self.net(x).float()
         error, count = y.detach() - x, int(torch.count_nonzero(x))
@@ -993,29 +976,16 @@ class Learner:
         self.optimizer.step()
 
 
-@torch.no_grad()
 def copy_weights(model: Autoencoder, column_ids: list[str], source: Mapping[str, Any], major: str) -> None:
     """Columns are matched by id. A bare state dict has no ids, so it must have been trained on the same data."""
-    old, new, last = source["model"], dict(model.named_parameters()), len(model.decode_b) - 1
-    old_ids = source["encoders"][f"{other(major)}s"] if "encoders" in source else column_ids
-    id_axis = {"encode_w.0": 1, "rated_w": 1, f"decode_w.{last}": 0, f"decode_b.{last}": 0}
-    if source.get("settings", {}).get("major", major) != major or old.keys() != model.state_dict().keys():
-        raise InputError("the starting weights are another kind of model's. Give their --preset and model flags")
-    if source.get("settings", {}).get("non_linearity_type", model.activation) != model.activation:
-        log.warn(
-            f"the starting weights were trained with --non_linearity_type {source['settings']['non_linearity_type']}"
-        )
-    for name, parameter in new.items():
-        shape = [len(old_ids) if axis == id_axis.get(name) else size for axis, size in enumerate(parameter.shape)]
-        if list(old[name].shape) != shape:
-            raise InputError(
-                f"the starting weights' {name} is {list(old[name].shape)}, not {shape}. Give their --hidden_layers "
-                "and, for a file without ids such as model.last, their training data"
-            )
-        if (axis := id_axis.get(name)) is None:
-            parameter.copy_(old[name])
-        else:
-            checkpoint.copy_rows_by_id(parameter.movedim(axis, 0), column_ids, old[name].movedim(axis, 0), old_ids)
+    settings, last = source.get("settings", {}), len(model.decode_b) - 1
+    if settings.get("major", major) != major:
+        raise InputError("those weights are another kind of model's. Give their --major")
+    if settings.get("non_linearity_type", model.activation) != model.activation:
+        log.warn(f"the starting weights were trained with --non_linearity_type {settings['non_linearity_type']}")
+    old_ids, inputs = source.get("encoders", {}).get(f"{other(major)}s", column_ids), ["encode_w.0", "rated_w"]
+    ids = dict.fromkeys([*inputs, f"decode_w.{last}", f"decode_b.{last}"], (column_ids, old_ids))
+    checkpoint.copy_weights(model, source["model"], ids, leave=("column_means", "spread", "gain"), by_column=inputs)
 
 
 def other(major: str) -> str:
@@ -1025,7 +995,7 @@ def other(major: str) -> str:
 def new_model(args: Namespace, width: int, implicit: bool, where: torch.device) -> Autoencoder:
     dense = implicit or args.aug_step > 0 or where.type != "cpu"
     batch_bytes = 24 * args.batch_size * (sum(args.hidden_layers) + width * dense)  # six copies
-    log.info(log.fields({name: getattr(args, name) for name in MODEL_FLAGS}))
+    log.settings(args, *MODEL_FLAGS)
     remedy = "Lower --hidden_layers or --batch_size"
     return device.build(lambda: build_model(vars(args), width, implicit), where, remedy, batch_bytes)
 
@@ -1034,13 +1004,7 @@ def encoders_of(data: Data, learned: np.ndarray) -> dict[str, Any]:
     """All that prediction needs besides the weights. The known ratings are the network's input, so they belong."""
     stored = {"known": data.known, "validated": within(data.valid, data.known.shape)}
     tensors = {name: [*map(torch.from_numpy, (r.starts, r.columns, r.values))] for name, r in stored.items()}
-    return {
-        "users": data.users,
-        "items": data.items,
-        "schema": data.schema,
-        "learned": torch.tensor(learned),
-        **tensors,
-    }
+    return {"users": data.users, "items": data.items, "schema": data.schema, "learned": torch.tensor(learned)} | tensors
 
 
 def train(args: Namespace) -> None:
@@ -1061,23 +1025,19 @@ def train(args: Namespace) -> None:
             copy_weights(model, column_ids, source, args.major)
         del source
         metric, measures = ("ndcg", ["train_loss", "valid_recall"]) if data.implicit else ("rmse", ["train_rmse"])
+        free = {"num_epochs": args.lr_schedule != "linear", "min_ratings": not data.implicit}
         run.begin(
             model,
             [learner.optimizer],
             steps=args.num_epochs * math.ceil(predictor.vectors.shape[0] / args.batch_size),
             encoders=encoders_of(data, predictor.learned),
             data=fingerprints(data),
-            columns=["epoch", "lr", *measures, f"valid_{metric}", "seconds"],
-            may_change=NO_EFFECT_ON_WEIGHTS
-            + ["num_epochs"] * (args.lr_schedule != "linear")
-            + ["min_ratings"] * (not data.implicit),
+            columns=["epoch", "lr", *measures, f"valid_{metric}"],
+            may_change=NO_EFFECT_ON_WEIGHTS + [name for name in free if free[name]],
         )
         if not run.finished:
-            log.info(log.fields({name: getattr(args, name) for name in ("num_epochs", "batch_size", "weight_decay")}))
-            for epoch in range(run.state.setdefault("epoch", 0), args.num_epochs):
-                started = time.perf_counter()
-                train_epoch(run, learner, predictor.vectors, epoch)
-                close_epoch(run, predictor, data.valid, epoch, time.perf_counter() - started)
+            log.settings(args, "num_epochs", "batch_size", "weight_decay")
+            train_epochs(run, learner, predictor, data.valid)
             finish(run, data, predictor.learned)
         elif args.onnx and not Path(args.output_dir, "model.onnx").exists():
             export_onnx(run.best_model(), data, args)
@@ -1086,22 +1046,24 @@ def train(args: Namespace) -> None:
         run.report(metric, baseline, [f"--predict {example}", "--recommend 10"])
 
 
-def train_epoch(run: Run, learner: Learner, vectors: Ratings, epoch: int) -> None:
-    args, size = learner.args, learner.args.batch_size
-    order = np.random.default_rng([args.seed, epoch]).permutation(vectors.shape[0])
-    steps, losses = math.ceil(len(order) / size), run.state.setdefault("losses", [])
-    learner.model.train()
-    for index in range(len(losses), steps):
-        rows = order[index * size : (index + 1) * size]
-        with run.training_step(len(rows)):
-            learner.optimizer.param_groups[0]["lr"] = learning_rate(args, run.step, steps)
-            loss, output = learner.learn(vectors.take(ranks.share(rows)))
-            losses.append(run.require_finite(loss))
-            if args.summary_frequency and index % args.summary_frequency == 0:
-                summarise(run, learner.model, epoch, index, losses[-args.summary_frequency :])
-            for _ in range(args.aug_step):
-                loss, output = learner.refeed(output)
-                run.require_finite(loss)
+def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Ratings | None) -> None:
+    args, vectors, losses = run.args, predictor.vectors, run.state.setdefault("losses", [])
+    for epoch in range(run.state.setdefault("epoch", 0), args.num_epochs):
+        order = np.random.default_rng([args.seed, epoch]).permutation(vectors.shape[0])
+        batches = np.split(order, range(args.batch_size, len(order), args.batch_size))
+        learner.model.train()
+        for index, rows in enumerate(batches[len(losses) :], len(losses)):
+            with run.training_step(len(rows)):
+                learner.optimizer.param_groups[0]["lr"] = learning_rate(args, run.step, len(batches))
+                loss, output = learner.step(vectors.take(ranks.share(rows)))
+                losses.append(run.require_finite(loss))
+                if args.summary_frequency and index % args.summary_frequency == 0:
+                    summarise(run, learner.model, epoch, index, losses[-args.summary_frequency :])
+                for _ in range(args.aug_step):
+                    loss, output = learner.refeed(output)
+                    run.require_finite(loss)
+        validate(run, predictor, valid, epoch)
+        run.state["epoch"], losses[:] = epoch + 1, []
 
 
 def mean_loss(model: Autoencoder, losses: Sequence[float]) -> dict[str, float]:
@@ -1122,20 +1084,17 @@ def summarise(run: Run, model: Autoencoder, epoch: int, index: int, losses: Sequ
     run.metrics.add_events(run.step + 1, {"Training_RMSE": loss.get("train_rmse"), **norms})
 
 
-def close_epoch(run: Run, predictor: Predictor, valid: Ratings | None, epoch: int, seconds: float) -> None:
+def validate(run: Run, predictor: Predictor, valid: Ratings | None, epoch: int) -> None:
     args, model, scores = run.args, predictor.model, {}
     if epoch % args.save_every == 0 or epoch == args.num_epochs - 1:
-        scores = validate(predictor, valid, args) if valid else {}
+        scores = evaluate(predictor, valid, args) if valid else {}
         run.keep_if_best(scores, "ndcg" if model.implicit else "rmse")
         if args.snapshots and run.folder:
             checkpoint.save(run.folder / f"model.epoch_{epoch}", checkpoint.snapshot(model))
-    loss = mean_loss(model, run.state["losses"])
-    shown = {f"valid_{name}": scores.get(name) for name in ("rmse", "recall", "ndcg")}
-    rate = run.optimizers[0].param_groups[0]["lr"]
-    run.metrics.add(run.step, {"epoch": epoch, "lr": rate, **loss, **shown, "seconds": round(seconds, 2)})
-    events = {"Training_RMSE_per_epoch": loss.get("train_rmse"), "EVALUATION_RMSE": scores.get("rmse")}
-    run.metrics.add_events(run.step, events | {"Epoch_time": seconds} | (loss | shown if model.implicit else {}))
-    run.state.update(epoch=epoch + 1, losses=[])
+    row = {"epoch": epoch, "lr": run.optimizers[0].param_groups[0]["lr"], **mean_loss(model, run.state["losses"])}
+    row |= {f"valid_{name}": scores.get(name) for name in ("rmse", "recall", "ndcg")}
+    events = {"Training_RMSE_per_epoch": row.get("train_rmse"), "EVALUATION_RMSE": scores.get("rmse")}
+    run.record(row, (row if model.implicit else events) | {"Epoch_time": run.seconds})
 
 
 def finish(run: Run, data: Data, learned: np.ndarray) -> None:
@@ -1209,27 +1168,20 @@ def complete_bare_weights(weights: Mapping[str, Tensor], args: Namespace) -> dic
         raise InputError(f"{args.checkpoint} holds no ids; add --path_to_train_data with the data it was trained on")
     data = load_data(Namespace(**vars(args) | {"valid_data": None, "test_data": None, "valid_fraction": 0}))
     settings = vars(build_parser().parse_args([])) | {name: getattr(args, name) for name in args.typed}
-    settings["hidden_layers"] = [
-        len(weights[name]) for k in range(len(weights)) if (name := f"encode_w.{k}") in weights
-    ]
+    layers = [f"encode_w.{k}" for k in range(len(weights))]
+    settings["hidden_layers"] = [len(weights[name]) for name in layers if name in weights]
     settings["constrained"] = "decode_w.0" not in weights
     learned = np.ones(data.known.shape[settings["major"] == "user"], bool)
     return {"model": weights, "settings": settings, "encoders": encoders_of(data, learned)}
 
 
-def load_predictor(args: Namespace, where: torch.device) -> tuple[Predictor, dict[str, Any]]:
-    saved = checkpoint.load_trained(args, TRAINER)
+def load_model(args: Namespace) -> tuple[Predictor, dict[str, Any]]:
+    where, saved = device.select(args), checkpoint.load_trained(args, TRAINER)
     saved = saved if "encoders" in saved else complete_bare_weights(saved["model"], args)
     settings, encoders = saved["settings"], saved["encoders"]
     cli.refuse_other_model(args, settings, MODEL_FLAGS)
     model = build_model(settings, len(encoders["learned"]), encoders["schema"]["implicit"])
-    try:
-        model.load_state_dict(saved["model"])
-    except RuntimeError as error:
-        width = f"{len(encoders['learned'])} {other(settings['major'])}s"
-        raise InputError(
-            f"the weights do not fit the {width} of this data; give the data they were trained on"
-        ) from error
+    checkpoint.copy_weights(model, saved["model"])
     known = stored_ratings(encoders, "known")
     return Predictor(model.to(where), settings["major"], known, encoders["learned"].numpy()), saved
 
@@ -1243,12 +1195,12 @@ def id_headers(schema: Schema) -> list[str]:
     return [schema["names"][schema[role]] or role for role in ("user", "item")]
 
 
-def predict(args: Namespace, where: torch.device) -> None:
+def predict(args: Namespace) -> None:
     """A prediction for each row of --predict; under upstream's flags, in upstream's layout."""
     upstream = args.preset == "upstream" and args.predict == args.valid_data
     args.predictions_path = args.predictions_path or ("out.txt" if upstream else None)
     path = predictions.output_path(args)
-    predictor, saved = load_predictor(args, where)
+    predictor, saved = load_model(args)
     schema, users, items = saved["encoders"]["schema"], *(Vocabulary(saved["encoders"][k]) for k in ("users", "items"))
     lines = read_lines(open_table(args.predict, args, schema), schema, users, items, args)
     lines = in_upstream_order(usable(lines, args.predict, schema["implicit"])) if upstream else lines
@@ -1260,8 +1212,8 @@ def predict(args: Namespace, where: torch.device) -> None:
         log.warn("no row has a known user and item. Are the columns swapped, or the ids spelled another way?")
     if lines.ratings is not None and not schema["implicit"] and (scored := whole & ~np.isnan(lines.ratings)).any():
         guesses, truth = np.rint(predicted[scored]) if args.round else predicted[scored], lines.ratings[scored]
-        baseline = log.fields({"rmse": rmse(predictor.biases.mean, truth)})
-        log.info(f"{log.fields(rating_scores(guesses, seen[scored], truth))} | baseline (mean rating): {baseline}")
+        baseline = {"rmse": rmse(predictor.biases.mean, truth)}
+        log.scores(rating_scores(guesses, seen[scored], truth), "mean rating", baseline)
 
     user_ids, item_ids = np.array([*users.ids(), ""], object), np.array([*items.ids(), ""], object)
     notes = np.array(["empty id", "unseen user or item: fallback", ""], object)[whole.astype(np.int8) + seen]
@@ -1288,10 +1240,10 @@ def in_upstream_order(lines: Lines) -> Lines:
     return Lines(lines.users[order], lines.items[order], None if lines.ratings is None else lines.ratings[order])
 
 
-def recommend(args: Namespace, where: torch.device) -> None:
+def recommend(args: Namespace) -> None:
     """The best unrated items of every known user, or of the users in --predict, who may bring further ratings."""
     path = predictions.output_path(args, "recommendations.csv")
-    predictor, saved = load_predictor(args, where)
+    predictor, saved = load_model(args)
     encoders, implicit = saved["encoders"], predictor.model.implicit
     users, items, known = Vocabulary(encoders["users"]), encoders["items"], predictor.known
     asked, profiles, rated = np.arange(len(users)), known, stored_ratings(encoders, "validated")
@@ -1349,10 +1301,8 @@ def score_predictions_file(args: Namespace) -> None:
     table = Table(args.path_to_predictions, args)
     parts = [(chunk.numbers(2), chunk.numbers(3)) for chunk in table.chunks([""] * 4, [0, 1, 2, 3])]
     predicted, ratings = (np.concatenate(part) for part in zip(*parts, strict=True))
-    if np.isnan(predicted - ratings).any():
-        raise InputError(
-            f"{table.path}: row {np.isnan(predicted - ratings).argmax() + 1} lacks a prediction or a rating"
-        )
+    if (lacking := np.isnan(predicted - ratings)).any():
+        raise InputError(f"{table.path}: row {lacking.argmax() + 1} lacks a prediction or a rating")
     log.info(f"RMSE: {rmse(np.rint(predicted) if args.round else predicted, ratings):.6f}")
 
 
@@ -1367,7 +1317,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not applying or (args.train_data and not args.checkpoint):
         train(args)
     if applying:
-        (recommend if args.recommend else predict)(args, device.select(args))
+        (recommend if args.recommend else predict)(args)
 
 
 if __name__ == "__main__":

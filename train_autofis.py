@@ -10,7 +10,6 @@ The data is a raw click log: a table with a label, numbers and categories, or li
   python train_autofis.py --predict new.csv
 """
 
-import io
 import math
 import sys
 import time
@@ -25,22 +24,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from common import (
-    checkpoint,
-    cli,
-    click_columns,
-    click_io,
-    click_scores,
-    click_training,
-    clicks,
-    config,
-    device,
-    files,
-    log,
-    predictions,
-    ranks,
-    text,
-)
+from common import checkpoint, cli, click_columns, click_io, click_scores, click_training, clicks, config, device, files
+from common import log, predictions, ranks, text
 from common.clicks import Arrays, Data, Encoder, Rows, Store
 from common.errors import InputError
 from common.run import Run
@@ -76,11 +61,8 @@ CONFIG_KEYS = {
 IDLE_KEYS = """runner.use_auc runner.use_npu runner.num_workers runner.train_reader_path runner.infer_reader_path
     hyper_parameters.pairs hyper_parameters.n_col hyper_parameters.optimizer.class""".split()
 MODEL_FLAGS = ["embedding_size", "width", "depth", "hidden_norm", "pair_scale", "pair_eps"]
-NO_EFFECT_ON_WEIGHTS = (
-    """config_yaml opt train_data_dir test_data_dir stage last_epoch comb_mask print_interval
+NO_EFFECT_ON_WEIGHTS = """config_yaml opt train_data_dir test_data_dir stage last_epoch comb_mask print_interval
     snapshots infer_batch_size infer_load_path infer_start_epoch infer_end_epoch use_gpu use_fleet""".split()
-    + click_columns.FLAGS
-)
 
 
 def build_parser() -> cli.Parser:
@@ -89,34 +71,21 @@ def build_parser() -> cli.Parser:
     click_columns.add_flags(parser)
 
     add = parser.group("the search")
-    add(
-        "--threshold",
-        type=cli.nonnegative,
-        default=0.0,
-        help="gRDA's at the last step; higher keeps fewer; 0: --grad_c",
-    )
+    add("--threshold", type=cli.nonnegative, default=0.0, help="gRDA's at the end; higher keeps fewer; 0: by --grad_c")
     add("--grad_c", type=cli.nonnegative, default=0.0005, help="c in the threshold c rate^(0.5+mu) t^mu of step t")
     add("--grad_mu", type=cli.fraction, default=0.8, help="mu")
     add("--gate_rate", type=cli.nonnegative, default=1.0, help="gRDA's learning rate")
     add("--gate_noise", type=cli.nonnegative, default=0.1, help="gRDA's sums start within this of 0")
     add("--stage", choices=["0", "1", "both"], default="both", help="search, retrain, or one after the other")
-    add(
-        "--comb_mask",
-        metavar="FILE",
-        help="pairs for --stage 1 (default: comb_mask.npy in the run's folder, else here)",
-    )
+    add("--comb_mask", metavar="FILE", help="pairs for --stage 1 (default: comb_mask.npy of the run, else from here)")
 
     add = parser.group("model")
     add("--embedding_size", type=cli.positive, default=40, help="width of the embeddings")
     add("--width", type=cli.positive, default=700, help="of the hidden layers")
     add("--depth", type=cli.count, default=5, help="hidden layers; 0 is AutoFM, with one bias in their place")
-    add("--hidden_norm", **cli.SWITCH | {"default": True}, help="batch norm after each hidden layer")
-    add(
-        "--pair_scale", **cli.SWITCH | {"default": True}, help="pairs' batch norm has scale and shift; the authors' not"
-    )
-    add(
-        "--pair_eps", type=cli.nonnegative, default=1e-5, help="added to a pair's variance; large: weak pairs stay weak"
-    )
+    add("--hidden_norm", **cli.ON, help="batch norm after each hidden layer")
+    add("--pair_scale", **cli.ON, help="the pairs' batch norm has scale and shift; the authors' has none")
+    add("--pair_eps", type=cli.nonnegative, default=1e-5, help="added to a pair's variance, which keeps weak ones weak")
 
     add = parser.group("training")
     add("--epochs", type=cli.positive, default=1, help="passes over the data, per stage")
@@ -124,11 +93,11 @@ def build_parser() -> cli.Parser:
     add("--learning_rate", type=cli.nonnegative, default=0.001, help="Adam's rate")
     add("--gamma", type=cli.nonnegative, default=0.7, help="factor on that rate after each fifth of a stage")
     add("--l2", type=cli.nonnegative, default=0.0, help="strength of the L2 penalty, against the summed loss")
-    add("--dense_adam", **cli.SWITCH, help="move all table rows at every step, as upstream does, not just the batch's")
-    add("--shuffle", **cli.SWITCH | {"default": True}, help="take the rows in random order")
+    add("--dense_adam", **cli.OFF, help="move all table rows at every step, as upstream does, not just the batch's")
+    add("--shuffle", **cli.ON, help="take the rows in random order")
     add("--validations", type=cli.count, default=0, help="per stage, evenly spaced; 0: after each epoch")
     add("--print_interval", type=cli.count, default=50, help="batches between lines of scores and costs; 0: none")
-    add("--snapshots", **cli.SWITCH | {"default": True}, help="write stage<S>/<epoch>/model.pt after each epoch")
+    add("--snapshots", **cli.ON, help="write stage<S>/<epoch>/model.pt after each epoch")
 
     add = parser.group("upstream's other flags and keys")
     add("-m", "--config_yaml", metavar="FILE", help="upstream's config file; needs PyYAML")
@@ -138,14 +107,14 @@ def build_parser() -> cli.Parser:
     add("--num_inputs", type=cli.positive, help="fields in those files (default: as found)")
     add("--input_size", type=cli.positive, help="number of ids (default: the largest in the data, plus 1)")
     add("--last_epoch", type=int, default=-1, help="a new run starts after this epoch")
-    add("--infer", **cli.SWITCH, help="only score the epochs' snapshots on the test data")
+    add("--infer", **cli.OFF, help="only score the epochs' snapshots on the test data")
     add("--infer_load_path", metavar="DIR", help="their run's folder (default: --output_dir)")
     add("--infer_start_epoch", type=cli.count, default=0, help="the first to score")
     add("--infer_end_epoch", type=cli.count, default=10, help="the first not to score")
     add("--infer_batch_size", type=cli.positive, default=2000, help="rows per batch in evaluation")
-    add("--use_gpu", **cli.SWITCH | {"default": True}, help="false means --forcecpu")
-    add("--use_xpu", **cli.SWITCH, help="refused")
-    add("--use_fleet", **cli.SWITCH, help="train on several ranks, which starting it with torchrun does")
+    add("--use_gpu", **cli.ON, help="false means --forcecpu")
+    add("--use_xpu", **cli.OFF, help="refused")
+    add("--use_fleet", **cli.OFF, help="train on several ranks, which starting it with torchrun does")
     return parser
 
 
@@ -167,7 +136,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser.apply_preset(args, "upstream" if upstream else parser.implied_by_data(args, args.infer))
     if args.use_xpu:
         parser.error("use_xpu is not supported; set it to false")
-    parser.warn_unused(args, "use_fleet" * (args.use_fleet and ranks.count() == 1), "unless torchrun starts the script")
+    cli.warn_unused(args, "use_fleet", args.use_fleet and ranks.count() == 1, "unless torchrun starts the script")
     if upstream and not (args.train_data or args.train_data_dir or args.infer or args.predict):
         parser.error("there is no training data: give --train_data or runner.train_data_dir")
     parser.check_data_flags(args, args.train_data_dir or args.infer)
@@ -178,7 +147,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     if args.init_from and Path(args.init_from).is_dir():
         args.init_from = str(Path(args.init_from, "model.pt"))
     args.forcecpu |= not (args.use_gpu or args.forcecuda)
-    parser.warn_unused(args, "comb_mask" * (args.stage != "1"), "without --stage 1")
+    cli.warn_unused(args, "comb_mask", args.stage != "1", "without --stage 1")
     return args
 
 
@@ -198,14 +167,13 @@ def size_to_data(args: Namespace, rows: int, inherited: Mapping[str, Any]) -> No
 def read_ids(path: Path, args: Namespace, fields: int | None, size: int | None) -> Iterator[np.ndarray]:
     """Blocks of an x file, (rows, fields)."""
     table = Table(path, Namespace(**vars(args) | {"delimiter": " ", "header": False, "skip_rows": 0}))
+    size = size or 2**31 - 1
     if len(table.names) != (fields or len(table.names)):
         raise InputError(f"{path} has {len(table.names)} ids in a line, not {fields}; check num_inputs")
     for chunk in table.chunks(table.names, range(len(table.names))):
         ids = np.stack([chunk.numbers(column, "so that it is an id") for column in chunk.places], 1)
-        for row, column in np.argwhere(~((ids >= 0) & (ids < (size or 2**31 - 1)) & (ids % 1 == 0)))[:1]:
-            raise chunk.error(
-                row, column, f"an id must be a whole number from 0 to below input_size, {size or 2**31 - 1}"
-            )
+        for row, column in np.argwhere(~((ids >= 0) & (ids < size) & (ids % 1 == 0)))[:1]:
+            raise chunk.error(row, column, f"an id must be a whole number from 0 to below input_size, {size}")
         yield ids.astype(np.int32)
 
 
@@ -448,10 +416,8 @@ def evaluate(model: AutoFIS, rows: Rows | None, args: Namespace) -> dict[str, An
 def write_pairs(folder: Path, model: AutoFIS, evidence: Tensor, encoder: Encoder) -> None:
     """The search's result: comb_mask.npy as upstream has it, and pairs.csv for people. `evidence` is gRDA's sum."""
     names, gates, importance = field_names(encoder), model.mask.detach().cpu().numpy()[0], model.importance().numpy()
-    content = io.BytesIO()
-    np.save(content, (gates != 0).astype(np.int64))
     with files.atomic(folder / "comb_mask.npy") as file:
-        file.write(content.getvalue())
+        np.save(file, (gates != 0).astype(np.int64))
     pairs = [(names[place // len(names)], names[place % len(names)]) for place in model.pairs.tolist()]
     sums, header = evidence.abs().cpu().numpy()[0], "rank field_1 field_2 kept importance gate evidence".split()
     with predictions.writer(folder / "pairs.csv", header) as write:
@@ -479,23 +445,13 @@ class Learner:
     """The model and optimizers of one stage."""
 
     def __init__(self, model: AutoFIS, data: Data, args: Namespace, stage: int) -> None:
-        self.model, self.net, self.rows, self.args, self.stage = (
-            model,
-            device.parallel(model, args),
-            data.train,
-            args,
-            stage,
-        )
-        self.order = click_training.Order(
-            len(data.train), args.train_batch_size, args.seed, args.shuffle, smallest_batch=2
-        )
+        self.model, self.net, self.args, self.stage = model, device.parallel(model, args), args, stage
+        self.order = click_training.Order(len(data.train), args.train_batch_size, args.seed, args.shuffle, smallest=2)
         self.steps, self.device = args.epochs * self.order.per_pass, model.mask.device
-        self.tables = [model.w_embeddings.weight, model.v_embeddings.weight]
-        others = {
-            name: p for name, p in model.named_parameters() if "embeddings" not in name and (stage or name != "mask")
-        }
+        others = dict(model.named_parameters())
+        self.tables, gates = [others.pop(name) for name in TABLES], others.pop("mask")
         matrices = [others.pop(f"linear.{k}.weight") for k in range(len(model.linear))]
-        matrices += [others.pop("mask")] if stage else []
+        matrices += [gates] if stage else []
         decay = args.l2 * click_training.L2_LAYERS / len(data.train)
         groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": decay}, {"params": [*others.values()]}]
         for_tables = torch.optim.Adam if args.dense_adam else RowAdam
@@ -503,7 +459,7 @@ class Learner:
         self.optimizers: list[torch.optim.Optimizer] = [*self.adams]
         if stage == 0:
             c = threshold_constant(args, self.steps)
-            self.optimizers.append(GRDA([model.mask], args.gate_rate, c, args.grad_mu, args.gate_noise))
+            self.optimizers.append(GRDA([gates], args.gate_rate, c, args.grad_mu, args.gate_noise))
         batch_size = len(data.train) if args.dense_adam else args.train_batch_size
         rates = args.l2 * click_training.penalty_rates(data.encoder["counts"], len(data.train), batch_size)
         self.penalties = [(rates * factor).to(self.device) for factor in (1, click_training.L2_EMBEDDINGS) if args.l2]
@@ -547,10 +503,8 @@ def read_comb_mask(args: Namespace, encoder: Encoder) -> list[int]:
         mask = np.asarray(np.load(path, allow_pickle=False)).ravel()
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"cannot read the pairs for stage 1 from {path}. Run stage 0, or set --comb_mask") from error
-    if len(mask) != fields * (fields - 1) // 2 or not set(mask.tolist()) <= {0, 1}:
-        raise InputError(
-            f"{path} must hold a 0 or 1 for each of the {fields * (fields - 1) // 2} pairs of {fields} fields"
-        )
+    if len(mask) != math.comb(fields, 2) or not set(mask.tolist()) <= {0, 1}:
+        raise InputError(f"{path} must hold a 0 or 1 for each of the {math.comb(fields, 2)} pairs of {fields} fields")
     log.info(f"pairs from {path}")
     return mask.astype(int).tolist()
 
@@ -585,34 +539,33 @@ def train(args: Namespace) -> None:
             steps=state["start"] + learner.steps * (1 + retraining_ahead),
             encoders=data.encoder,
             data=data.fingerprints,
-            columns="stage epoch lr train_logloss valid_logloss train_auc valid_auc pairs seconds".split(),
-            may_change=NO_EFFECT_ON_WEIGHTS,
+            columns="stage epoch lr train_logloss valid_logloss train_auc valid_auc pairs".split(),
+            may_change=NO_EFFECT_ON_WEIGHTS + click_columns.FLAGS,
         )
         if not run.finished:
-            log.info(log.fields({name: getattr(args, name) for name in ("epochs", "train_batch_size", "threshold")}))
-            train_stage(run, learner, data)
+            log.settings(args, "epochs", "train_batch_size", "threshold")
+            train_epochs(run, learner, data)
             if retraining_ahead:
-                learner = start_retraining(run, learner, data)
-                train_stage(run, learner, data)
+                train_epochs(run, learner := start_retraining(run, learner, data), data)
             finish(run, data)
-        example = args.test_data if args.preset == "demo" and args.test_data else "FILE"
-        run.report("logloss", "constant", [f"--predict {example}"])
+        run.report("logloss", "constant")
 
 
-def train_stage(run: Run, learner: Learner, data: Data) -> None:
+def train_epochs(run: Run, learner: Learner, data: Data) -> None:
+    """Those of one stage."""
     args, state, per_pass = run.args, run.state, learner.order.per_pass
-    tally, costs, started = click_scores.Tally(state["tally"]), np.zeros(3), time.perf_counter()
+    tally, costs = click_scores.Tally(state["tally"]), np.zeros(3)
     period = math.ceil(learner.steps / args.validations) if args.validations else per_pass
     while True:
         step = run.step - state["start"]
         if step > state["validated"] and run.step and (step % period == 0 or step == learner.steps):
-            close_period(run, learner, data, tally, time.perf_counter() - started)
-            state["validated"], started = step, time.perf_counter()
+            validate(run, learner, data, tally)
+            state["validated"] = step
         if step == learner.steps:
             return
         with run.training_step(learner.order.size_of(step)):
             began, rate = time.perf_counter(), learning_rate(args, step, learner.steps)
-            arrays, read = learner.rows.take(learner.order[step]), time.perf_counter()
+            arrays, read = data.train.take(learner.order[step]), time.perf_counter()
             loss, logits = learner.step(arrays, rate)
             run.require_finite(loss)
             tally.add(click_scores.table(logits, arrays))
@@ -624,24 +577,22 @@ def train_stage(run: Run, learner: Learner, data: Data) -> None:
             log.info(log.fields(line | {"ips": round(len(logits) * costs[0] / costs[2])}))
             costs[:] = 0
         if args.snapshots and (step + 1) % per_pass == 0:
-            run.save_snapshot(Path(f"stage{learner.stage}", str(step // per_pass), "model.pt"))
+            path = Path(args.output_dir, f"stage{learner.stage}", str(step // per_pass), "model.pt")
+            checkpoint.save(path, run.latest(learner.model))
 
 
-def close_period(run: Run, learner: Learner, data: Data, tally: click_scores.Tally, seconds: float) -> None:
+def validate(run: Run, learner: Learner, data: Data, tally: click_scores.Tally) -> None:
     step, model = run.step - run.state["start"], learner.model
     valid, trained = evaluate(model, data.valid, run.args), tally.scores()
     run.keep_if_best(valid, "logloss")
     row: dict[str, Any] = {"stage": learner.stage, "epoch": (step - 1) // learner.order.per_pass}
     row["lr"] = learning_rate(run.args, step - 1, learner.steps)
-    row |= {f"{part}_{k}": s.get(k) for k in ("logloss", "auc") for part, s in (("train", trained), ("valid", valid))}
-    row["pairs"] = int(model.mask.count_nonzero())
-    run.metrics.add(run.step, row | {"seconds": round(seconds, 2)})
-    run.metrics.add_events(run.step, row)
+    row |= click_scores.side_by_side(trained, valid, ["logloss", "auc"]) | {"pairs": int(model.mask.count_nonzero())}
+    run.record(row)
     tally.reset()
     if learner.stage == 0 and step == learner.steps:
-        write_pairs(
-            Path(run.args.output_dir), model, learner.optimizers[-1].state[model.mask]["accumulator"], data.encoder
-        )
+        evidence = learner.optimizers[-1].state[model.mask]["accumulator"]
+        write_pairs(Path(run.args.output_dir), model, evidence, data.encoder)
         log.info(f"the search kept {row['pairs']} of {len(model.pairs)} pairs")
         if row["pairs"] in (0, len(model.pairs)):
             advice = "raise --threshold to close some" if row["pairs"] else "pairs.csv shows which came closest"
@@ -663,9 +614,8 @@ def start_retraining(run: Run, search: Learner, data: Data) -> Learner:
 def finish(run: Run, data: Data) -> None:
     test = evaluate(run.best_model(), data.test, run.args)
     run.save()
-    run.finish(
-        run.best["valid"], test, *(click_scores.baseline(rows, data.encoder) for rows in (data.valid, data.test))
-    )
+    baselines = (click_scores.baseline(rows, data.encoder) for rows in (data.valid, data.test))
+    run.finish(run.best["valid"], test, *baselines)
 
 
 # ----------------------------------------------------------------------------------------------------- prediction

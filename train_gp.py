@@ -27,27 +27,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from common import (
-    checkpoint,
-    cli,
-    config,
-    device,
-    dialect,
-    early_stop,
-    files,
-    folder,
-    log,
-    pickles,
-    predictions,
-    ranks,
-    schedules,
-    snapshots,
-    stop,
-    tables,
-)
-from common.cells import MISSING, Chunk, is_number
-from common.dropout import dropout
+from common import checkpoint, cli, config, device, dialect, files, folder, log, pickles, predictions, ranks, schedule
+from common import snapshots, stop, tables
+from common.cells import MISSING, Chunk, numeric_share
 from common.errors import InputError
+from common.ops import dropout
 from common.run import Run
 
 __all__ = ["Kernel", "KernelNet", "Regression", "main", "model_of"]
@@ -60,9 +44,8 @@ TUNED = {
     "generator": "varied", "free_scale": True, "num_sets": 1600, "subsample_size": 256, "num_attentions1": 2,
     "num_attentions2": 2, "att1_hidden_dim": 64, "hidden_dim_var": [64], "hidden_dim_weights": [64],
     "hidden_dim_mu": [64], "num_mix": 5, "dropout": 0.0, "block_dropout": 0.0, "input_gain": 10.0,
-"partial_residuals": True, "batch_size": 16,
-    "lr": 0.002, "lr_schedule": "one_cycle", "max_epoch": 20, "valid_epoch": 1, "patience": 1000, "display_iter": 0,
-    "sample_size": 4, "snapshots": False,
+    "partial_residuals": True, "batch_size": 16, "lr": 0.002, "lr_schedule": "one_cycle", "max_epoch": 20,
+    "valid_epoch": 1, "patience": 1000, "display_iter": 0, "sample_size": 4, "snapshots": False,
 }  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"att1_hidden_dim": 32, "num_sets": 160, "subsample_size": 64, "max_epoch": 5, "lr": 0.005},
@@ -71,7 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"seed": 222},  # its defaults are the published settings
 }
 ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
-HEADS = ["var", "mu", "weights"]
+MODELS, HEADS = ["GpSMDoubleAttNoMu", "GpSMDoubleAtt"], ["var", "mu", "weights"]
 CONFIG_KEYS = {  # each is the flag of its last name
     "": "exp_name exp_dir seed use_gpu subsample_size sample_size is_val",
     "dataset.": "data_path",
@@ -89,15 +72,12 @@ IDLE_KEYS = """runner is_debug dataset.loader_name dataset.epsilon dataset.outpu
     model.att1_intermediate_dim model.att2_intermediate_dim model.lambda_KL model.is_param_dim_diff model.data_dim
     train.lr_decay train.lr_decay_steps train.num_pairs train.num_workers test.num_workers
     test.is_test_data_diff""".split()
-NO_EFFECT_ON_WEIGHTS = (
-    f"""exp_name pretrain sample_size pretrained_model opt test_data_path test_seed test_epsilon
-    test_lr test_is_no_mu {CONFIG_KEYS["test."]}""".split()
-    + snapshots.NO_EFFECT_ON_WEIGHTS
-)
+NO_EFFECT_ON_WEIGHTS = f"""exp_name pretrain sample_size pretrained_model opt test_data_path test_seed test_epsilon
+    test_lr test_is_no_mu {CONFIG_KEYS["test."]} {" ".join(snapshots.NO_EFFECT_ON_WEIGHTS)}""".split()
 
 
 def build_parser() -> cli.Parser:
-    parser, on = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES), cli.SWITCH | {"default": True}
+    parser = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES)
     parser.usage = f"{cli.program(TRAINER)} [--preset tuned] [--fit TABLE [--predict TABLE]] [flags]"
 
     parser.reword(train_data=None, valid_data=None, test_data=None, predict="rows to predict from those of --fit")
@@ -111,39 +91,24 @@ def build_parser() -> cli.Parser:
     dialect.add_flags(parser.group)
 
     add = parser.group("generated data")
-    add(
-        "--generator",
-        choices=["upstream", "varied"],
-        default="upstream",
-        help="varied: fresh sets, more like real ones",
-    )
+    add("--generator", choices=["upstream", "varied"], default="upstream", help="varied: fresh, more like real ones")
     add("--num_sets", type=cli.positive, default=5000, help="data sets in an epoch")
     add("--subsample_size", type=cli.positive, default=5000, help="at most this many are scored")
     add("--epsilon", type=cli.share, default=0.01, help="noise variance in the loss; varied sets bring their own")
-    add("--free_scale", **cli.SWITCH, help="the likelihood takes the best amplitude of the kernel, not 1")
+    add("--free_scale", **cli.OFF, help="the likelihood takes the best amplitude of the kernel, not 1")
 
     add = parser.group("model")
-    add(
-        "--model",
-        choices=["GpSMDoubleAttNoMu", "GpSMDoubleAtt"],
-        default="GpSMDoubleAttNoMu",
-        help="the second has cosines",
-    )
+    add("--model", choices=MODELS, default=MODELS[0], help="the second has cosines")
     add("--num_mix", type=cli.positive, default=10, help="mixture components per column")
     add("--att1_hidden_dim", "--att2_hidden_dim", type=cli.positive, default=256, help="width, a multiple of 4")
     add("--num_attentions1", type=cli.count, default=8, help="attention blocks over the points of a column")
     add("--num_attentions2", type=cli.count, default=8, help="attention blocks over the columns")
     for head in HEADS:
         add(f"--hidden_dim_{head}", type=cli.integers(1), default=[256, 128], help=f"hidden widths of the {head} head")
-    add("--partial_residuals", **cli.SWITCH, help="a third input: what the other columns leave unexplained of y")
+    add("--partial_residuals", **cli.OFF, help="a third input: what the other columns leave unexplained of y")
     add("--dropout", type=cli.fraction, default=0.1, help="in the heads")
     add("--block_dropout", type=cli.fraction, default=0.1, help="in the attention blocks")
-    add(
-        "--input_gain",
-        type=cli.nonnegative,
-        default=1.0,
-        help="factor on the first weights of x, whose deviation is 0.1",
-    )
+    add("--input_gain", type=cli.nonnegative, default=1.0, help="factor on the first weights of x, which is small")
 
     add = parser.group("training")
     add("--max_epoch", type=cli.positive, default=200, help="epochs")
@@ -154,53 +119,50 @@ def build_parser() -> cli.Parser:
     add("--momentum", type=cli.fraction, default=0.9, help="of SGD")
     add("--lr_schedule", choices=["constant", "one_cycle"], default="constant", help="one_cycle: up to --lr, then to 0")
     add("--warmup_steps", type=cli.count, default=0, help="constant: epochs over which the rate rises")
-    add("--shuffle", **cli.SWITCH, help="take the sets in random order")
+    add("--shuffle", **cli.OFF, help="take the sets in random order")
     add("--valid_epoch", type=cli.positive, default=5, help="epochs between validations")
     add("--patience", type=cli.count, default=0, help="stop after N validations without a new best; 0: upstream's rule")
     add("--display_iter", type=cli.count, default=1, help="steps between lines about one batch; 0: none")
+    add_upstream_flags(parser)
+    return parser
 
+
+def add_upstream_flags(parser: cli.Parser) -> None:
     add = parser.group("upstream's regression protocol")
-    add("-t", "--test", **cli.SWITCH, help="only run it, with --checkpoint or the run's best model")
-    add(
-        "--test.data_path",
-        dest="test_data_path",
-        default="data/regression_datasets",
-        metavar="DIR",
-        help="folder of tables",
-    )
+    add("-t", "--test", **cli.OFF, help="only run it, with --checkpoint or the run's best model")
+    add("--test.data_path", dest="test_data_path", default="data/regression_datasets", metavar="DIR", help="of tables")
     add("--file_name", default="housing", metavar="NAME", help="the table is NAME.data")
     add("--num_data", type=cli.positive, default=2000, help="rows that are used")
     add("--repeat", type=cli.positive, default=10, help="random splits, each with a tenth for testing")
     add("--test.seed", dest="test_seed", type=cli.count, default=10, help="of those splits")
     add("--test.epsilon", dest="test_epsilon", type=cli.share, default=0.01, help="noise variance")
-    add("--add_noise", **cli.SWITCH, help="add a column of noise")
+    add("--add_noise", **cli.OFF, help="add a column of noise")
     add("--add_noise_level", type=cli.nonnegative, default=0.01, help="its deviation")
-    add("--add_label", **cli.SWITCH, help="add the target as a column")
-    add("--mll_opt", **cli.SWITCH, help="also fit a kernel by marginal likelihood, from a random start")
+    add("--add_label", **cli.OFF, help="add the target as a column")
+    add("--mll_opt", **cli.OFF, help="also fit a kernel by marginal likelihood, from a random start")
     add("--train_iter", type=cli.count, default=10, help="its steps")
     add("--test.lr", dest="test_lr", type=cli.nonnegative, default=0.1, help="its rate")
-    add("--test.is_no_mu", dest="test_is_no_mu", **on, help="it has no cosines")
-    add("--opt_is_lbfgs", **cli.SWITCH, help="L-BFGS, not Adam")
-    add("--warm_start", **cli.SWITCH, help="also fit one from the network's kernel")
+    add("--test.is_no_mu", dest="test_is_no_mu", **cli.ON, help="it has no cosines")
+    add("--opt_is_lbfgs", **cli.OFF, help="L-BFGS, not Adam")
+    add("--warm_start", **cli.OFF, help="also fit one from the network's kernel")
     add("--train_iter_warmstart", type=cli.count, default=10, help="its steps")
     add("--lr_warmstart", type=cli.nonnegative, default=0.5, help="its rate")
-    add("--is_print", **on, help="a line per split")
-    add("--is_save", **on, help="pickle the results")
+    add("--is_print", **cli.ON, help="a line per split")
+    add("--is_save", **cli.ON, help="pickle the results")
     add("--save_dir", default="exp/results/regression", metavar="DIR", help="where")
 
     add = parser.group("upstream's other flags and keys")
     snapshots.add_flags(add)
-    add("-v", "--val", **cli.SWITCH, help="only score --resume_model, or the run's best model, on the validation sets")
+    add("-v", "--val", **cli.OFF, help="only score --resume_model, or the run's best model, on the validation sets")
     add("--exp_name", default="train", metavar="NAME", help="part of the run's folder name")
-    add("--pretrain", **cli.SWITCH, help="with --is_resume: start anew from those weights whose names match")
+    add("--pretrain", **cli.OFF, help="with --is_resume: start anew from those weights whose names match")
     add("--pretrained_model", metavar="FILE", help="what --fit applies, unless --checkpoint is given")
-    add("--is_val", **on, help="compare with the stored optimised kernels, where the pickles have them")
+    add("--is_val", **cli.ON, help="compare with the stored optimised kernels, where the pickles have them")
     add("--sample_size", type=cli.positive, default=32, help="random batches in the closing sample")
     add("--input_dim", type=int, choices=[1], default=1, help="the only value")
     for head in HEADS:
         add(f"--num_layer_{head}", type=cli.positive, help=f"checked against --hidden_dim_{head}")
-    add("-opt", dest="opt", **cli.SWITCH, help="does nothing")
-    return parser
+    add("-opt", dest="opt", **cli.OFF, help="does nothing")
 
 
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
@@ -229,9 +191,9 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         if getattr(args, f"num_layer_{head}") not in (None, len(getattr(args, f"hidden_dim_{head}"))):
             parser.error(f"num_layer_{head} must be the length of hidden_dim_{head}")
     snapshots.check_flags(args)
-    parser.warn_unused(args, "opt")
-    parser.warn_unused(args, "target ignore refine" * (not args.fit), "without --fit")
-    parser.warn_unused(args, "pretrain" * (args.pretrain and not args.is_resume), "without is_resume")
+    cli.warn_unused(args, "opt")
+    cli.warn_unused(args, "target ignore refine", not args.fit, "without --fit")
+    cli.warn_unused(args, "pretrain", args.pretrain and not args.is_resume, "without is_resume")
     return args
 
 
@@ -252,7 +214,9 @@ class Kernel(NamedTuple):
     def factors(self, a: Tensor, b: Tensor) -> Tensor:
         """(B, rows, D), (B, others, D) -> (B, D, rows, others), the kernel of each column."""
         t = (a.mT[..., None] - b.mT[:, :, None]).flatten(2)[:, :, None]  # (B, D, 1, pairs)
-        terms = (t.square() * (-2 * math.pi**2 * self.var[..., None])).clamp(min=-60).exp()  # tiny values are slow
+        exponents = t.square() * (-2 * math.pi**2 * self.var[..., None])
+        exponents.detach().clamp_(min=-60)  # tinier values are slow, and their gradient is as good as 0 anyway
+        terms = exponents.exp_()
         if self.mu is not None:
             terms = terms * (t * (2 * math.pi * self.mu[..., None])).cos()
         return (self.weights[:, :, None] @ terms).view(*self.var.shape[:2], a.shape[1], b.shape[1])
@@ -298,7 +262,10 @@ def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
 
 def nmll(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float, free_scale: bool = False) -> Tensor:
     """(B,) negative log marginal likelihood per point."""
-    factor = cholesky(kernel.matrix(x), noise)
+    return nmll_by_factor(cholesky(kernel.matrix(x), noise), y, free_scale)
+
+
+def nmll_by_factor(factor: Tensor, y: Tensor, free_scale: bool) -> Tensor:
     misfit = torch.linalg.solve_triangular(factor, y[..., None], upper=False).square().mean((1, 2))
     misfit = 1 + (misfit + 1e-9).log() if free_scale else misfit  # at the best amplitude, which is `misfit` itself
     return (misfit + math.log(2 * math.pi)) / 2 + factor.diagonal(0, 1, 2).log().mean(1)
@@ -327,15 +294,7 @@ class Posterior:
 
 
 def optimise(
-    start: Kernel,
-    x: Tensor,
-    y: Tensor,
-    noise: float,
-    steps: int,
-    rate: float,
-    *,
-    lbfgs: bool = False,
-    free: bool = False,
+    start: Kernel, x: Tensor, y: Tensor, noise: float, steps: int, rate: float, lbfgs: bool = False, free: bool = False
 ) -> tuple[Kernel, float]:
     """Steps on one data set's NMLL, in the logarithms of the parameters. `free` also frees noise and amplitude, and
     adds a unit normal prior around the start, without which a small table is overfitted."""
@@ -356,12 +315,10 @@ def optimise(
         (loss := nmll(kernel, x[None], y[None], variance, free)[0] + prior / len(y)).backward()
         return loss
 
-    progress = log.Progress("optimising", steps, "steps")
-    for step in range(steps):
-        progress.update(step)
+    for _ in log.counted(range(steps), "optimising", "steps"):
         optimizer.step(closure)
-    with torch.no_grad():
-        return current()[0], float(current()[1])
+    kernel, variance = torch.no_grad()(current)()
+    return kernel, float(variance)
 
 
 def standardiser(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -377,38 +334,34 @@ def standardiser(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 DataSet = dict[str, Tensor]
 Batch = dict[str, Tensor]
 SEEDS = {"train": 123, "dev": 456, "test": 789}
+FUNCTIONS = [("X", "f", "nmll"), ("X_2", "f_2", "nmll_test")]
 SETS_PER_SHAPE = 4
-UNREAD = (
-    "easydict.EasyDict collections.OrderedDict torch._utils._rebuild_tensor_v2 torch.storage._load_from_bytes".split()
-)
+UNREAD = """easydict.EasyDict collections.OrderedDict torch._utils._rebuild_tensor_v2
+    torch.storage._load_from_bytes""".split()
 
 
-def draw_function(
-    kernel: Kernel, x: Tensor, noise: Tensor | float, random: Any, free_scale: bool
-) -> tuple[Tensor, Tensor]:
-    """(B, N) standardised draws, and (B,) their NMLL."""
-    f = (cholesky(kernel.matrix(x).double(), noise) @ torch.from_numpy(random.standard_normal((*x.shape[:2], 1))))[
-        ..., 0
-    ]
-    f = ((f - f.mean(1, keepdim=True)) / f.std(1, correction=0, keepdim=True).clamp(min=1e-12)).to(x.dtype)
-    return f, nmll(kernel, x, f, noise, free_scale)
+def draw_function(kernel: Kernel, x: Tensor, noise: Tensor | float, random: Any, free_scale: bool) -> list[Tensor]:
+    """`x`, (B, N) standardised draws at it, and (B,) their NMLL."""
+    factor = cholesky(kernel.matrix(x).double(), noise)
+    f = (factor @ torch.from_numpy(random.standard_normal((*x.shape[:2], 1))))[..., 0]
+    f = (f - f.mean(1, keepdim=True)) / f.std(1, correction=0, keepdim=True).clamp(min=1e-12)
+    return [part.float() for part in (x, f, nmll_by_factor(factor, f, free_scale))]
 
 
 def upstream_sets(seed: int, count: int, columns: tuple[int, int] = (2, 15), points: int = 30) -> Iterator[DataSet]:
     """Upstream's generator, draw for draw."""
-    random, progress = np.random.RandomState(seed), log.Progress("generating", count, "sets")
+    random = np.random.RandomState(seed)
     shapes = zip(random.randint(columns[0], columns[1] + 1, count), random.poisson(points, count), strict=True)
-    for number, (d, n) in enumerate(shapes):
-        progress.update(number)
+    for d, n in log.counted(list(shapes), "generating", "sets"):
         inputs = [2 * random.rand(n, d) - 1 for _ in range(2)]
         weights, lengths = random.dirichlet(np.ones(10), d), 0.05 * 30 ** random.rand(10, d).T
         lengths[random.multinomial(1, [0.75, 0.25], d)[:, 1] == 1] = 1000  # an irrelevant column
         kernel = Kernel(torch.tensor(1 / (2 * math.pi**2 * lengths**2))[None], torch.tensor(weights)[None])
         (mean, deviation), made = standardiser(inputs[0]), DataSet()
-        for x, keys in zip(inputs, (("X", "f", "nmll"), ("X_2", "f_2", "nmll_test")), strict=True):
+        for x, keys in zip(inputs, FUNCTIONS, strict=True):
             scaled = torch.tensor((x - mean) / deviation * X_SCALE)[None]
-            made |= zip(keys, (scaled, *draw_function(kernel, scaled, 0.01, random, False)), strict=True)
-        yield {key: value[0].float() for key, value in made.items()}
+            made |= zip(keys, draw_function(kernel, scaled, 0.01, random, False), strict=True)
+        yield {key: value[0] for key, value in made.items()}
 
 
 def varied_inputs(random: np.random.Generator, n: int, d: int) -> np.ndarray:
@@ -426,11 +379,8 @@ def varied_sets(seed: Sequence[int], count: int, free_scale: bool, parts: int = 
     have one shape, so that they can be computed together."""
     random = np.random.default_rng(seed)
     for start in range(0, count, SETS_PER_SHAPE):
-        size, n, d = (
-            min(SETS_PER_SHAPE, count - start),
-            int(20 * 10 ** random.random()),
-            int(21 ** random.random() ** 0.7),
-        )
+        size = min(SETS_PER_SHAPE, count - start)
+        n, d = int(20 * 10 ** random.random()), int(21 ** random.random() ** 0.7)
         x = np.array([varied_inputs(random, parts * n, d) for _ in range(size)], np.float32)
         typical = 0.15 * d**0.5 * np.exp(random.normal(0, 0.5, (size, 1, 1)) + random.normal(0, 0.7, (size, d, 1)))
         lengths = typical * np.exp(random.normal(0, 1, (size, d, 3)))
@@ -440,23 +390,19 @@ def varied_sets(seed: Sequence[int], count: int, free_scale: bool, parts: int = 
         parameters = 1 / (2 * math.pi**2 * lengths**2), weights / weights.sum(2, keepdims=True)
         kernel = Kernel(*(torch.tensor(p, dtype=torch.float32) for p in parameters))
         made = {"noise": torch.tensor(10 ** random.uniform(-3.3, -0.3, (size, 1)), dtype=torch.float32)}
-        for own, keys in zip(
-            torch.from_numpy(x).split(n, 1), (("X", "f", "nmll"), ("X_2", "f_2", "nmll_test")), strict=False
-        ):
-            made |= zip(keys, (own, *draw_function(kernel, own, made["noise"], random, free_scale)), strict=True)
+        for own, keys in zip(torch.from_numpy(x).split(n, 1), FUNCTIONS, strict=False):
+            made |= zip(keys, draw_function(kernel, own, made["noise"], random, free_scale), strict=True)
         yield from ({key: value[k] for key, value in made.items()} for k in range(size))
 
 
 def stored_sets(place: Path, split: str) -> Iterator[DataSet]:
-    paths = sorted(place.glob(f"*_{split}_*.p"))
-    progress = log.Progress(f"reading {split}", len(paths), "sets")
-    for number, path in enumerate(paths):
-        progress.update(number)
+    for path in log.counted(sorted(place.glob(f"*_{split}_*.p")), f"reading {split}", "sets"):
         stored = pickles.load(path, UNREAD)
         try:
             found = {key: np.asarray_chkfinite(stored[key], np.float32) for key in ("X", "X_2", "f", "f_2")}
-            for key, other in (("nmll", "nmll_opt_sm"), ("nmll_test", "nmll_opt_sm_test")):
-                found |= {name: np.float32(stored.get(name, stored[key])).reshape(()) for name in (key, other)}  # type: ignore[misc]
+            for part in ("", "_test"):
+                for key in (f"nmll{part}", f"nmll_opt_sm{part}"):
+                    found[key] = np.array(stored.get(key, stored[f"nmll{part}"]), np.float32).reshape(())
             n, d = found["X"].shape
             found |= {key: found[key].reshape(shape) for key, shape in (("X_2", (n, d)), ("f", n), ("f_2", n))}
             if not n * d:
@@ -486,14 +432,13 @@ def pieces(sets: Sequence[DataSet], where: torch.device) -> Iterator[tuple[list[
     for place, one in enumerate(sets):
         groups[len(one["f"])].append(place)
     for places in (group[start : start + 8] for group in groups.values() for start in range(0, len(group), 8)):
-        own, widths = [sets[place] for place in places], torch.tensor([sets[place]["X"].shape[1] for place in places])
-        batch = {"columns": torch.arange(int(widths.max())) < widths[:, None]}
+        own, widths = [sets[place] for place in places], [sets[place]["X"].shape[1] for place in places]
+        batch = {"columns": torch.arange(max(widths)) < torch.tensor(widths)[:, None]}
         for key in own[0]:
-            filled = (
-                F.pad(one[key], (0, int(widths.max()) - one[key].shape[1])) if key[0] == "X" else one[key]
-                for one in own
-            )
-            batch[key] = torch.stack(list(filled))
+            if key.startswith("X"):
+                batch[key] = nn.utils.rnn.pad_sequence([one[key].T for one in own], batch_first=True).mT
+            else:
+                batch[key] = torch.stack([one[key] for one in own])
         yield places, {key: tensor.to(where) for key, tensor in batch.items()}
 
 
@@ -530,16 +475,13 @@ class Block(nn.Module):
     def forward(self, z: Tensor, real: Tensor | None = None) -> Tensor:
         """(S, L, H) -> (S, L, H). Only the `real` (S, L) rows are attended to."""
         rate, mask = self.rate * self.training, None if real is None else real[:, None, None]
-        q, k, v = (
-            part(z).unflatten(2, (ATTENTION_HEADS, -1)).transpose(1, 2) for part in (self.query, self.key, self.value)
-        )
+        by_head = (*z.shape[:2], ATTENTION_HEADS, -1)
+        q, k, v = (part(z).view(by_head).transpose(1, 2) for part in (self.query, self.key, self.value))
         if rate and z.is_cpu and mask is None:  # torch's fused CPU kernel has no dropout
             heads = dropout((q @ k.mT).div_(q.shape[3] ** 0.5).softmax(3), rate) @ v
         else:
             heads = F.scaled_dot_product_attention(q, k, v, mask, rate)
-        mixed = self.final_linear(
-            torch.cat([z.unflatten(2, (ATTENTION_HEADS, -1)), heads.transpose(1, 2)], 2).flatten(2)
-        )
+        mixed = self.final_linear(torch.cat([z.view(by_head), heads.transpose(1, 2)], 2).flatten(2))
         return self.layer_norm(z + dropout(mixed.relu(), rate))
 
 
@@ -571,13 +513,11 @@ class KernelNet(nn.Module):
         super().__init__()
         self.heads, self.rate = [name for name in HEADS if name in heads], dropouts[1]
         self.input_projection, self.residuals = Linear(2 + residuals, width, bias=False), residuals
-        self.self_attentions1, self.self_attentions2 = (
-            nn.ModuleList(Block(width, dropouts[0]) for _ in range(n)) for n in blocks
-        )
+        self.self_attentions1 = nn.ModuleList(Block(width, dropouts[0]) for _ in range(blocks[0]))
+        self.self_attentions2 = nn.ModuleList(Block(width, dropouts[0]) for _ in range(blocks[1]))
         for name in self.heads:
-            self.add_module(
-                f"filter_{name}", nn.ModuleList(Linear(*shape) for shape in pairwise([width, *heads[name], mixtures]))
-            )
+            shapes = pairwise([width, *heads[name], mixtures])
+            self.add_module(f"filter_{name}", nn.ModuleList(Linear(*shape) for shape in shapes))
 
     def forward(self, x: Tensor, y: Tensor, columns: Tensor) -> dict[str, Tensor]:
         """(B, N, D), (B, N), and (B, D) which columns are real -> the fields of a Kernel."""
@@ -639,15 +579,12 @@ def reference_label(sets: Sequence[DataSet], args: Namespace) -> str:
 def evaluate(model: KernelNet, sets: Sequence[DataSet], args: Namespace) -> dict[str, float]:
     """Means over the sets of the NMLL under the predicted kernel, under the reference, and of wins; and, as *_2, of
     the same for the second function, which the network has not seen."""
-    sums, progress, done = Counter[str](), log.Progress("evaluating", len(sets), "sets"), 0
-    optimised = reference_label(sets, args) == "opt"
-    for places, batch in pieces(sets, next(model.parameters()).device):
-        progress.update(done := done + len(places))
+    sums, optimised = Counter[str](), reference_label(sets, args) == "opt"
+    for _, batch in log.counted([*pieces(sets, next(model.parameters()).device)], "scoring"):
         kernel = Kernel(**model.eval()(batch["X"], batch["f"], batch["columns"]))
+        noise = batch.get("noise", args.epsilon)
         for part, stored in (("", ""), ("_2", "_test")):
-            found = nmll(
-                kernel, batch[f"X{part}"], batch[f"f{part}"], batch.get("noise", args.epsilon), args.free_scale
-            )
+            found = nmll(kernel, batch[f"X{part}"], batch[f"f{part}"], noise, args.free_scale)
             own, rival = batch[f"nmll{stored}"], batch[f"nmll{'_opt_sm' * optimised}{stored}"]
             values = {"nmll": found, "orig": own, "reference": rival, "wins": found < rival + WIN_MARGIN}
             values["orig_wins"] = found < own + WIN_MARGIN
@@ -670,9 +607,8 @@ def validation_line(scores: Mapping[str, float], label: str) -> str:
 
 def baseline(sets: Sequence[DataSet]) -> dict[str, float]:
     """White noise of variance 1."""
-    return (
-        {"nmll": float(np.mean([one["f"].square().mean() + math.log(2 * math.pi) for one in sets]) / 2)} if sets else {}
-    )
+    losses = [float(one["f"].square().mean() + math.log(2 * math.pi)) / 2 for one in sets]
+    return {"nmll": sum(losses) / len(losses)} if losses else {}
 
 
 # ------------------------------------------------------------------------------------------------------- training
@@ -686,7 +622,7 @@ VALIDATION_STATS = {  # the names in train_stats.p
 
 def learning_rate(args: Namespace, step: int, per_epoch: int) -> float:
     if args.lr_schedule == "one_cycle":
-        return args.lr * schedules.one_cycle(step, args.max_epoch * per_epoch)
+        return args.lr * schedule.one_cycle(step, args.max_epoch * per_epoch)
     return args.lr * min(1, (step // per_epoch + 1) / (args.warmup_steps or 1))
 
 
@@ -695,10 +631,8 @@ class Learner:
         self.model, self.net, self.sets, self.args = model, device.parallel(model, args), sets, args
         self.fresh, self.device = args.generator == "varied" and not args.data_path, next(model.parameters()).device
         self.per_epoch = math.ceil((args.num_sets if self.fresh else len(sets)) / args.batch_size)
-        options = {"momentum": args.momentum} if args.optimizer == "SGD" else {}
-        self.optimizer = getattr(torch.optim, args.optimizer)(
-            model.parameters(), weight_decay=args.wd, fused=True, **options
-        )
+        options = {"weight_decay": args.wd} | ({"momentum": args.momentum} if args.optimizer == "SGD" else {})
+        self.optimizer = getattr(torch.optim, args.optimizer)(model.parameters(), fused=True, **options)
 
     def size_of(self, step: int) -> int:
         left = len(self.sets) - step % self.per_epoch * self.args.batch_size
@@ -735,9 +669,7 @@ def new_model(args: Namespace, where: torch.device, run: Run) -> KernelNet:
     model.input_projection.linear_layer.weight.data[:, 0] *= args.input_gain
     if args.is_resume and args.pretrain and not run.resuming:
         own, source = model.state_dict(), checkpoint.load(Path(args.resume_model), TRAINER)
-        fitting = {
-            name: tensor for name, tensor in source["model"].items() if name in own and own[name].shape == tensor.shape
-        }
+        fitting = {name: w for name, w in source["model"].items() if name in own and own[name].shape == w.shape}
         if not fitting:
             raise InputError(f"no weight of {args.resume_model} fits this model")
         log.info(f"pretrain skipped: {', '.join(sorted({*own, *source['model']} - fitting.keys())) or 'nothing'}")
@@ -752,17 +684,15 @@ def new_model(args: Namespace, where: torch.device, run: Run) -> KernelNet:
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
         model, sets = new_model(args, device.select(args), run), {split: load_sets(args, split) for split in SEEDS}
-        learner, stored = Learner(model, sets["train"], args), sets if args.data_path else {}
+        learner = Learner(model, sets["train"], args)
+        arrays = {split: [one[key].numpy() for one in sets[split] for key in "Xf"] for split in sets if args.data_path}
         run.begin(
             model,
             [learner.optimizer],
             steps=run.state.get("stopped_at", args.max_epoch * learner.per_epoch),
             encoders={},
-            data={
-                split: folder.fingerprint(*(one[key].numpy() for one in own for key in "Xf"))
-                for split, own in stored.items()
-            },
-            columns="epoch lr train_nmll valid_nmll valid_wins valid_nmll_2 seconds".split(),
+            data={split: folder.fingerprint(*own) for split, own in arrays.items()},
+            columns="epoch lr train_nmll valid_nmll valid_wins valid_nmll_2".split(),
             may_change=NO_EFFECT_ON_WEIGHTS + ["max_epoch"] * (args.lr_schedule == "constant"),
         )
         if not run.finished:
@@ -774,17 +704,13 @@ def train(args: Namespace) -> None:
 
 
 def train_epochs(run: Run, learner: Learner, dev: Sequence[DataSet]) -> None:
-    args, stats, started = run.args, run.state.setdefault("stats", {}), time.perf_counter()
+    args, stats = run.args, run.state.setdefault("stats", {})
     while True:
-        epoch = run.step // learner.per_epoch
-        due = (
-            (epoch + 1) % args.valid_epoch == 0 if epoch else args.lr_schedule == "constant"
-        )  # upstream validates first
-        if (due or run.step == run.steps) and run.state.get("validated", -1) < epoch * learner.per_epoch:
-            validate(run, learner, dev, time.perf_counter() - started)
-            started = time.perf_counter()
+        if schedule.validation_is_due(run, learner.per_epoch):
+            validate(run, learner, dev)
         if run.step == run.steps:
             return
+        epoch = run.step // learner.per_epoch
         for step in range(run.step, (epoch + 1) * learner.per_epoch):
             with run.training_step(learner.size_of(step)):
                 row = learner.step(learner.batch(step), rate := learning_rate(args, step, learner.per_epoch))
@@ -795,53 +721,45 @@ def train_epochs(run: Run, learner: Learner, dev: Sequence[DataSet]) -> None:
             if args.display_iter and run.step % args.display_iter == 0:
                 loss, stored, wins, norm = row.values()
                 line = f"Loss @ epoch {epoch + 1:04d} iteration {run.step:08d} = {loss:.4f}, NMLL = {loss:.4f}"
-                log.info(
-                    f"{line}, NMLL_orig = {stored:.4f}, Win_pct = {wins:.2%}, Grad_norm = {norm:.4f}, LR = {rate:.2e}"
-                )
+                line += f", NMLL_orig = {stored:.4f}, Win_pct = {wins:.2%}"
+                log.info(f"{line}, Grad_norm = {norm:.4f}, LR = {rate:.2e}")
         if (epoch + 1) % args.snapshot_epoch == 0:
             snapshots.save(run, f"{epoch + 1:07d}", epoch + 1)
 
 
-def validate(run: Run, learner: Learner, dev: Sequence[DataSet], seconds: float) -> None:
+def validate(run: Run, learner: Learner, dev: Sequence[DataSet]) -> None:
     args, stats, epoch = run.args, run.state["stats"], run.step // learner.per_epoch
     scores, recent = evaluate(learner.model, dev, args), stats.get("train_loss", [])[run.state.get("validated", 0) :]
     run.keep_if_best(brief(scores), "nmll")
     row = {"epoch": epoch, "lr": learning_rate(args, max(0, run.step - 1), learner.per_epoch)}
     row |= {"train_nmll": sum(recent) / len(recent)} if recent else {}
     row |= {f"valid_{name}": scores[name] for name in ("nmll", "wins", "nmll_2")}
-    run.metrics.add(run.step, row | {"seconds": round(seconds, 2)})
-    run.metrics.add_events(run.step, {name: scores[key] for name, key in VALIDATION_STATS.items()})
+    run.record(row, {name: scores[key] for name, key in VALIDATION_STATS.items()})
     if args.display_iter:
         log.info(f"{'-' * 80}\nAvg. Validation {validation_line(scores, reference_label(dev, args))}\n{'-' * 80}")
         log.info(f"Current Best Validation Loss = {run.best['valid']['nmll']:.4f}")
     for name, key in VALIDATION_STATS.items():
         stats.setdefault(name, []).append(scores[key])
-    run.state["validated"] = run.step
-    if stopping := run.step < run.steps and early_stop.is_due(stats["val_loss"], args.patience):
-        log.info("stopping early: the validation loss no longer improves")
-        run.steps = run.state["stopped_at"] = run.step
-    for name in ["best"] * (run.best["step"] == run.step) + ["last"] * stopping:
-        snapshots.save(run, name, epoch)
+    schedule.note_validation(run, stats["val_loss"])
+    if run.best["step"] == run.step:
+        snapshots.save(run, "best", epoch)
+    if "stopped_at" in run.state:
+        snapshots.save(run, "last", epoch)
 
 
 def finish(run: Run, learner: Learner, sets: Mapping[str, Sequence[DataSet]]) -> None:
     args, stats, random = run.args, dict(run.state["stats"]), np.random.default_rng(run.args.seed)
     for split, short in (("train", "tr"), ("dev", "dev")):
-        own = sets[split]
-        scores = evaluate(learner.model, own[: args.subsample_size], args)
+        own, drawn = sets[split], random.permutation(len(sets[split]))[: args.sample_size * args.batch_size]
+        scores = sample = evaluate(learner.model, own[: args.subsample_size], args)
         log.info(f"last weights on {split}: {validation_line(scores, reference_label(own, args))}")
-        sample = evaluate(
-            learner.model, [own[k] for k in random.permutation(len(own))[: args.sample_size * args.batch_size]], args
-        )
+        if min(len(drawn), args.subsample_size) < len(own):
+            sample = evaluate(learner.model, [own[k] for k in drawn], args)
         stats |= {f"win_count_{short}": [sample["wins"]], f"nmll_loss_sample_{short}": [sample["nmll"]]}
     test = brief(evaluate(run.best_model(), sets["test"], args))
     run.save()
     snapshots.save(run, "final", run.step // learner.per_epoch)
-    stats |= {
-        "nmll_loss_train": stats["train_loss"],
-        "train_step": [*range(run.step)],
-        "best_val_loss": [min(stats["val_loss"])],
-    }
+    stats |= {"nmll_loss_train": stats["train_loss"], "best_val_loss": [min(stats["val_loss"])]}
     snapshots.save_stats(run, defaultdict(list, stats))
     if args.preset == "demo":
         write_demo_table(Path(args.output_dir, "demo_table.csv"))
@@ -865,11 +783,7 @@ class Regression:
         self.y_mean, self.y_deviation = map(float, standardiser(y))
         rows, copies, _ = merge_copies(x, (y - self.y_mean) / self.y_deviation)
         order, started = np.random.default_rng(0).permutation(len(rows)), time.perf_counter()
-        inputs, targets, counts = (
-            self.scaled(rows[order, :-1]),
-            self.tensor(rows[order, -1]),
-            self.tensor(copies[order]),
-        )
+        inputs, targets, counts = self.scaled(rows[order, :-1]), *map(self.tensor, (rows[order, -1], copies[order]))
         kernel = model.kernel(inputs[:NETWORK_ROWS], targets[:NETWORK_ROWS])
         self.kernel_seconds = time.perf_counter() - started
         sample = inputs[:TUNING_ROWS], targets[:TUNING_ROWS]
@@ -904,10 +818,8 @@ class Regression:
         own, swapped = (kernel.factors(rows, x)[0] for rows in (probes, probes.roll(1, 1)))
         for group in groups:
             mixed = own.index_copy(0, torch.tensor(group, device=self.device), swapped[group])
-            moves.append(
-                float(((mixed.prod(0) - own.prod(0)).double() @ alpha).square().mean().sqrt()) * self.y_deviation
-            )
-        return moves
+            moves.append((mixed.prod(0) - own.prod(0)).double() @ alpha)
+        return [self.y_deviation * float(move.square().mean().sqrt()) for move in moves]
 
 
 def merge_copies(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -946,10 +858,8 @@ class Columns:
     def groups(self) -> dict[int, list[int]]:
         """The inputs that each column gives."""
         sizes = dict.fromkeys(self.means, 1) | {column: len(values) for column, values in self.categories.items()}
-        return {
-            column: [*range(end - sizes[column], end)]
-            for column, end in zip(sizes, accumulate(sizes.values()), strict=True)
-        }
+        spans = pairwise([0, *accumulate(sizes.values())])
+        return {column: [*range(*span)] for column, span in zip(sizes, spans, strict=True)}
 
     def encode(self, chunk: Chunk, tally: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
         """Inputs, and targets with NaN where there is none."""
@@ -990,9 +900,8 @@ def choose_columns(table: tables.Table, chunks: Sequence[Chunk], args: Namespace
     target = tables.find_column(names, args.target, "--target", table.path) if args.target else last
     columns, treatments = Columns(names, target, {}, {}), defaultdict(list, {"target": [target]})
     for c in (c for c in range(len(names)) if c != target):
-        present, distinct = [cell for cell in cells[c] if cell.lower() not in MISSING], sorted(set(cells[c]))
-        share = sum(map(is_number, present[:1000])) / max(1, len(present[:1000]))
-        is_numeric = share > (0.9 if len(distinct) <= MAX_CATEGORIES else 0.5)  # words among numbers are mistakes
+        present, distinct = any(cell.lower() not in MISSING for cell in cells[c]), sorted(set(cells[c]))
+        is_numeric = numeric_share(cells[c]) > (0.9 if len(distinct) <= MAX_CATEGORIES else 0.5)
         values = np.concatenate([numbers(chunk, c) for chunk in chunks]) if is_numeric and c not in left_out else None
         if dialect.name_key(names[c]) in ID_NAMES or (any(names) and not names[c] and present):
             treatment = "row ids"
@@ -1038,7 +947,7 @@ def report_scores(y: np.ndarray, mean: np.ndarray, deviation: np.ndarray, trivia
     if deviation.all():
         scores["log_likelihood"] = float(log_density(y, mean, deviation**2).mean())
     scores["coverage"] = float((abs(y - mean) <= Z_95 * deviation).mean())
-    log.info(f"{log.fields(scores)} | baseline (mean): rmse={np.square(y - trivial).mean() ** 0.5:.5g}")
+    log.scores(scores, "mean", {"rmse": float(np.square(y - trivial).mean() ** 0.5)})
 
 
 def log_density(y: Any, mean: Any, variance: Any) -> np.ndarray:
@@ -1048,9 +957,8 @@ def log_density(y: Any, mean: Any, variance: Any) -> np.ndarray:
 def held_out_folds(x: np.ndarray, y: np.ndarray, args: Namespace) -> Iterator[np.ndarray]:
     """Shares of --valid_fraction in turn, until 500 rows or all have been held out. Copies of a row stay together."""
     first = np.unique(row := merge_copies(x, y)[2], return_index=True)[1]
-    order = (
-        np.random.default_rng(args.split_seed).permutation(len(first)) if args.split == "random" else np.argsort(-first)
-    )
+    random = np.random.default_rng(args.split_seed)
+    order = random.permutation(len(first)) if args.split == "random" else np.argsort(-first)
     if not args.valid_fraction or len(first) < 2:
         raise InputError("nothing can be held out; give --predict TABLE, or more rows and a --valid_fraction above 0")
     size = int(np.clip(round(args.valid_fraction * len(order)), 1, len(order) - 1))
@@ -1059,16 +967,16 @@ def held_out_folds(x: np.ndarray, y: np.ndarray, args: Namespace) -> Iterator[np
 
 
 def assess(model: KernelNet, columns: Columns, x: np.ndarray, y: np.ndarray, args: Namespace) -> None:
-    results = []
-    for held in held_out_folds(x, y, args):
-        gp = None  # or two would be in memory
+    results, groups, folds = [], columns.groups(), list(held_out_folds(x, y, args))
+    for held in folds:
         gp = Regression(model, x[~held], y[~held], args.refine)
         results.append((y[held], *gp.predict(x[held]), np.full(held.sum(), gp.y_mean)))
-    log.info(f"held out, in {len(results)} folds:")
+        moves = gp.relevance([*groups.values()]) if held is folds[-1] else []
+        del gp  # or two would be in memory
+    log.info(f"held out, in {len(folds)} folds:")
     report_scores(*map(np.concatenate, zip(*results, strict=True)))
     log.info("relevance (how far predictions move when the column is shuffled):")
-    groups = columns.groups()
-    for move, column in sorted(zip(gp.relevance([*groups.values()]), groups, strict=True), reverse=True):  # type: ignore[union-attr]
+    for move, column in sorted(zip(moves, groups, strict=True), reverse=True):
         log.info(f"  {columns.name(column)}: {move:.3g}")
 
 
@@ -1093,24 +1001,24 @@ def predict(gp: Regression, columns: Columns, args: Namespace, path: Path) -> No
 def predictions_path(args: Namespace) -> Path:
     """Beside the file to predict, since one network serves many tables and its folder is not theirs."""
     source = Path(args.predict).absolute()
-    args.predictions_path = args.predictions_path or source.with_name(
-        f"{Path(source.name.removesuffix('.gz')).stem}.predictions.csv"
-    )
+    name = f"{Path(source.name.removesuffix('.gz')).stem}.predictions.csv"
+    args.predictions_path = args.predictions_path or source.with_name(name)
     return predictions.output_path(Namespace(**vars(args) | {"train_data": args.fit}))
 
 
 def fit(model: KernelNet, args: Namespace) -> None:
     path, (columns, x, y) = args.predict and predictions_path(args), read_table(args)
-    device.require_memory(
-        next(model.parameters()).device, 28 * len(y) ** 2, f"a GP of {len(y):,} rows", "Give a sample"
-    )
+    where = next(model.parameters()).device
+    device.require_memory(where, 28 * len(y) ** 2, f"a GP of {len(y):,} rows", "Give a sample")
     if not path:
         return assess(model, columns, x, y, args)
     gp = Regression(model, x, y, args.refine)
-    log.info(
-        log.fields({"noise_std": gp.y_deviation * gp.amplitude * gp.noise**0.5, "kernel_seconds": gp.kernel_seconds})
-    )
+    noise = gp.y_deviation * gp.amplitude * gp.noise**0.5
+    log.info(log.fields({"noise_std": noise, "kernel_seconds": gp.kernel_seconds}))
     predict(gp, columns, args, path)
+
+
+# ------------------------------------------------------------------------------- upstream's regression protocol
 
 
 def protocol_splits(args: Namespace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -1119,9 +1027,7 @@ def protocol_splits(args: Namespace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     chunks, random = table.chunks(table.names, range(len(table.names))), np.random.RandomState(args.test_seed % 2**32)
     rows = np.concatenate([np.stack([numbers(chunk, c) for c in chunk.places], 1) for chunk in chunks])
     if np.isnan(rows).any() or min(rows.shape) < 2 or not 1 < min(len(rows), args.num_data) <= MAX_ROWS:
-        raise InputError(
-            f"{table.path}: the protocol takes 2 to {MAX_ROWS:,} full rows of numbers; --fit takes gaps too"
-        )
+        raise InputError(f"{table.path}: the protocol takes 2 to {MAX_ROWS:,} rows of numbers; --fit takes gaps too")
     if args.file_name == "naval" and rows.shape[1] == 18:
         log.info("naval has two targets, so the first is left out of the inputs")
         rows = np.delete(rows, -2, 1)

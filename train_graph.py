@@ -12,7 +12,6 @@ The data is a table of SMILES and measurements, an SDF file, a TU folder, JSON L
 import importlib
 import math
 import sys
-import time
 import zlib
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,24 +27,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import (
-    checkpoint,
-    cli,
-    config,
-    device,
-    dialect,
-    early_stop,
-    files,
-    folder,
-    graphs,
-    log,
-    pickles,
-    predictions,
-    ranks,
-    schedules,
-    snapshots,
-    stop,
-)
+from common import checkpoint, cli, config, device, dialect, files, folder, graphs, log, pickles, predictions, ranks
+from common import schedule, snapshots, stop
 from common.errors import InputError
 from common.graphs import Graph, Graphs
 from common.run import Run
@@ -77,12 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "upstream": {"features": "elements", "valid_fraction": 0.0, "seed": 1234},
     "paper": {"features": "elements", "seed": 1234},
 }
-ALIASES = {
-    "--checkpoint": "--test_model",
-    "--gpu_ids": "--gpus",
-    "--model": "--model.name",
-    "--batch_size": "--train.batch_size",
-}
+ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
 OWN_FLAGS = {  # and the networks that they shape
     "short_diffusion_dist long_diffusion_dist num_eig_vec spectral_filter_kind": "LanczosNet AdaLanczosNet",
     "spectral_filter_width": "LanczosNet AdaLanczosNet", "use_reorthogonalization": "AdaLanczosNet",
@@ -111,16 +89,12 @@ def distances(text: str) -> list[int]:
 
 
 def build_parser() -> cli.Parser:
-    parser, on = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES, graphs.SPLITS), cli.SWITCH | {"default": True}
+    parser = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES, graphs.SPLITS)
 
     add = parser.group("graphs")
     graphs.add_flags(add)
-    add(
-        "--task",
-        choices=["regression", "classification"],
-        help="default: classes if all targets are text or two-valued",
-    )
-    add("--standardise", **cli.SWITCH, help="scale the node features by the training data's")
+    add("--task", choices=["regression", "classification"], help="default: classes if targets are text or two-valued")
+    add("--standardise", **cli.OFF, help="scale the node features by the training data's")
     dialect.add_flags(parser.group)
 
     add = parser.group("model")
@@ -129,17 +103,17 @@ def build_parser() -> cli.Parser:
     add("--hidden_dim", type=cli.integers(1), default=[128], help="one width, or one per layer; GAT's is per head")
     add("--num_layer", type=cli.positive, default=7, help="layers; GGNN, GPNN and MPNN have --num_prop rounds instead")
     add("--dropout", type=cli.fraction, default=0.0, help="after each layer or round")
-    add("--residual", **cli.SWITCH, help="layers add to a normalised state (not in GAT, GGNN, GPNN and MPNN)")
+    add("--residual", **cli.OFF, help="layers add to a normalised state (not in GAT, GGNN, GPNN and MPNN)")
     add("--readout", choices=["gated", "pooled"], default="gated", help="pooled: an MLP on sum and maximum (not MPNN)")
 
     add = parser.group("single networks")
     add("--short_diffusion_dist", type=distances, default=[], help="Lanczos: powers of the operator")
     add("--long_diffusion_dist", type=distances, default=[1, 2, 3, 5, 7, 10, 20, 30], help="Lanczos: of its spectrum")
     add("--num_eig_vec", type=cli.positive, default=20, help="Lanczos: eigenpairs, or steps of the iteration")
-    add("--whole_eigenspaces", **cli.SWITCH, help="LanczosNet: drop eigenvalues that tie with one beyond that cut")
+    add("--whole_eigenspaces", **cli.OFF, help="LanczosNet: drop eigenvalues that tie with one beyond that cut")
     add("--spectral_filter_kind", default="MLP", metavar="KIND", help="Lanczos: MLP, or any other word for none")
     add("--spectral_filter_width", type=cli.positive, help="Lanczos: of that MLP (default 128; AdaLanczosNet 4096)")
-    add("--use_reorthogonalization", **on, help="AdaLanczosNet: keep the Lanczos vectors orthogonal")
+    add("--use_reorthogonalization", **cli.ON, help="AdaLanczosNet: keep the Lanczos vectors orthogonal")
     add("--polynomial_order", type=cli.positive, default=5, help="ChebyNet")
     add("--diffusion_dist", type=distances, default=[3, 5, 7, 10, 20, 30], help="DCNN: lengths of random walks")
     add("--num_sample_neighbors", type=cli.positive, default=40, help="GraphSAGE")
@@ -156,7 +130,7 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("training")
     add("--max_epoch", type=cli.positive, default=200, help="passes over the data")
-    add("--batch_size", type=cli.positive, default=64, help="graphs per step, over all devices")
+    add("--batch_size", "--train.batch_size", type=cli.positive, default=64, help="graphs per step, over all devices")
     add("--loss", choices=["MSE", "L1"], default="MSE", help="for regression, on standardised labels")
     add("--optimizer", choices=["Adam", "AdamW", "SGD"], default="Adam", help="how gradients become updates")
     add("--lr", type=cli.nonnegative, default=1e-4, help="learning rate")
@@ -165,15 +139,15 @@ def build_parser() -> cli.Parser:
     add("--lr_schedule", choices=["steps", "one_cycle"], default="steps", help="one_cycle: up to --lr, then down to 0")
     add("--lr_decay", type=cli.nonnegative, default=0.1, help="steps: the factor on the rate")
     add("--lr_decay_steps", type=distances, default=[10000], help="steps: the epochs at which it applies")
-    add("--shuffle", **on, help="take the graphs in random order")
-    add("--bucket", **on, help="when shuffling, batch graphs of similar size, which spares padding")
+    add("--shuffle", **cli.ON, help="take the graphs in random order")
+    add("--bucket", **cli.ON, help="when shuffling, batch graphs of similar size, which spares padding")
     add("--valid_epoch", type=cli.positive, default=1, help="epochs between validations")
     add("--patience", type=cli.count, default=0, help="stop after N validations without a new best; 0: upstream's rule")
     add("--display_iter", type=cli.count, default=100, help="steps between lines about one batch; 0: none")
 
     add = parser.group("upstream's other flags and keys")
     snapshots.add_flags(add)
-    add("-t", "--test", **cli.SWITCH, help="only score --checkpoint, or the run's best model, on the test data")
+    add("-t", "--test", **cli.OFF, help="only score --checkpoint, or the run's best model, on the test data")
     add("--meta_data_path", metavar="FILE", help="QM8_meta.p, with the labels' mean and deviation")
     add("--loader_name", choices=["QM8Data", "GraphData"], default="QM8Data", help="atom ids, or float features")
     add("--test.batch_size", dest="test_batch_size", type=cli.positive, default=64, help="graphs per evaluation batch")
@@ -223,11 +197,9 @@ def check_model_flags(parser: cli.Parser, args: Namespace) -> None:
     if args.model == "GraphSAGE" and args.num_layer < 2:
         parser.error("GraphSAGE runs one layer fewer than --num_layer, as upstream, so give at least 2")
     if not args.config_file:
-        idle = [
-            names for names, models in OWN_FLAGS.items() if args.model.removesuffix("General") not in models.split()
-        ]
-        parser.warn_unused(args, " ".join(idle), f"in {args.model}")
-    parser.warn_unused(args, "lr_decay lr_decay_steps" * (args.lr_schedule != "steps"), "without --lr_schedule steps")
+        for names, models in OWN_FLAGS.items():
+            cli.warn_unused(args, names, args.model.removesuffix("General") not in models.split(), f"in {args.model}")
+    cli.warn_unused(args, "lr_decay lr_decay_steps", args.lr_schedule != "steps", "without --lr_schedule steps")
 
 
 def size_to_data(args: Namespace, train: Graphs, inherited: Mapping[str, Any]) -> None:
@@ -268,43 +240,28 @@ def read_graphs(path: str, args: Namespace, like: Mapping[str, Any] | None, cach
 
 def read_preprocessed(args: Namespace, split: str) -> tuple[Graphs, list[Any]] | None:
     """A split of upstream's folder, with labels in their own units, and its stored eigenpairs."""
-    paths, spectra = sorted(Path(args.data_path).glob(f"*_{split}_*.p")), []
-    progress, (mean, deviation) = log.Progress(f"reading {split}", len(paths), "graphs"), stored_scale(args)
-
-    def one(number: int, path: Path) -> Graph:
-        progress.update(number)
+    made, spectra, shapes, atoms, (mean, deviation) = [], [], set(), atom_names(args), stored_scale(args)
+    for path in log.counted(sorted(Path(args.data_path).glob(f"*_{split}_*.p")), f"reading {split}", "graphs"):
         try:
             stored = pickles.load(path)
             nodes, bonds = np.asarray_chkfinite(stored["node_feat"]), np.asarray(stored["L_multi"])
-            present = np.ravel(stored.get("label_weight", 1)) != 0
-            labels = np.where(present, np.ravel(stored["label"]) * deviation + mean, np.nan)
-            spectra.append(
-                (np.array(stored["D_simple"], float), np.array(stored["V_simple"], float).reshape(len(nodes), -1))
-            )
-            header.setdefault("edge_kinds", graphs.BONDS if bonds.shape[2] == 6 else [*map(str, range(bonds.shape[2]))])
-            edges = [
-                (i, j, header["edge_kinds"][c]) for i, j, c in np.argwhere(bonds[: len(nodes), : len(nodes)]).tolist()
-            ]
-            kinds = [header["node_kinds"][atom] for atom in nodes] if nodes.ndim == 1 else [""] * len(nodes)
-            if shapes.setdefault("first", (len(labels), nodes.shape[1:])) != (len(labels), nodes.shape[1:]):
-                raise ValueError("its labels or features are not as wide as the first file's")
+            n, present = len(nodes), np.ravel(stored.get("label_weight", 1)) != 0
+            labels = np.where(present, np.ravel(stored["label"]) * deviation + mean, np.nan).tolist()
+            spectra.append((np.array(stored["D_simple"], float), np.array(stored["V_simple"], float).reshape(n, -1)))
+            edge_kinds = graphs.BONDS if bonds.shape[2] == 6 else [*map(str, range(bonds.shape[2]))]
+            edges = [(i, j, edge_kinds[c]) for i, j, c in np.argwhere(bonds[:n, :n]).tolist()]
+            kinds = [atoms[atom] for atom in nodes] if nodes.ndim == 1 else [""] * n
+            shapes.add((len(labels), nodes.shape[1:], bonds.shape[2]))
+            if len(shapes) > 1:
+                raise ValueError("its labels, features or bonds are not as wide as the first file's")
         except (LookupError, ValueError, TypeError) as error:
             raise InputError(f"{path} is not one of upstream's graphs for these settings: {error!r}") from error
-        return Graph({"file": path.name}, labels.tolist(), kinds, edges, nodes if nodes.ndim == 2 else None)
-
-    if not paths:
+        made.append(Graph({"file": path.name}, labels, kinds, edges, nodes if nodes.ndim == 2 else None))
+    if not made:
         return None
-    header: dict[str, Any] = (
-        {"features": "elements", "node_kinds": atom_names(args)} if args.loader_name == "QM8Data" else {}
-    )
-    shapes: dict[str, object] = {}
-    first = one(0, paths[0])  # which gives the header its kinds of edge
-    result = Graphs.of([first, *(one(number, path) for number, path in enumerate(paths) if number)], header)
-    header |= {
-        "targets": [str(k + 1) for k in range(result.labels.shape[1])],
-        "classes": [None] * result.labels.shape[1],
-    }
-    return result, spectra
+    header: dict[str, Any] = {"features": "elements", "node_kinds": atoms} if args.loader_name == "QM8Data" else {}
+    header |= {"targets": [str(k + 1) for k in range(len(labels))], "classes": [None] * len(labels)}
+    return Graphs.of(made, header | {"edge_kinds": edge_kinds}), spectra
 
 
 def stored_scale(args: Namespace) -> tuple[Any, Any]:
@@ -347,7 +304,7 @@ def fit_encoder(train: Graphs, classes: list[list[str]] | None, args: Namespace)
     encoder: Encoder = {"header": header, "classes": classes, "node_kinds": [] if kinds == [""] else kinds}
     encoder |= {"seen": kinds if args.data_path else sorted(seen), "edge_kinds": header["edge_kinds"] or ["edge"]}
     spread = np.maximum(features.std(0), np.ptp(features, axis=0) / 8)  # a rare 0/1 feature must not become huge
-    scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-9) if args.standardise else spread * 0 + 1
+    scale = 1 / np.where(spread > 1e-9, spread, np.inf) if args.standardise else np.ones_like(spread)
     encoder |= {"feature_mean": (features.mean(0) * args.standardise).tolist(), "feature_scale": scale.tolist()}
     labels = np.ma.masked_invalid(class_numbers(train, encoder))
     mean, deviation = stored_scale(args) if args.data_path else (labels.mean(0).filled(0), labels.std(0).filled(1))
@@ -355,9 +312,7 @@ def fit_encoder(train: Graphs, classes: list[list[str]] | None, args: Namespace)
     encoder |= {"mean": mean.tolist(), "deviation": np.where(deviation > 1e-12 * abs(mean), deviation, 1).tolist()}
     if not classes:
         return encoder | {"trivial": ((labels.mean(0).filled(0) - mean) / encoder["deviation"]).tolist()}
-    counts = np.log(
-        [np.bincount(column.compressed().astype(int), minlength=len(classes[0])) + 0.5 for column in labels.T]
-    )
+    counts = np.log([np.bincount(y.compressed().astype(int), minlength=len(classes[0])) + 0.5 for y in labels.T])
     return encoder | {"trivial": (counts[0] if len(classes[0]) > 2 else counts[:, 1] - counts[:, 0]).tolist()}
 
 
@@ -387,9 +342,7 @@ class Encoded:
         ours = (encoder["header"].get("features"), len(encoder["feature_mean"]))
         if len(source.nodes) and (header.get("features"), source.features.shape[1]) != ours:
             wanted = f"molecules with --features {ours[0]}" if ours[0] else f"plain graphs of {ours[1]} float features"
-            raise InputError(
-                f"the model takes {wanted}, like its training data; the file last read holds something else"
-            )
+            raise InputError(f"the model takes {wanted}, but the file last read holds something else")
         known = {name: k for k, name in enumerate(encoder["node_kinds"] or [""]) if name in encoder["seen"]}
         nodes = np.array([known.get(name, -1) for name in header["node_kinds"]], np.int64)[source.nodes]
         edges, kinds = source.edges.astype(np.int64), {name: k for k, name in enumerate(encoder["edge_kinds"])}
@@ -398,17 +351,17 @@ class Encoded:
         for what, counts, found in (("edge", source.num_edges, edge_kinds), ("atom or node", source.num_nodes, nodes)):
             for g in np.unique(np.repeat(np.arange(len(source)), counts)[found < 0]):
                 self.notes[g] = f"has a kind of {what} unseen in training"
-        features = (source.features.reshape(len(nodes), ours[1]) - np.float32(encoder["feature_mean"])) * np.float32(
-            encoder["feature_scale"]
-        )
-        features = features.clip(-12, 12) if args.standardise else features
-        self.graphs = replace(
-            source, nodes=nodes, edges=edges, features=features, labels=class_numbers(source, encoder)
-        )
-        self.targets = torch.tensor((self.graphs.labels - encoder["mean"]) / encoder["deviation"], dtype=torch.float32)
+        mean, scale = (np.array(encoder[name], np.float32) for name in ("feature_mean", "feature_scale"))
+        features = (source.features.reshape(len(nodes), len(mean)) - mean) * scale
+        features, labels = features.clip(-12, 12) if args.standardise else features, class_numbers(source, encoder)
+        self.graphs = replace(source, nodes=nodes, edges=edges, features=features, labels=labels)
+        self.targets = torch.tensor((labels - encoder["mean"]) / encoder["deviation"], dtype=torch.float32)
         self.per_node: dict[str, Tensor] = {"atoms": torch.from_numpy(nodes), "features": torch.from_numpy(features)}
+        self.sizes = source.num_nodes  # the rows that the network computes for each graph
         if args.model in ("LanczosNet", "LanczosNetGeneral", "GPNN"):
             self.add_spectra(spectra)
+        if "eigenvectors" in self.per_node and not (args.dropout or len(mean)):
+            self.add_twins()
 
     def __len__(self) -> int:
         return len(self.graphs)
@@ -427,11 +380,8 @@ class Encoded:
         owner, (i, j, kind) = np.repeat(np.arange(len(rows)), self.graphs.num_edges[rows]), self.graphs.edges[edges].T
         matrices = np.zeros((len(rows), self.channels, sizes.max(), sizes.max()), np.float32)
         matrices[owner, kind, i, j] = matrices[owner, kind, j, i] = 1
-        return (
-            torch.from_numpy(matrices),
-            torch.from_numpy(np.arange(sizes.max()) < sizes[:, None]),
-            torch.from_numpy(nodes),
-        )
+        real = np.arange(sizes.max()) < sizes[:, None]
+        return torch.from_numpy(matrices), torch.from_numpy(real), torch.from_numpy(nodes)
 
     def add_spectra(self, stored: Sequence[Any]) -> None:
         """Each graph's leading eigenpairs, or GPNN's partition by them. Graphs of one size are solved together."""
@@ -450,6 +400,20 @@ class Encoded:
             vectors[nodes, : own.shape[2]] = own.flatten(0, 1).float()
         self.per_node |= {"partition": vectors[:, 0]} if args.model == "GPNN" else {"eigenvectors": vectors}
 
+    def add_twins(self) -> None:
+        """Number each graph's nodes so that twins share a number. Those are of one kind and have the same edges to the
+        same neighbours, like the hydrogens of a carbon, so their states are equal in every layer."""
+        g, vectors, own = self.graphs, self.per_node["eigenvectors"].numpy(), np.arange(len(self.graphs.nodes))
+        owner = np.repeat(np.arange(len(g)), g.num_nodes)
+        marks = np.random.default_rng(0).integers(2**63, size=len(own)) | 1  # odd, so no power of one overflows to 0
+        ends, hashes = g.edges[:, :2] + np.repeat(g.starts[0], g.num_edges)[:, None], owner << 32 | g.nodes + 1
+        np.add.at(hashes, ends, marks[ends[:, ::-1]] ** (2 * g.edges[:, 2:] + 1))
+        _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
+        # Their difference is an eigenvector, of squared length 2. A cut through its eigenspace would tell them apart.
+        twin = np.where(np.square(vectors - vectors[first[group]]).sum(1) > 2 - 1e-5, first[group], own)
+        numbers, self.sizes = np.cumsum(twin == own), np.bincount(owner[twin == own], minlength=len(g))
+        self.per_node["twin"] = torch.from_numpy(numbers[twin] - numbers[g.starts[0][owner]])
+
     def batch(self, rows: np.ndarray, draw: int = 0) -> Batch:
         """Every tensor has a row per graph, so DataParallel can split it. Random inputs follow from the seed, the
         graph and `draw`, which is 0 in evaluation."""
@@ -461,19 +425,13 @@ class Encoded:
         if "eigenvectors" in batch:
             batch["eigenvalues"] = self.eigenvalues[rows, :n]
         if self.args.model in ("AdaLanczosNet", "GraphSAGE"):
-            own = [a[:, :size, :size] for a, size in zip(adjacency.numpy(), self.graphs.num_nodes[rows], strict=True)]
-            randoms = [np.random.default_rng([self.args.seed, draw, zlib.crc32(a.tobytes())]) for a in own]
-            if self.args.model == "GraphSAGE":
-                name, drawn = (
-                    "neighbours",
-                    [sample(a, r, self.args.num_sample_neighbors) for a, r in zip(own, randoms, strict=True)],
-                )
-            else:
-                name, drawn = (
-                    "start",
-                    [r.standard_normal(a.shape[1], np.float32) for a, r in zip(own, randoms, strict=True)],
-                )
-            batch[name] = nn.utils.rnn.pad_sequence([torch.from_numpy(array) for array in drawn], batch_first=True)
+            drawn, sampling = [], self.args.model == "GraphSAGE"
+            for padded, size in zip(adjacency.numpy(), self.graphs.num_nodes[rows], strict=True):
+                own, count = padded[:, :size, :size], self.args.num_sample_neighbors
+                random = np.random.default_rng([self.args.seed, draw, zlib.crc32(own.tobytes())])
+                drawn.append(sample(own, random, count) if sampling else random.standard_normal(size, np.float32))
+            name = "neighbours" if sampling else "start"
+            batch[name] = nn.utils.rnn.pad_sequence([*map(torch.from_numpy, drawn)], batch_first=True)
         return batch
 
 
@@ -536,12 +494,8 @@ def with_targets(source: Graphs, args: Namespace) -> Graphs:
 
 def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any]) -> Data:
     parts, spectra = dict[str, Graphs](), dict[str, Any]()
-    sources = {
-        "training": ("train", args.train_data),
-        "validation": ("dev", args.valid_data),
-        "test": ("test", args.test_data),
-    }
-    for part, (split, path) in sources.items():
+    paths = args.train_data, args.valid_data, args.test_data
+    for part, split, path in zip(("training", "validation", "test"), ("train", "dev", "test"), paths, strict=True):
         if path:
             like = parts["training"].header if parts else None
             source = read_graphs(path, args, like, cache and cache / f"{part}.npz")
@@ -556,23 +510,23 @@ def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any])
     args.standardise |= train.header.get("features") == "rich"  # which include a weight and a charge
     if args.split == "scaffold" and "features" not in train.header:
         raise InputError("--split scaffold is for molecules")
-    if (
-        "validation" not in parts
-        and (held := graphs.held_out(train, args.split, args.valid_fraction, args.split_seed)).any()
-    ):
+    held = graphs.held_out(train, args.split, args.valid_fraction, args.split_seed)
+    if held.any() and "validation" not in parts:
         parts, spectra = parts | {"training": train[~held], "validation": train[held]}, {}
     size_to_data(args, parts["training"], inherited)
     encoder = fit_encoder(parts["training"], classes, args)
-    widths = {"output_dim graph_emb_dim": len(encoder["mean"]), "node_emb_dim": len(encoder["feature_mean"])}
-    for names, width in (widths | {"num_bond_type num_edge_type": len(encoder["edge_kinds"])}).items():
-        if wrong := [name for name in names.split() if getattr(args, name) not in (None, width)]:
-            raise InputError(f"{wrong[0]} is {getattr(args, wrong[0])}, but the data has {width}")
+    check_declared_widths(args, encoder)
     log.info(f"graphs: {log.fields({part: len(source) for part, source in parts.items()})}")
     kinds = f" into {', '.join(classes[0][:20])}" if classes else ""
     log.info(f"{'classifying' if classes else 'regression on'} {', '.join(train.header['targets'])}{kinds}")
-    return Data(
-        encoder, {part: Encoded(source, encoder, args, spectra.get(part, ())) for part, source in parts.items()}
-    )
+    return Data(encoder, {part: Encoded(own, encoder, args, spectra.get(part, ())) for part, own in parts.items()})
+
+
+def check_declared_widths(args: Namespace, encoder: Encoder) -> None:
+    lists = {"output_dim graph_emb_dim": "mean", "node_emb_dim": "feature_mean"}
+    for names, key in (lists | {"num_bond_type num_edge_type": "edge_kinds"}).items():
+        if wrong := [name for name in names.split() if getattr(args, name) not in (None, len(encoder[key]))]:
+            raise InputError(f"{wrong[0]} is {getattr(args, wrong[0])}, but the data has {len(encoder[key])}")
 
 
 def use_demo_data(args: Namespace, place: Path) -> None:
@@ -608,6 +562,22 @@ def row_normalised(m: Tensor) -> Tensor:
 def channels(adjacency: Tensor, real: Tensor) -> Tensor:
     """(B, E, n, n) -> (B, C, n, n): all kinds of edge summed, and then each kind, with self-loops and normalised."""
     return normalised(torch.cat([adjacency.sum(1, keepdim=True), adjacency], 1) + real[:, None].diag_embed())
+
+
+def merge_twins(batch: Batch) -> Batch:
+    """The same graphs with one row for each group of twins. `counts` has their sizes, and `adjacency` then says how
+    many neighbours a node has in each group."""
+    members = (F.one_hot(batch["twin"]) * batch["real"][..., None]).float()  # (B, n, groups)
+    first, counts = members.argmax(1), members.sum(1)
+    edges = members.mT[:, None] @ batch["adjacency"] @ members[:, None]
+    return batch | {
+        "counts": counts,
+        "real": counts > 0,
+        "atoms": batch["atoms"].gather(1, first),
+        "features": batch["features"].take_along_dim(first[..., None], 1),
+        "adjacency": edges / counts.clamp(min=1)[:, None, :, None],
+        "eigenvectors": row_normalised(members.mT) @ batch["eigenvectors"],
+    }
 
 
 def powers(m: Tensor, exponents: Sequence[int]) -> list[Tensor]:
@@ -651,19 +621,20 @@ class GraphNet(nn.Module):
             self.add_module(parent, getattr(self, parent, nn.Module()))
             self.get_submodule(parent).add_module(index, nn.Linear(width, self.s.outputs))
 
-    def read_out(self, h: Tensor, real: Tensor) -> Tensor:
-        """(B, n, width), (B, n, 1) -> (B, outputs)."""
+    def read_out(self, h: Tensor, counts: Tensor) -> Tensor:
+        """(B, n, width), and (B, n, 1) how many nodes each row stands for -> (B, outputs)."""
         if self.s.readout == "pooled":
-            sized = (h * real).sum(1) / (10 * real.sum(1)).sqrt()  # between a mean, which loses the size, and a sum
-            return self.pooled(torch.cat([sized, h.masked_fill(~real, -1e4).amax(1)], 1))
-        return (self.att_func(h).sigmoid() * real * self.get_submodule(self.HEAD)(h)).sum(1) / real.sum(1)
+            sized = (h * counts).sum(1) / (10 * counts.sum(1)).sqrt()  # between a mean, which loses the size, and a sum
+            return self.pooled(torch.cat([sized, h.masked_fill(counts == 0, -1e4).amax(1)], 1))
+        return (self.att_func(h).sigmoid() * counts * self.get_submodule(self.HEAD)(h)).sum(1) / counts.sum(1)
 
     def forward(self, batch: Batch) -> Tensor:
+        batch = merge_twins(batch) if "twin" in batch else batch | {"counts": batch["real"].float()}
         x, atoms = batch["features"], batch["atoms"]
         if self.s.kinds:  # an unseen kind, -1, has a vector of zeros
             x = torch.cat([self.get_submodule(self.EMBEDDING)(atoms.clamp(min=0)) * (atoms >= 0)[..., None], x], 2)
-        batch = batch | {"L": channels(batch["adjacency"], batch["real"])}
-        return self.read_out(self.propagate(x, batch), batch["real"][..., None])
+        batch["L"] = channels(batch["adjacency"], batch["real"])
+        return self.read_out(self.propagate(x, batch), batch["counts"][..., None])
 
     def per_layer(self, numbers: list[int]) -> list[int]:
         return (numbers * self.s.num_layer)[: self.s.num_layer]
@@ -787,7 +758,7 @@ class RareChannels:
         identity, n = real.diag_embed().to(every), real.shape[1]
         changes = (every - identity[:, None]).transpose(0, 1)  # (C, B, n, n)
         counts = changes.any(3).sum((1, 2))
-        rare = (counts < real.sum() / 2).nonzero()[:, 0].tolist()
+        rare = (counts < 0.7 * real.sum()).nonzero()[:, 0].tolist()
         self.rare = rare if len(rare) >= self.FEWEST and every.is_cpu else []
         self.operators = [m for c, m in enumerate(every.unbind(1)) if c not in self.rare] + [identity] * bool(self.rare)
         rows, self.counts, self.channels = changes[self.rare].flatten(0, 2), counts[self.rare].tolist(), len(counts)
@@ -821,13 +792,13 @@ class LanczosNet(GCN):
     def build(self, inputs: int) -> int:
         width, (size, hidden) = super().build(inputs), self.filter_shape()
         learnt = size and self.s.spectral_filter_kind == "MLP"
-        self.spectral_filter = nn.ModuleList(
-            mlp(size, *[hidden] * 3, size) if learnt else nn.Identity() for _ in self.inputs
-        )
+        filters = (mlp(size, *[hidden] * 3, size) if learnt else nn.Identity() for _ in self.inputs)
+        self.spectral_filter = nn.ModuleList(filters)
         return width
 
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
-        self.add_spectrum(x, batch)
+        if self.s.long_diffusion_dist:
+            self.add_spectrum(x, batch)
         batch["rare"], first = RareChannels(batch["L"], batch["real"]), batch["L"][:, 0]
         return [*powers(first, self.s.short_diffusion_dist), *batch["rare"].operators]
 
@@ -835,12 +806,15 @@ class LanczosNet(GCN):
         return batch["rare"].linear(self.filter[str(t)], self.messages(t, h, operators, batch), h)
 
     def add_spectrum(self, x: Tensor, batch: Batch) -> None:
-        batch["powers"] = batch["eigenvalues"][..., None] ** x.new_tensor(self.s.long_diffusion_dist)  # (B, K, R)
+        """A batch repeats many eigenvalues, so each is filtered once."""
+        distinct, batch["which"] = batch["eigenvalues"].unique(return_inverse=True)
+        batch["powers"] = distinct[:, None] ** x.new_tensor(self.s.long_diffusion_dist)
 
     def long_range(self, t: int, batch: Batch) -> Tensor:
         """(B, n, R, n)."""
-        v, u = batch["eigenvectors"], self.spectral_filter[t](batch["powers"])
-        return apply_operators(v[:, :, None] * u.mT[:, None], v.mT).unflatten(2, (-1, v.shape[1]))
+        v, u = batch["eigenvectors"], F.embedding(batch["which"], self.spectral_filter[t](batch["powers"]))  # (B, K, R)
+        senders = (v * batch["counts"][..., None]).mT
+        return apply_operators(v[:, :, None] * u.mT[:, None], senders).unflatten(2, (-1, v.shape[1]))
 
     def messages(self, t: int, h: Tensor, operators: Tensor, batch: Batch) -> Tensor:
         if self.s.long_diffusion_dist:
@@ -865,11 +839,9 @@ class AdaLanczosNet(LanczosNet):
         distance = (squares[:, None] + squares[..., None] - 2 * x @ x.mT) * pairs
         bandwidth = (distance.sum((1, 2)) / pairs.sum((1, 2))).clamp(min=1e-6)[:, None, None]
         weights = normalised((-distance / bandwidth).exp() * batch["L"][:, 0].sign())
-        j, q = lanczos(
-            weights, batch["start"].double(), batch["real"].sum(1), self.s.num_eig_vec, self.s.use_reorthogonalization
-        )
-        if self.s.long_diffusion_dist:
-            batch["powers"], batch["Q"] = torch.stack(powers(j, self.s.long_diffusion_dist), 2).float(), q.float()
+        start, sizes = batch["start"].double(), batch["real"].sum(1)
+        j, q = lanczos(weights, start, sizes, self.s.num_eig_vec, self.s.use_reorthogonalization)
+        batch["powers"], batch["Q"] = torch.stack(powers(j, self.s.long_diffusion_dist), 2).float(), q.float()
 
     def long_range(self, t: int, batch: Batch) -> Tensor:
         q, y = batch["Q"], batch["powers"]  # (B, n, K), (B, K, R, K)
@@ -952,10 +924,13 @@ class GPNN(GGNN):
         self.update_func_partition, self.state_func = self.cell(d), mlp(3 * d, 512, d)
 
     def before_round(self, h: Tensor, batch: Batch) -> Tensor:
-        linked, part, states = batch["adjacency"].amax(1), batch["partition"], [h]
-        inside = part[:, None] == part[..., None]
-        for chosen, steps in ((inside, self.s.num_prop_cluster), (~inside, self.s.num_prop_cut)):
-            operator, state = self.aggregator(normalised(linked * chosen + batch["real"].diag_embed())), h
+        if "partitioned" not in batch:
+            inside = batch["partition"][:, None] == batch["partition"][..., None]
+            linked, loops = batch["adjacency"].amax(1), batch["real"].diag_embed()
+            batch["partitioned"] = [self.aggregator(normalised(linked * kept + loops)) for kept in (inside, ~inside)]
+        states = [h]
+        for operator, steps in zip(batch["partitioned"], (self.s.num_prop_cluster, self.s.num_prop_cut), strict=True):
+            state = h
             for _ in range(steps):
                 state = update(self.update_func_partition, operator @ self.msg_func[0](state), state)
             states.append(state)
@@ -988,8 +963,8 @@ class MPNN(RecurrentNet):
     def add_readout(self, width: int) -> None:
         self.att_func, self.output_func = Set2Set(width, self.s.num_step_set2vec), mlp(2 * width, self.s.outputs)
 
-    def read_out(self, h: Tensor, real: Tensor) -> Tensor:
-        return self.output_func(self.att_func(h, real))
+    def read_out(self, h: Tensor, counts: Tensor) -> Tensor:
+        return self.output_func(self.att_func(h, counts > 0))
 
 
 class Set2Set(nn.Module):
@@ -1014,19 +989,15 @@ class GAT(GraphNet):
     them, but the H heads of all channels are computed together."""
 
     def build(self, inputs: int) -> int:
+        def per_head(*shape: Any) -> nn.ModuleList:
+            return nn.ModuleList(nn.ModuleList(nn.Linear(*shape) for _ in range(heads)) for _ in range(self.s.channels))
+
         self.heads = self.per_layer(self.s.num_heads)
         self.filter, self.att_net_1, self.att_net_2 = (nn.ModuleList() for _ in range(3))
         for t, (heads, width) in enumerate(zip(self.heads, self.per_layer(self.s.hidden_dim), strict=True)):
-            for layers, shape in (
-                (self.filter, (inputs, width, False)),
-                (self.att_net_1, (width, 1)),
-                (self.att_net_2, (width, 1)),
-            ):
-                layers.append(
-                    nn.ModuleList(
-                        nn.ModuleList(nn.Linear(*shape) for _ in range(heads)) for _ in range(self.s.channels)
-                    )
-                )
+            self.filter.append(per_head(inputs, width, False))
+            self.att_net_1.append(per_head(width, 1))
+            self.att_net_2.append(per_head(width, 1))
             for name in self.names("bias_{k}_{c}_{t}", t):
                 self.register_parameter(name, nn.Parameter(torch.zeros(width)))
             inputs = self.s.channels * heads * width
@@ -1057,10 +1028,15 @@ class GAT(GraphNet):
         return h
 
 
-MODELS: dict[str, type[GraphNet]] = {"LanczosNetGeneral": LanczosNet} | {
-    net.__name__: net
-    for net in (LanczosNet, AdaLanczosNet, GCN, GCNFP, ChebyNet, DCNN, GraphSAGE, GAT, GGNN, GPNN, MPNN)
-}
+NETWORKS = LanczosNet, AdaLanczosNet, GCN, GCNFP, ChebyNet, DCNN, GraphSAGE, GAT, GGNN, GPNN, MPNN
+MODELS: dict[str, type[GraphNet]] = (
+    {"LanczosNetGeneral": LanczosNet}
+    | {net.__name__: net for net in NETWORKS}
+    | {
+        net.__name__: net
+        for net in (LanczosNet, AdaLanczosNet, GCN, GCNFP, ChebyNet, DCNN, GraphSAGE, GAT, GGNN, GPNN, MPNN)
+    }
+)
 
 
 def build_model(settings: Mapping[str, Any], encoder: Encoder) -> GraphNet:
@@ -1081,22 +1057,18 @@ def copy_weights(model: GraphNet, encoder: Encoder, source: Mapping[str, Any]) -
 
 def refuse_unrepaired(saved: Mapping[str, Any], args: Namespace) -> None:
     if saved and "encoders" not in saved and args.model in ("GAT", "AdaLanczosNet"):
-        raise InputError(
-            f"upstream's {args.model} has a fault that is repaired here, so its weights would predict wrongly. "
-            "Train on from them with --init_from"
-        )
+        problem = f"upstream's {args.model} has a fault that is repaired here, so its weights would predict wrongly"
+        raise InputError(f"{problem}. Train on from them with --init_from")
 
 
 # ----------------------------------------------------------------------------------------------------- evaluation
 
 
 @torch.no_grad()
-def outputs_of(model: GraphNet, data: Encoded, batch_size: int) -> Tensor:
+def outputs_of(model: GraphNet, data: Encoded) -> Tensor:
     """(graphs, outputs), NaN for a graph without nodes."""
     outputs, where = torch.full((len(data), model.s.outputs), math.nan), next(model.parameters()).device
-    progress, done = log.Progress("evaluating", len(data), "graphs"), 0
-    for rows in data.pieces(np.arange(len(data)), batch_size):
-        progress.update(done := done + len(rows))
+    for rows in log.counted([*data.pieces(np.arange(len(data)), data.args.test_batch_size)], "scoring"):
         outputs[rows] = model.eval()({name: tensor.to(where) for name, tensor in data.batch(rows).items()}).cpu()
     return outputs
 
@@ -1135,8 +1107,8 @@ def score(outputs: Tensor, data: Encoded, encoder: Encoder) -> tuple[dict[str, f
     return {name: float(value) for name, value in overall.items()}, by_target
 
 
-def evaluate(model: GraphNet, data: Encoded | None, encoder: Encoder, args: Namespace) -> dict[str, float]:
-    return score(outputs_of(model, data, args.test_batch_size), data, encoder)[0] if data else {}
+def evaluate(model: GraphNet, data: Encoded | None, encoder: Encoder) -> dict[str, float]:
+    return score(outputs_of(model, data), data, encoder)[0] if data else {}
 
 
 def baseline(data: Encoded | None, encoder: Encoder) -> dict[str, float]:
@@ -1161,7 +1133,7 @@ POOL = 32  # batches whose graphs --bucket sorts by size: enough to spare the pa
 
 def learning_rate(args: Namespace, step: int, per_epoch: int) -> float:
     if args.lr_schedule == "one_cycle":
-        return args.lr * schedules.one_cycle(step, args.max_epoch * per_epoch)
+        return args.lr * schedule.one_cycle(step, args.max_epoch * per_epoch)
     return args.lr * args.lr_decay ** sum(epoch <= step // per_epoch for epoch in args.lr_decay_steps)
 
 
@@ -1177,16 +1149,10 @@ def epoch_batches(sizes: np.ndarray, args: Namespace, epoch: int) -> list[np.nda
 class Learner:
     def __init__(self, model: GraphNet, data: Data, args: Namespace) -> None:
         self.model, self.net, self.args = model, device.parallel(model, args), args
-        self.train, self.classes, self.device = (
-            data.parts["training"],
-            data.encoder["classes"],
-            next(model.parameters()).device,
-        )
-        self.per_epoch = math.ceil(len(self.train) / args.batch_size)
-        options = {"momentum": args.momentum} if args.optimizer == "SGD" else {}
-        self.optimizer = getattr(torch.optim, args.optimizer)(
-            model.parameters(), weight_decay=args.wd, fused=True, **options
-        )
+        self.train, self.classes = data.parts["training"], data.encoder["classes"]
+        self.per_epoch, self.device = math.ceil(len(self.train) / args.batch_size), next(model.parameters()).device
+        options = {"weight_decay": args.wd} | ({"momentum": args.momentum} if args.optimizer == "SGD" else {})
+        self.optimizer = getattr(torch.optim, args.optimizer)(model.parameters(), fused=True, **options)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """(B, P), with 0 where a label is missing."""
@@ -1243,80 +1209,61 @@ def train(args: Namespace) -> None:
             steps=run.state.get("stopped_at", args.max_epoch * learner.per_epoch),
             encoders=data.encoder,
             data={name: part.graphs.fingerprint() for name, part in data.parts.items()},
-            columns=["epoch", "lr", "train_loss", *(f"valid_{name}" for name in shown), "seconds"],
+            columns=["epoch", "lr", "train_loss", *(f"valid_{name}" for name in shown)],
             may_change=NO_EFFECT_ON_WEIGHTS + ["max_epoch"] * (args.lr_schedule == "steps"),
         )
         if not run.finished:
             snapshots.save_config(run, CONFIG_FLAGS)
-            log.info(log.fields({name: getattr(args, name) for name in ("hidden_dim", "max_epoch", "batch_size")}))
+            log.settings(args, "hidden_dim", "max_epoch", "batch_size")
             train_epochs(run, learner, data)
-            finish(run, data)
-        example = args.test_data if args.preset == "demo" else "FILE"
-        run.report(choosing_metric(data.encoder, args), "constant", [f"--predict {example}"])
+            finish(run, learner, data)
+        run.report(choosing_metric(data.encoder, args), "constant")
 
 
 def train_epochs(run: Run, learner: Learner, data: Data) -> None:
-    args, state = run.args, run.state
-    losses, started = state.setdefault("train_loss", []), time.perf_counter()
+    args, losses = run.args, run.state.setdefault("train_loss", [])
     while True:
-        epoch = run.step // learner.per_epoch
-        due = (epoch + 1) % args.valid_epoch == 0 if epoch else args.lr_schedule == "steps"  # upstream validates first
-        if (due or run.step == run.steps) and state.get("validated", -1) < epoch * learner.per_epoch:
-            validate(run, learner, data, time.perf_counter() - started)
-            started = time.perf_counter()
+        if schedule.validation_is_due(run, learner.per_epoch):
+            validate(run, learner, data)
         if run.step == run.steps:
             return
+        epoch, done = divmod(run.step, learner.per_epoch)
         learner.model.train()
-        for rows in epoch_batches(learner.train.graphs.num_nodes, args, epoch)[run.step % learner.per_epoch :]:
+        for rows in epoch_batches(learner.train.sizes, args, epoch)[done:]:
             with run.training_step(len(rows)):
-                losses.append(
-                    run.require_finite(learner.step(rows, learning_rate(args, run.step, learner.per_epoch), epoch))
-                )
-            run.metrics.add_events(run.step, {"train_loss": losses[-1]})
+                loss = learner.step(rows, learning_rate(args, run.step, learner.per_epoch), epoch)
+                losses.append(run.require_finite(loss))
+            run.metrics.add_events(run.step, {"train_loss": loss})
             if args.display_iter and run.step % args.display_iter == 0:
-                log.info(f"Loss @ epoch {epoch + 1:04d} iteration {run.step:08d} = {losses[-1]:.6g}")
+                log.info(f"Loss @ epoch {epoch + 1:04d} iteration {run.step:08d} = {loss:.6g}")
         if (epoch + 1) % args.snapshot_epoch == 0:
             snapshots.save(run, f"{epoch + 1:07d}", epoch + 1)
 
 
-def validate(run: Run, learner: Learner, data: Data, seconds: float) -> None:
-    args, state, metric = run.args, run.state, choosing_metric(data.encoder, run.args)
-    scores, epoch = (
-        evaluate(learner.model, data.parts.get("validation"), data.encoder, args),
-        run.step // learner.per_epoch,
-    )
+def validate(run: Run, learner: Learner, data: Data) -> None:
+    state, epoch, metric = run.state, run.step // learner.per_epoch, choosing_metric(data.encoder, run.args)
+    scores = evaluate(learner.model, data.parts.get("validation"), data.encoder)
     run.keep_if_best(scores, metric)
     recent = state["train_loss"][state.get("validated", 0) :]
-    row = {"epoch": epoch, "lr": learning_rate(args, max(0, run.step - 1), learner.per_epoch)}
+    row = {"epoch": epoch, "lr": learning_rate(run.args, max(0, run.step - 1), learner.per_epoch)}
     row |= {"train_loss": sum(recent) / len(recent)} if recent else {}
-    run.metrics.add(run.step, row | {f"valid_{name}": v for name, v in scores.items()} | {"seconds": round(seconds, 2)})
-    run.metrics.add_events(run.step, {"val_loss": scores.get(metric)})
-    state.update(
-        validated=run.step, epochs=epoch, val_loss=state.get("val_loss", []) + [scores.get(metric)] * bool(scores)
-    )
-    if run.step < run.steps and early_stop.is_due(state["val_loss"], args.patience):
-        log.info("stopping early: the validation score no longer improves")
-        run.steps = state["stopped_at"] = run.step
+    run.record(row | {f"valid_{name}": value for name, value in scores.items()}, {"val_loss": scores.get(metric)})
+    state.setdefault("val_loss", []).extend([scores[metric]] if scores else [])
+    schedule.note_validation(run, state["val_loss"])
     if run.best["step"] == run.step:
         snapshots.save(run, "best", epoch + 1)
 
 
-def finish(run: Run, data: Data) -> None:
-    best, part = run.best_model(), next((name for name in ("test", "validation") if name in data.parts), "")
-    scores: dict[str, float] = {}
-    if part:
-        scores, by_target = score(
-            outputs_of(best, data.parts[part], run.args.test_batch_size), data.parts[part], data.encoder
-        )
+def finish(run: Run, learner: Learner, data: Data) -> None:
+    valid, test, scores = data.parts.get("validation"), data.parts.get("test"), dict[str, float]()
+    if scored := test or valid:
+        scores, by_target = score(outputs_of(run.best_model(), scored), scored, data.encoder)
         report_targets(by_target, Path(run.args.output_dir, "targets.csv"))
     run.save()
-    snapshots.save(run, "last", run.state["epochs"] + 1)
+    snapshots.save(run, "last", run.step // learner.per_epoch + 1)
     stats = {name: run.state[name] for name in ("train_loss", "val_loss")}
-    snapshots.save_stats(
-        run, stats | {"train_step": [*range(run.step)], "best_val_loss": sorted(stats["val_loss"])[:1]}
-    )
-    baselines = (baseline(data.parts.get(name), data.encoder) for name in ("validation", "test"))
-    run.finish(run.best["valid"], scores if part == "test" else {}, *baselines)
+    snapshots.save_stats(run, stats | {"best_val_loss": sorted(stats["val_loss"])[:1]})
+    run.finish(run.best["valid"], scores if test else {}, baseline(valid, data.encoder), baseline(test, data.encoder))
 
 
 # ----------------------------------------------------------------------------------------------------- prediction
@@ -1329,10 +1276,8 @@ def load_model(args: Namespace) -> tuple[GraphNet, Encoder, Namespace]:
     if "encoders" in saved:
         own = [*MODEL_FLAGS, "model", "residual", "readout", "whole_eigenspaces", "standardise"]
         cli.refuse_other_model(args, saved["settings"], own)
-        encoder, args = (
-            saved["encoders"],
-            Namespace(**vars(args) | {name: saved["settings"][name] for name in [*own, "seed"]}),
-        )
+        encoder = saved["encoders"]
+        args = Namespace(**vars(args) | {name: saved["settings"][name] for name in [*own, "seed"]})
     elif args.data_path or args.train_data:
         encoder = load_data(args, None, {}).encoder
     else:
@@ -1345,7 +1290,7 @@ def report_scores(outputs: Tensor, data: Encoded, encoder: Encoder) -> None:
     scores, by_target = score(outputs, data, encoder)
     if scores:
         report_targets(by_target)
-        log.info(f"{log.fields(scores)} | baseline (constant): {log.fields(baseline(data, encoder))}")
+        log.scores(scores, "constant", baseline(data, encoder))
 
 
 def test(args: Namespace) -> None:
@@ -1357,7 +1302,7 @@ def test(args: Namespace) -> None:
         data = Encoded(found[0], encoder, args, found[1])
     else:
         raise InputError("-t needs --test_data, or test files in dataset.data_path")
-    report_scores(outputs_of(model, data, args.test_batch_size), data, encoder)
+    report_scores(outputs_of(model, data), data, encoder)
 
 
 def prediction_columns(outputs: Tensor, encoder: Encoder) -> dict[str, np.ndarray]:
@@ -1375,7 +1320,7 @@ def predict(args: Namespace) -> None:
     source = read_graphs(args.predict, args, encoder["header"])
     graphs.report_unusable(source, args.predict, "left empty")
     data = Encoded(source, encoder, args)
-    outputs = outputs_of(model, data, args.test_batch_size)
+    outputs = outputs_of(model, data)
     ids: dict[str, Any] = {name: cells for name, cells in source.rows.items() if name != "note"}
     ids, answers = ids or {"row": range(1, len(data) + 1)}, prediction_columns(outputs, encoder)
     shown = ([v if n else None for v, n in zip(cells, source.num_nodes, strict=True)] for cells in answers.values())

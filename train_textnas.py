@@ -35,8 +35,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from common import checkpoint, cli, device, dialect, files, folder, log, predictions, ranks, tables, text
-from common.dropout import dropout
 from common.errors import InputError
+from common.ops import dropout
 from common.run import Run
 
 __all__ = ["PUBLISHED", "TextNAS", "main"]
@@ -47,14 +47,11 @@ TRAINER = "train_textnas"
 
 TUNED = {
     "built_in": "compact", "child_num_layers": 3, "child_out_filters": 96, "embedding_size": 128,
-    "padding_in_norm": False,
-    "lowercase": True, "subwords": True, "distinct": True, "graded": True, "vocabulary_from": "train",
-    "word_dropout": 0.2, "embed_keep_prob": 0.5, "init_range": 0.03,
-    "adam_eps": 1e-8, "child_lr_max": 0.003, "child_lr_min": 0.001, "child_l2_reg": 0.0, "average_epochs": 1.0,
-    "eval_batch_size": 256, "log_every": 0,
-    **dict.fromkeys(  # see size_to_data
-        ["max_input_length", "min_count", "batch_size", "num_epochs", "child_lr_T_0", "evals_per_epoch"], "auto"
-    ),
+    "padding_in_norm": False, "lowercase": True, "subwords": True, "distinct": True, "graded": True,
+    "vocabulary_from": "train", "word_dropout": 0.2, "embed_keep_prob": 0.5, "init_range": 0.03, "adam_eps": 1e-8,
+    "child_lr_max": 0.003, "child_lr_min": 0.001, "child_l2_reg": 0.0, "average_epochs": 1.0, "eval_batch_size": 256,
+    "log_every": 0,  # and for those below, see size_to_data
+    **dict.fromkeys("max_input_length min_count batch_size num_epochs child_lr_T_0 evals_per_epoch".split(), "auto"),
 }  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"num_epochs": 6},
@@ -72,21 +69,21 @@ NO_EFFECT_ON_WEIGHTS = """data_path child_fixed_arc multi_path embedding_path fo
 
 
 def build_parser() -> cli.Parser:
-    parser, on = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES), cli.SWITCH | {"default": True}
+    parser = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES)
 
     add = parser.group("texts")
     add("--format", choices=FORMATS, help="labelled: a label starts each line; lines: plain text (default: guessed)")
     add("--text_column", metavar="COLUMN", help="by name, by number from 1, or a JSON key (default: guessed)")
     add("--label_column", metavar="COLUMN", help="likewise")
     add("--embedding_path", metavar="FILE", help="word vectors as GloVe, word2vec or fastText text, of any width")
-    add("--is_binary", **cli.SWITCH, help="labels 0 and 1 become 0, 3 and 4 become 1, and 2 is left out")
-    add("--graded", **cli.SWITCH, help="with --is_binary, train on all five labels, as odds of the two classes")
+    add("--is_binary", **cli.OFF, help="labels 0 and 1 become 0, 3 and 4 become 1, and 2 is left out")
+    add("--graded", **cli.OFF, help="with --is_binary, train on all five labels, as odds of the two classes")
     add("--max_input_length", type=cli.positive, default=64, help="tokens; a longer text is cut")
     add("--min_count", type=cli.positive, default=1, help="rarer words are unknown")
     add("--vocabulary_from", choices=["train", "all"], default="all", help="all: validation and test words too")
-    add("--lowercase", **cli.SWITCH, help="ignore letter case")
-    add("--subwords", **cli.SWITCH, help="a word also has the vectors of its character n-grams, even if unknown")
-    add("--distinct", **cli.SWITCH, help="train once an epoch on a repeated text and label")
+    add("--lowercase", **cli.OFF, help="ignore letter case")
+    add("--subwords", **cli.OFF, help="a word also has the vectors of its character n-grams, even if unknown")
+    add("--distinct", **cli.OFF, help="train once an epoch on a repeated text and label")
     dialect.add_flags(parser.group)
 
     add = parser.group("model")
@@ -97,7 +94,7 @@ def build_parser() -> cli.Parser:
     add("--embedding_size", type=cli.positive, default=300, help="width of the word vectors, unless a file gives it")
     add("--init_range", type=cli.nonnegative, default=0.25, help="vectors that no file gives start within this of 0")
     add("--output_type", choices=["avg", "max"], default="avg", help="pooling over the tokens")
-    add("--padding_in_norm", **on, help="batch norm counts the padding up to --max_input_length, as upstream does")
+    add("--padding_in_norm", **cli.ON, help="batch norm counts the padding up to --max_input_length, as upstream does")
     add("--word_dropout", type=cli.fraction, default=0.0, help="share of training words that are made unknown")
     for place in ("embed", "cnn", "lstm_out", "attention", "final_output"):
         add(f"--{place}_keep_prob", type=cli.share, default=1.0 if "final" in place else 0.8, help="1 - dropout rate")
@@ -120,15 +117,15 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("upstream's other flags")
     add("--data_path", metavar="DIR", help="holds sst/trees/{train,dev,test}.txt and glove.840B.300d.txt")
-    add("--load_checkpoint", **cli.SWITCH, help="go on from upstream's model.pth in the folder; our runs always go on")
+    add("--load_checkpoint", **cli.OFF, help="go on from upstream's model.pth in the folder; our runs always go on")
     add("--class_num", type=cli.positive, help="outputs, for labels from 0 (default: as many as there are labels)")
     add("--train_ratio", type=cli.share, default=1.0, help="chance of keeping a training example")
     add("--valid_ratio", type=cli.share, default=1.0, help="chance of keeping a validation example")
     add("--child_out_filters_scale", type=cli.positive, default=1, help="factor on the width")
-    add("--multi_path", **cli.SWITCH | {"default": None}, help="a layer reads one of the last 5 (default: by the file)")
-    add("--is_mask", **on, help="false leaves attention's padding unzeroed for the next batch norm")
-    add("--fixed_seed", **on, help="make cuDNN deterministic")
-    add("--is_cuda", **on, help="false means --forcecpu")
+    add("--multi_path", **cli.GUESSED, help="a layer reads one of the last 5 (default: by the file)")
+    add("--is_mask", **cli.ON, help="false leaves attention's padding unzeroed for the next batch norm")
+    add("--fixed_seed", **cli.ON, help="make cuDNN deterministic")
+    add("--is_cuda", **cli.ON, help="false means --forcecpu")
     add("--child_optim_algo", choices=["adam"], default="adam", help="the only optimizer")
     add("--child_lr_decay_scheme", choices=["cosine"], default="cosine", help="the only schedule")
     for name in IDLE_FLAGS:
@@ -154,8 +151,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         args.built_in = "published"
     args.forcecpu |= not (args.is_cuda or args.forcecuda)
     args.restart &= not args.load_checkpoint
-    parser.warn_unused(args, " ".join(IDLE_FLAGS))
-    parser.warn_unused(args, "graded" * (not args.is_binary), "without --is_binary")
+    cli.warn_unused(args, " ".join(IDLE_FLAGS))
+    cli.warn_unused(args, "graded", not args.is_binary, "without --is_binary")
     return args
 
 
@@ -411,15 +408,12 @@ class Texts:
         sentence = Sentence("", "")
         for sentence in sentences:
             words = [word.lower() if args.lowercase else word for word in sentence.leaves or tokenise(sentence.text)]
-            draw = (
-                int.from_bytes(hashlib.blake2b(f"{args.split_seed} {' '.join(words)}".encode(), digest_size=6).digest())
-                / 2**48
-            )
+            digest = hashlib.blake2b(f"{args.split_seed} {' '.join(words)}".encode(), digest_size=6).digest()
             examples = [(0, len(words), sentence.label), *(sentence.phrases if phrases else ())]
             for place, (first, length, label) in enumerate(examples):
                 runs.extend((len(tokens) + first, length, place == 0))
                 labels.append(sys.intern(label.removesuffix(".0") if label[:1].isdigit() else label))  # pandas' floats
-                draws.append(draw)
+                draws.append(int.from_bytes(digest) / 2**48)
             tokens.extend(map(numbers.__getitem__, words))
         if args.is_binary and not sentence.leaves and set(labels) <= {"", "0", "1"}:  # two classes already
             labels = [label.replace("1", "4") for label in labels]
@@ -441,11 +435,9 @@ class Texts:
         return +Counter(dict(zip(self.words, counts.tolist(), strict=True)))
 
     def without_repeats(self, limit: int) -> "Texts":
-        runs = zip(
-            self.starts.tolist(), (self.starts + self.lengths.clip(max=limit)).tolist(), self.labels, strict=True
-        )
+        starts, ends = self.starts.tolist(), (self.starts + self.lengths.clip(max=limit)).tolist()
         rows: dict[tuple[bytes, str], int] = {}
-        for row, (start, end, label) in enumerate(runs):
+        for row, (start, end, label) in enumerate(zip(starts, ends, self.labels, strict=True)):
             rows.setdefault((self.tokens[start:end].tobytes(), label), row)  # a sentence comes before its tree's root
         return self[np.array(list(rows.values()))]
 
@@ -512,11 +504,8 @@ def usable(texts: Texts, args: Namespace, path: str, keep_neutral: bool = False)
 
 
 def choose_classes(train: Texts, args: Namespace, schema: Mapping[str, Any]) -> list[str]:
-    found = (
-        ["0", "1"]
-        if args.is_binary
-        else sorted(set(train.labels), key=lambda name: (name.zfill(9 * name.isdigit()), name))
-    )
+    labels = {"0", "1"} if args.is_binary else set(train.labels)
+    found = sorted(labels, key=lambda name: (name.zfill(9) if name.isdigit() else name, name))
     if args.class_num or (schema["format"] == "trees" and not args.is_binary and set(found) <= BINARY.keys()):
         numbered = list(map(str, range(min(args.class_num or 5, 100_000))))
         if not set(found) <= set(numbered) and len(found) != args.class_num:
@@ -555,10 +544,8 @@ def load_data(args: Namespace, inherited: Mapping[str, Any]) -> Data:
         held = held_out(train, args)
         train, valid = train[~held], train[held & ~(graded & (train.labels == "2"))]
     test = load(args.test_data, phrases=False) if args.test_data else train[np.zeros(0, int)]
-    train, valid = (
-        train[random.random(len(train)) < args.train_ratio],
-        valid[random.random(len(valid)) < args.valid_ratio],
-    )
+    train = train[random.random(len(train)) < args.train_ratio]
+    valid = valid[random.random(len(valid)) < args.valid_ratio]
     if not len(train):
         raise InputError("--train_ratio leaves no example")
     cli.settle(args, inherited, max_input_length=int(np.clip(1.5 * np.quantile(train.lengths, 0.99), 64, 400)))
@@ -572,10 +559,8 @@ def load_data(args: Namespace, inherited: Mapping[str, Any]) -> Data:
     parts = {"train": train, "valid": valid[valid.whole], "test": test}
     for part, texts in parts.items():
         cut = (texts.lengths > args.max_input_length).sum()
-        if not args.is_binary and (strangers := set(texts.labels) - set(schema["classes"])):
-            log.warn(
-                f"{part}: labels that training does not have count as mistakes: {', '.join(sorted(strangers)[:6])}"
-            )
+        if not args.is_binary and (strangers := sorted(set(texts.labels) - set(schema["classes"]))):
+            log.warn(f"{part}: labels that training does not have count as mistakes: {', '.join(strangers[:6])}")
         log.info(f"{part}: {len(texts):,} texts, {cut:,} of them cut to {args.max_input_length} tokens")
     return Data(encoder, *(Encoded(texts, encoder, args, graded and texts is train) for texts in parts.values()))
 
@@ -601,9 +586,8 @@ def read_vectors(path: Path, vocabulary: Sequence[str], lowercase: bool) -> tupl
             raise InputError(f"{path}, line {number}: expected a word and {width or 'its'} numbers, as text") from None
     if not vectors:
         raise InputError(f"{path} has no vector for any word of the data")
-    log.info(
-        f"{path}: {width}-wide vectors for {len(vectors):,} of {len(rows):,} words ({len(vectors) / len(rows):.1%})"
-    )
+    share = len(vectors) / len(rows)
+    log.info(f"{path}: {width}-wide vectors for {len(vectors):,} of {len(rows):,} words ({share:.1%})")
     return width, vectors
 
 
@@ -615,9 +599,8 @@ def use_demo_data(args: Namespace, place: Path) -> None:
     for _ in range(2500):
         (mood, verdict), negated = random.integers(0, 2, 2), random.random() < 0.3
         clauses = [f"the {random.choice(things)} is {random.choice(praise[mood].split())} but"][: random.integers(2)]
-        clauses += [
-            f"the {random.choice(things)} is {'not ' * negated}{random.choice(praise[verdict ^ negated].split())}"
-        ]
+        thing, word = random.choice(things), random.choice(praise[verdict ^ negated].split())
+        clauses.append(f"the {thing} is {'not ' * negated}{word}")
         lines.append(f"{' '.join(clauses)},{['negative', 'positive'][verdict]}\n")
     args.train_data, args.test_data, args.distinct = str(place / "demo_train.csv"), str(place / "demo_test.csv"), False
     files.write_text(Path(args.train_data), "text,label\n" + "".join(lines[:2000]))
@@ -725,9 +708,9 @@ class Layout:
     def by_time(self) -> tuple[Tensor, list[int]]:
         """(2, T) the tokens as a GRU meets them forwards and backwards, longest text first at each step; and how
         many texts are still going at each step."""
-        ranks, sizes = self.lengths.argsort(descending=True, stable=True).argsort(), self.real.sum(0)
+        order, sizes = self.lengths.argsort(descending=True, stable=True).argsort(), self.real.sum(0)
         steps = torch.stack([self.place, self.lengths[self.text] - 1 - self.place])
-        return (steps * len(ranks) + ranks[self.text]).argsort(), sizes[sizes > 0].tolist()
+        return (steps * len(order) + order[self.text]).argsort(), sizes[sizes > 0].tolist()
 
     @cached_property
     def shelves(self) -> tuple[Tensor, Tensor]:
@@ -945,22 +928,17 @@ def build_model(settings: Mapping[str, Any], encoder: Mapping[str, Any]) -> Text
 @torch.no_grad()
 def logits_of(model: TextNAS, texts: Encoded, batch_size: int) -> Tensor:
     """(N, classes). An empty text gets NaN."""
-    logits, rows = (
-        torch.full((len(texts), model.linear_out.out_features), math.nan),
-        np.flatnonzero(texts.texts.lengths),
-    )
-    progress = log.Progress("evaluating", len(rows), "texts")
-    for start in range(0, len(rows), batch_size):
-        progress.update(start)
+    logits = torch.full((len(texts), model.linear_out.out_features), math.nan)
+    rows = np.flatnonzero(texts.texts.lengths)
+    for start in log.counted(range(0, len(rows), batch_size), "scoring"):
         batch = rows[start : start + batch_size]
         logits[batch] = model.eval()(texts.batch(batch).to(model.linear_out.weight.device)).cpu()
     return logits
 
 
 def per_class(guesses: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
-    actual, guessed, right = (
-        x[x >= 0].bincount(minlength=classes) for x in (labels, guesses, labels[guesses == labels])
-    )
+    hits = labels[guesses == labels]
+    actual, guessed, right = (x[x >= 0].bincount(minlength=classes) for x in (labels, guesses, hits))
     scores = {"precision": right / guessed, "recall": right / actual, "f1": 2 * right / (actual + guessed)}
     return {"texts": actual, "predicted": guessed} | scores
 
@@ -991,10 +969,8 @@ def baseline(labels: Tensor, encoder: Mapping[str, Any]) -> dict[str, float]:
 def report_classes(logits: Tensor, labels: Tensor, classes: Sequence[str], path: Path | None = None) -> None:
     scored = (labels >= -1) & ~logits[:, 0].isnan()
     columns = per_class(logits[scored].argmax(1), labels[scored], len(classes))
-    rows = zip(
-        *([None if v != v else round(v, 4) for v in column.tolist()] for column in columns.values()), strict=True
-    )
-    table = [(name, *row) for name, row in zip(classes, rows, strict=True)]
+    cells = ([None if math.isnan(v) else round(v, 4) for v in column.tolist()] for column in columns.values())
+    table = list(zip(classes, *cells, strict=True))
     for name, *row in table[:30]:
         log.info(f"  {name}: {log.fields(dict(zip(columns, row, strict=True)))}")
     if unknown := int((labels == -1).sum()):
@@ -1035,12 +1011,10 @@ class Learner:
         self.model, self.net, self.args, self.per_epoch = model, device.parallel(model, args), args, per_epoch
         self.device = model.linear_out.weight.device
         self.scored = copy.deepcopy(model) if args.average_epochs else model
-        self.optimizer = torch.optim.Adam(
-            model.parameters(), eps=args.adam_eps, weight_decay=args.child_l2_reg, fused=True
-        )
-        self.odds = (
-            torch.tensor([[1 - p, p] for p in ODDS], device=self.device) if args.graded and args.is_binary else None
-        )
+        options = {"eps": args.adam_eps, "weight_decay": args.child_l2_reg}
+        self.optimizer = torch.optim.Adam(model.parameters(), fused=True, **options)
+        graded = args.graded and args.is_binary
+        self.odds = torch.tensor([[1 - p, p] for p in ODDS], device=self.device) if graded else None
 
     def step(self, texts: Encoded, rows: np.ndarray, rate: float) -> tuple[float, float, int]:
         """One update. Returns the loss, the norm of the gradient and the number of right answers."""
@@ -1101,9 +1075,8 @@ def copy_weights(model: TextNAS, encoder: Mapping[str, Any], source: Mapping[str
 
 def save_for_upstream(run: Run, learner: Learner, name: str, model: TextNAS) -> None:
     """Upstream's keys beside ours, so that either program can load the file."""
-    progress = {"step": run.step, "epoch": run.step // learner.per_epoch, "encoders": run.encoders}
-    weights = dict.fromkeys([UPSTREAM_KEY, "model"], checkpoint.snapshot(model))
-    content = run.config | progress | weights | {"optimizer_state_dict": learner.optimizer.state_dict()}
+    content = run.latest(model) | {"epoch": run.step // learner.per_epoch}
+    content |= {UPSTREAM_KEY: content["model"], "optimizer_state_dict": learner.optimizer.state_dict()}
     checkpoint.save(Path(run.args.output_dir, name), content)
 
 
@@ -1128,9 +1101,8 @@ def train(args: Namespace) -> None:
             use_demo_data(args, run.workspace())
         data = load_data(args, run.saved_settings)
         data.encoder["architecture"] = architecture
-        learner = Learner(
-            new_model(args, data.encoder, where, run, source), args, math.ceil(len(data.train) / args.batch_size)
-        )
+        model = new_model(args, data.encoder, where, run, source)
+        learner = Learner(model, args, math.ceil(len(data.train) / args.batch_size))
         if "optimizer_state_dict" in earlier:
             groups = learner.optimizer.state_dict()["param_groups"]
             learner.optimizer.load_state_dict(earlier["optimizer_state_dict"] | {"param_groups": groups})
@@ -1146,19 +1118,19 @@ def train(args: Namespace) -> None:
             steps=args.num_epochs * learner.per_epoch,
             encoders=data.encoder,
             data=marks | {"architecture": folder.fingerprint(repr(architecture).encode())},
-            columns="epoch lr train_loss valid_loss train_accuracy valid_accuracy valid_macro_f1 seconds".split(),
+            columns="epoch lr train_loss valid_loss train_accuracy valid_accuracy valid_macro_f1".split(),
             may_change=NO_EFFECT_ON_WEIGHTS + IDLE_FLAGS,
         )
         if not run.finished:
-            log.info(log.fields({name: getattr(args, name) for name in ("num_epochs", "batch_size", "min_count")}))
+            log.settings(args, "num_epochs", "batch_size", "min_count")
             train_epochs(run, learner, data)
             finish(run, learner, data)
-        run.report("accuracy", "commonest class", [f"--predict {args.test_data if args.preset == 'demo' else 'FILE'}"])
+        run.report("accuracy", "commonest class")
 
 
 def train_epochs(run: Run, learner: Learner, data: Data) -> None:
     args, per_epoch, began = run.args, learner.per_epoch, time.perf_counter()
-    sums, started = run.state.setdefault("sums", [0.0, 0, 0]), began  # loss, right answers and texts since a validation
+    sums = run.state.setdefault("sums", [0.0, 0, 0])  # loss, right answers and texts since a validation
     marks = {math.ceil(per_epoch * (k + 1) / args.evals_per_epoch) for k in range(min(args.evals_per_epoch, per_epoch))}
     for epoch in range(run.state.setdefault("epoch", run.step // per_epoch), args.num_epochs):
         order, rate = np.random.default_rng([args.seed, epoch]).permutation(len(data.train)), learning_rate(args, epoch)
@@ -1166,8 +1138,7 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
         while True:
             done = run.step - epoch * per_epoch
             if validating and done in marks and sums[2]:
-                validate(run, learner, data, {"epoch": epoch, "lr": rate}, time.perf_counter() - started)
-                started = time.perf_counter()
+                validate(run, learner, data, {"epoch": epoch, "lr": rate})
             if done == per_epoch:
                 break
             rows = order[done * args.batch_size :][: args.batch_size]
@@ -1178,12 +1149,11 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
             if args.log_every and run.step % args.log_every == 0:
                 line = f"epoch={epoch:<5} ch_step={run.step:<6} loss={loss:<8.6f} lr={rate:<8.4f} |g|={norm:<8.4f}"
                 log.info(f"{line} tr_acc={right:<3}/{len(rows):>3} mins={(time.perf_counter() - began) / 60:.2f}")
-        run.require_finite_weights()
         save_for_upstream(run, learner, "model.pth", learner.model)
         run.state["epoch"] = epoch + 1
 
 
-def validate(run: Run, learner: Learner, data: Data, row: dict[str, Any], seconds: float) -> None:
+def validate(run: Run, learner: Learner, data: Data, row: dict[str, Any]) -> None:
     args, (loss, right, texts) = run.args, run.state["sums"]
     valid = evaluate(learner.scored, data.valid, args)
     if args.preset in ("upstream", "paper") and (test := evaluate(learner.scored, data.test, args)).get("loss"):
@@ -1193,8 +1163,7 @@ def validate(run: Run, learner: Learner, data: Data, row: dict[str, Any], second
     if run.best["step"] == run.step:
         save_for_upstream(run, learner, "best_model.pth", learner.scored)
     row |= {"train_loss": loss / texts, "train_accuracy": right / texts} | {f"valid_{k}": v for k, v in valid.items()}
-    run.metrics.add(run.step, row | {"seconds": round(seconds, 2)})
-    run.metrics.add_events(run.step, row)
+    run.record(row)
     run.state["sums"][:] = 0.0, 0, 0
 
 
@@ -1236,23 +1205,26 @@ def predict(args: Namespace) -> None:
     block, scored, cut, empty = list(islice(sentences, 20_000)), [], 0, 0
     if not block:
         raise InputError(f"{args.predict} has no text")
-    ids = list(block[0].ids)
+    ids, limit = list(block[0].ids), args.max_input_length
+
+    def answer(p: np.ndarray, length: int) -> list[Any]:
+        note = f"cut to {limit} tokens" if length > limit else None
+        return [classes[p.argmax()], *p, note] if length else [*[None] * (1 + len(classes)), "empty text"]
+
     with predictions.writer(path, [*ids, "text", "prediction", *(f"p_{name}" for name in classes), "note"]) as write:
         while block:
             texts = Encoded(Texts.of(block, args), encoder, args)
             logits, lengths = logits_of(model.to(where), texts, args.eval_batch_size), texts.texts.lengths
-            for sentence, p, length in zip(block, logits.softmax(1).numpy(), lengths, strict=True):
-                note = f"cut to {texts.limit} tokens" if length > texts.limit else None
-                answer = [classes[p.argmax()], *p, note] if length else [*[None] * (1 + len(classes)), "empty text"]
-                write([[*(sentence.ids.get(name) for name in ids), sentence.text, *answer]])
+            answers = map(answer, logits.softmax(1).numpy(), lengths)
+            write([*map(s.ids.get, ids), s.text, *cells] for s, cells in zip(block, answers, strict=True))
             scored.append((logits[texts.labels >= -1], texts.labels[texts.labels >= -1]))
-            cut, empty = cut + (lengths > texts.limit).sum(), empty + (lengths == 0).sum()
+            cut, empty = cut + (lengths > limit).sum(), empty + (lengths == 0).sum()
             block = list(islice(sentences, 20_000))
-    log.info(f"{empty:,} texts were empty, and {cut:,} were cut to {args.max_input_length} tokens")
+    log.info(f"{empty:,} texts were empty, and {cut:,} were cut to {limit} tokens")
     logits, labels = (torch.cat(part) for part in zip(*scored, strict=True))
     if scores := score(logits, labels):
         report_classes(logits, labels, classes)
-        log.info(f"{log.fields(scores)} | baseline (commonest class): {log.fields(baseline(labels, encoder))}")
+        log.scores(scores, "commonest class", baseline(labels, encoder))
 
 
 @cli.command

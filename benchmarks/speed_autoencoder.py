@@ -13,7 +13,7 @@ from torch import Tensor
 
 import train_autoencoder as trainer
 from benchmarks.timing import compare, peak_bytes, seconds
-from common import device
+from common import device, ops
 from train_autoencoder import Ratings
 
 __all__ = ["main"]
@@ -32,7 +32,7 @@ class Plain:
         for half in ("encode", "decode"):
             for k in range(len(self.args.hidden_layers)):
                 x = F.selu(F.linear(x, self.weights[f"{half}_w.{k}"], self.weights[f"{half}_b.{k}"]))
-            x = F.dropout(x, self.args.drop_prob, training and half == "encode")
+            x = ops.dropout(x, self.args.drop_prob if training and half == "encode" else 0)
         return x
 
     def step(self, x: Tensor) -> None:
@@ -70,7 +70,7 @@ def time_steps(aug_step: int, flags: list[str]) -> None:
             yield ratings.take(np.arange(128) + step % 8 * 128)
 
     def tuned_step(batch: Ratings) -> None:
-        output = learner.learn(batch)[1]
+        output = learner.step(batch)[1]
         for _ in range(aug_step):
             output = learner.refeed(output)[1]
 

@@ -52,7 +52,7 @@ def main() -> None:
 
     for rows in order[:192].reshape(3, -1):
         np.testing.assert_allclose(learner.step(rows, args.lr, 0), plain_step(rows), rtol=1e-4)
-    tuned = trainer.epoch_batches(train.graphs.num_nodes, args, 0)
+    tuned = trainer.epoch_batches(train.sizes, args, 0)
     compare(
         f"LanczosNet, an epoch of {len(tuned)} steps",
         lambda: [plain_step(rows) for rows in np.split(order, range(args.batch_size, len(order), args.batch_size))],

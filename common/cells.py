@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import count, repeat
+from itertools import count, islice, repeat
 from pathlib import Path
 
 import numpy as np
 
 from common.errors import InputError
 
-__all__ = ["MISSING", "Chunk", "Vocabulary", "is_number", "looks_like_time"]
+__all__ = ["MISSING", "Chunk", "Vocabulary", "is_number", "looks_like_time", "numeric_share"]
 
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "nil", "?", "-", ".", "\\n"}
 GROUPED = {  # digits in thousands, by decimal mark
@@ -40,6 +40,13 @@ def _number(text: str, decimal: str) -> float | None:
 
 def is_number(text: str) -> bool:
     return text.lower() not in MISSING and any(_number(text, mark) is not None for mark in ".,")
+
+
+def numeric_share(cells: Sequence[str]) -> float:
+    """Of the first cells that are not missing, or NaN without any. Callers take a column with a few words among its
+    numbers for numeric, so that those are reported with their line."""
+    present = list(islice((cell for cell in cells if cell.lower() not in MISSING), 1000))
+    return sum(map(is_number, present)) / len(present) if present else math.nan
 
 
 def looks_like_time(cells: Sequence[str]) -> bool:

@@ -4,7 +4,7 @@ import pickle
 import shlex
 import zipfile
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from common import cli, files, log
 from common.errors import InputError
 
-__all__ = ["FORMAT_VERSION", "Damaged", "copy_rows_by_id", "copy_weights", "load", "load_trained", "save", "snapshot"]
+__all__ = ["FORMAT_VERSION", "Damaged", "copy_weights", "load", "load_trained", "save", "snapshot"]
 
 FORMAT_VERSION = 1
 
@@ -25,10 +25,8 @@ class Damaged(InputError):
 
 def snapshot(model: torch.nn.Module) -> dict[str, Tensor]:
     """A copy of the model's state, on the CPU."""
-    return {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in model.state_dict().items()
-    }
+    state = model.state_dict().items()
+    return {name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in state}
 
 
 def save(path: Path, content: Mapping[str, Any], keep_old_as: Path | None = None) -> None:
@@ -98,25 +96,24 @@ def copy_weights(
     weights: Mapping[str, Tensor],
     ids: Mapping[str, tuple[Sequence[object], Sequence[object]]] | None = None,
     leave: tuple[str, ...] = (),
+    by_column: Collection[str] = (),
 ) -> None:
-    """Load all weights but those whose names start as in `leave`. `ids` has the model's and the old row ids of the
-    tensors whose rows are to be matched."""
+    """Load all weights but those whose names start as in `leave`. `ids` has the model's ids and the old ones for the
+    tensors whose rows, or if they are named in `by_column` whose columns, are to be matched."""
     new, old = ({k: v for k, v in state.items() if not k.startswith(leave)} for state in (model.state_dict(), weights))
     if odd := sorted(new.keys() ^ old.keys()):
         raise InputError(f"those weights are another kind of model's ({odd[0]} is in only one). Give their model flags")
     for name, tensor in new.items():
-        row_ids = (ids or {}).get(name)
-        if old[name].shape[bool(row_ids) :] != tensor.shape[bool(row_ids) :]:
-            shapes = f"{list(old[name].shape)}, not {list(tensor.shape)}"
-            raise InputError(f"those weights' {name} is {shapes}. Give their data and model flags")
-        if row_ids:
-            copy_rows_by_id(tensor, row_ids[0], old[name], row_ids[1])
+        new_ids, old_ids = (ids or {}).get(name, ((), ()))
+        shape, axis = list(tensor.shape), int(name in by_column)
+        if old_ids:
+            shape[axis] = len(old_ids)
+        if (found := list(old[name].shape)) != shape:
+            raise InputError(f"those weights' {name} is {found}, not {shape}. Give their data and model flags")
+        if old_ids:
+            old_place = {value: place for place, value in enumerate(old_ids)}
+            places = [place for place, value in enumerate(new_ids) if value in old_place]
+            sources = [old_place[new_ids[place]] for place in places]
+            tensor.movedim(axis, 0)[places] = old[name].movedim(axis, 0)[sources].to(tensor)
         else:
             tensor.copy_(old[name])
-
-
-def copy_rows_by_id(new: Tensor, new_ids: Sequence[object], old: Tensor, old_ids: Sequence[object]) -> None:
-    """Overwrite the rows of `new` whose id also has a row in `old`."""
-    old_row = {name: row for row, name in enumerate(old_ids)}
-    rows = [row for row, name in enumerate(new_ids) if name in old_row]
-    new[rows] = old[[old_row[new_ids[row]] for row in rows]].to(new)

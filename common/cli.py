@@ -13,8 +13,8 @@ from common import log, ranks, stop
 from common.errors import Failure, InputError, Stopped
 
 __all__ = [
-    "SWITCH", "Parser", "boolean", "command", "count", "fraction", "integers", "nonnegative", "positive", "program",
-    "refuse_other_model", "settle", "share",
+    "GUESSED", "OFF", "ON", "Parser", "command", "count", "fraction", "integers", "nonnegative", "positive", "program",
+    "refuse_other_model", "settle", "share", "warn_unused",
 ]  # fmt: skip
 
 
@@ -46,8 +46,9 @@ positive = _value(int, lambda value: 0 < value < 2**31, "a whole number from 1")
 nonnegative = _value(float, lambda value: 0 <= value < math.inf, "a number from 0")
 fraction = _value(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
 share = _value(float, lambda value: 0 < value <= 1, "a number above 0, up to 1")
-# `--name` turns a switch on; `--name false` undoes a preset.
-SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "default": False, "metavar": "BOOL"}
+# Switches, by their default. `--name` turns one on, and `--name false` turns it off or undoes a preset.
+OFF: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "default": False, "metavar": "BOOL"}
+ON, GUESSED = OFF | {"default": True}, OFF | {"default": None}
 
 
 class _Store(argparse.Action):
@@ -105,19 +106,19 @@ class Parser(argparse.ArgumentParser):
         add("--max_minutes", type=nonnegative, default=0, help="save and stop after this long; 0: never")
         add("--stop_after_steps", type=count, default=0, help="save and stop after this many more steps; 0: never")
         add("--checkpoint_seconds", type=nonnegative, default=300, help="period of safety saves; 0: every step")
-        add("--restart", **SWITCH, help="move the folder's run into a subfolder and start over")
+        add("--restart", **OFF, help="move the folder's run into a subfolder and start over")
         add("--init_from", metavar="FILE", help="start a new run from these weights, matched by id")
 
         add = self.group("machine and reports")
         add("--seed", type=count, default=0, help="seed of weights, order and dropout")
         add("--threads", type=count, default=0, help="CPU threads; 0: the job's allocation")
-        add("--forcecpu", **SWITCH, help="use the CPU even if there is a GPU")
-        add("--forcecuda", **SWITCH, help="fail if there is no GPU")
+        add("--forcecpu", **OFF, help="use the CPU even if there is a GPU")
+        add("--forcecuda", **OFF, help="fail if there is no GPU")
         add("--gpu_ids", type=integers(0), default=[0], help="several ids split each batch over those GPUs")
-        add("--amp", **SWITCH, help="compute in bfloat16 on a GPU")
-        add("--silent", **SWITCH, help="print errors only")
-        add("--tensorboard", **SWITCH, help="write event files")
-        add("--profile", **SWITCH, help="print the costliest operators of the first steps, and write trace.json")
+        add("--amp", **OFF, help="compute in bfloat16 on a GPU")
+        add("--silent", **OFF, help="print errors only")
+        add("--tensorboard", **OFF, help="write event files")
+        add("--profile", **OFF, help="print the costliest operators of the first steps, and write trace.json")
 
     def group(self, title: str) -> Callable[..., None]:
         """The add_argument of a titled group of flags."""
@@ -176,11 +177,11 @@ class Parser(argparse.ArgumentParser):
         applying = applying or args.predict or args.checkpoint or args.predictions_path
         return "tuned" if args.train_data or (applying and args.preset != "demo") else "demo"
 
-    @staticmethod
-    def warn_unused(args: argparse.Namespace, names: str, when: str = "") -> None:
-        for name in names.split():
-            if name in args.typed:
-                log.warn(f"{args.typed[name]} does nothing {when}".strip())
+
+def warn_unused(args: argparse.Namespace, names: str, unused: object = True, why: str = "") -> None:
+    for name in names.split():
+        if unused and name in args.typed:
+            log.warn(f"{args.typed[name]} does nothing {why}".strip())
 
 
 def settle(args: argparse.Namespace, inherited: Mapping[str, Any], **values: object) -> None:
@@ -216,9 +217,7 @@ def command(body: Callable[[Sequence[str] | None], None]) -> Callable[..., int]:
                 return failure.status
             except (MemoryError, RuntimeError) as error:
                 if ranks.count() > 1 and re.search("[Cc]onnection (closed|reset)|Broken pipe", str(error)):
-                    log.error(
-                        "another rank has ended. If it was killed, the same command goes on from the last checkpoint"
-                    )
+                    log.error("another rank has ended. If it was killed, the same command continues the run")
                     return Failure.status
                 if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
                     raise

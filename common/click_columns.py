@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from common import cli, dialect, libsvm, log
-from common.cells import MISSING, Chunk, is_number, looks_like_time
+from common.cells import MISSING, Chunk, is_number, looks_like_time, numeric_share
 from common.errors import InputError
 from common.tables import Table, find_column
 
@@ -56,11 +56,7 @@ def _open(path: str | list[str], args: Namespace, known: list[str], layout: str 
 
 def read(path: str | list[str], args: Namespace, schema: Schema) -> Iterator[Chunk]:
     """Any file, by the training data's schema. Only the features must be there."""
-    features = [
-        *schema["numeric"],
-        *schema["categorical"],
-        *(part[0] for parts in schema["segments"] for part in parts),
-    ]
+    features = schema["numeric"] + schema["categorical"] + [part[0] for parts in schema["segments"] for part in parts]
     others = [schema[role] for role in ("label", "weight", "yardstick", "time") if schema[role] is not None]
     table = _open(path, args, schema["names"], schema["libsvm"])
     if isinstance(table, libsvm.Lines) and not schema["libsvm"]:
@@ -104,7 +100,8 @@ def choose(path: str, args: Namespace) -> Schema:
         if role == "label":
             named = [column for column in named if keys[column] == role or _is_binary(*cells[column])]
         else:
-            named = [c for c in named if (_is_numeric if role == "weight" else looks_like_time)(cells[c][0])]
+            fits = looks_like_time if role == "time" else lambda spellings: numeric_share(spellings) > 0.9
+            named = [column for column in named if fits(cells[column][0])]
         if getattr(args, f"{role}_column") is None and named:
             roles[named[0]] = role
     if "label" not in roles.values():
@@ -130,9 +127,8 @@ def _typed_roles(names: list[str], path: str, args: Namespace) -> dict[int, str]
         typed, single = getattr(args, flag), flag.endswith("_column")
         for part in [] if typed in (None, "", "none") else [typed] if single else typed.split(","):
             is_range = not single and part not in names and part.count("-") == 1
-            ends = [
-                find_column(names, end.strip(), f"--{flag}", path) for end in (part.split("-") if is_range else [part])
-            ]
+            parts = part.split("-") if is_range else [part]
+            ends = [find_column(names, end.strip(), f"--{flag}", path) for end in parts]
             for column in range(min(ends), max(ends) + 1):
                 if roles.setdefault(column, flag.removesuffix("_column")) != flag.removesuffix("_column"):
                     raise InputError(f"the flags give column {names[column] or column + 1} two roles")
@@ -145,12 +141,6 @@ def _is_binary(spellings: list[str], index: np.ndarray) -> bool:
     tallies = list(zip(values, np.bincount(index).tolist(), strict=False))
     labelled, missing = (sum(n for v, n in tallies if v is not None and np.isnan(v) == kind) for kind in (False, True))
     return labelled > 0.99 * (len(index) - missing)
-
-
-def _is_numeric(spellings: list[str]) -> bool:
-    """A few words among many numbers are mistakes, to be reported with their line."""
-    present = [text for text in spellings[:1000] if text.lower() not in MISSING]
-    return bool(present) and sum(map(is_number, present)) > 0.9 * len(present)
 
 
 def _guess_label(path: str, free: list[int], cells: list[tuple[list[str], np.ndarray]], names: list[str]) -> int:
@@ -168,15 +158,15 @@ def _guess_role(name: str, has_header: bool, spellings: list[str], index: np.nda
         return "ignore"
     if dialect.name_key(name) in USUAL_NAMES["ids"] or (has_header and not name):
         return "ids"
-    whole = [text for text in spellings if re.fullmatch(r"-?\d{1,15}(\.0)?", text)]
-    numeric = _is_numeric(spellings)
+    whole = list(filter(re.compile(r"-?\d{1,15}(\.0)?").fullmatch, spellings))
+    numeric = numeric_share(spellings) > 0.9
     if len(set(spellings)) == len(index) >= 50:
         counting = len(whole) == len(index) and (np.diff(np.array(whole, float)) > 0).all()
         if counting or not numeric or CODE_NAME.search(name):
             return "ids"
-    if not numeric or CODE_NAME.search(name) or any(re.fullmatch(r"0\d+|\d{16,}", text) for text in spellings):
+    if not numeric or CODE_NAME.search(name) or any(map(re.compile(r"0\d+|\d{16,}").fullmatch, spellings)):
         return "categorical"
-    if len(whole) < sum(map(is_number, spellings)) or re.fullmatch(r"I\d+", name):
+    if any(map(is_number, set(spellings) - set(whole))) or re.fullmatch(r"I\d+", name):
         return "numeric"
     # Neighbouring values of a quantity are about equally common, the lowest aside. Codes stand alone.
     tallies = dict(zip(spellings, np.bincount(index).tolist(), strict=True))

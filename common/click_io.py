@@ -64,12 +64,11 @@ def predict(
     with predictions.writer(path, [*(first[0] or ["row"]), "prediction"]) as write:
         for ids, block in itertools.chain([first], blocks):
             logits = in_batches(logits_of, block)
-            names: list[Sequence[object]] = [ids.get(name, [""] * len(logits)) for name in first[0]] or [
-                range(done + 1, done + len(logits) + 1)
-            ]
+            names: list[Sequence[object]] = [ids.get(name, [""] * len(logits)) for name in first[0]]
+            names = names or [range(done + 1, done + len(logits) + 1)]
             write(zip(*names, click_scores.probabilities(logits, rate).astype(np.float32), strict=True))
             scored.append(click_scores.table(logits, block)[:, ~np.isnan(block["label"])])
             done += len(logits)
     if (labelled := np.concatenate(scored, axis=1)).size:
         constant = click_scores.baseline(clicks.Rows({"label": labelled[1], "weight": labelled[2]}), encoder, rate)
-        log.info(f"{log.fields(click_scores.score(labelled, rate))} | baseline (constant): {log.fields(constant)}")
+        log.scores(click_scores.score(labelled, rate), "constant", constant)

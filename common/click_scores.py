@@ -10,7 +10,7 @@ import torch
 from common import log
 from common.clicks import Arrays, Rows
 
-__all__ = ["Logits", "Tally", "baseline", "evaluate", "probabilities", "score", "table"]
+__all__ = ["Logits", "Tally", "baseline", "evaluate", "probabilities", "score", "side_by_side", "table"]
 
 Logits = Callable[[Arrays], np.ndarray]
 Scores = dict[str, float | None]
@@ -59,12 +59,8 @@ def score(rows: np.ndarray, rate: float = 1.0) -> Scores:
 
 
 def evaluate(logits_of: Logits, rows: Rows, rate: float = 1.0, batch_size: int = 2000) -> Scores:
-    progress, parts = log.Progress("evaluating", len(rows), "rows"), []
-    for start in range(0, len(rows), batch_size):
-        progress.update(start)
-        batch = rows.take(slice(start, start + batch_size))
-        parts.append(table(logits_of(batch), batch))
-    return score(np.concatenate(parts, axis=1), rate)
+    batches = (rows.take(slice(at, at + batch_size)) for at in log.counted(range(0, len(rows), batch_size), "scoring"))
+    return score(np.concatenate([table(logits_of(batch), batch) for batch in batches], axis=1), rate)
 
 
 def baseline(rows: Rows | None, encoder: dict[str, Any], rate: float = 1.0) -> Scores:
@@ -73,6 +69,10 @@ def baseline(rows: Rows | None, encoder: dict[str, Any], rate: float = 1.0) -> S
         return {}
     logits = np.full(len(rows), math.log(encoder["clicks"][1] / encoder["clicks"][0]), np.float32)
     return {name: score(table(logits, rows.arrays), rate)[name] for name in ("auc", "logloss")}
+
+
+def side_by_side(train: Scores, valid: Scores, names: list[str]) -> Scores:
+    return {f"{part}_{name}": own.get(name) for name in names for part, own in (("train", train), ("valid", valid))}
 
 
 class Tally:
@@ -86,9 +86,8 @@ class Tally:
             self.reset()
 
     def reset(self) -> None:
-        self.state.update(
-            sums=torch.zeros(5).double(), plain=torch.zeros(2).double(), counts=torch.zeros(2, BINS).double()
-        )
+        shapes = {"sums": (5,), "plain": (2,), "counts": (2, BINS)}
+        self.state |= {name: torch.zeros(shape).double() for name, shape in shapes.items()}
 
     def add(self, rows: np.ndarray, batches: int = 1) -> None:
         """A `table` is only put by, since scoring a hundred batches at once costs little more than scoring one."""

@@ -24,9 +24,9 @@ class Order:
     mixes rows from all over the log, yet only one window of a mapped file has to be in memory at a time.
     """
 
-    def __init__(self, rows: int, batch_size: int, seed: int, shuffle: bool, smallest_batch: int = 1) -> None:
+    def __init__(self, rows: int, batch_size: int, seed: int, shuffle: bool, smallest: int = 1) -> None:
         self.rows, self.size, self.seed, self.shuffle = rows, batch_size, seed, shuffle
-        self.per_pass = rows // batch_size + (rows % batch_size >= smallest_batch)
+        self.per_pass = rows // batch_size + (rows % batch_size >= smallest)
         self._per_window = math.ceil(WINDOW_ROWS / batch_size)
         self._window: tuple[tuple[int, int], np.ndarray] = ((-1, -1), np.zeros(0))
 

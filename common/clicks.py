@@ -19,25 +19,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import checkpoint, click_columns, dialect, files, folder, log, stop
+from common import checkpoint, click_columns, dialect, files, folder, log, ops, stop
 from common.cells import Chunk, Vocabulary
 from common.click_columns import Schema
 from common.errors import InputError
 
 __all__ = [
-    "Arrays",
-    "Data",
-    "Encoder",
-    "Rows",
-    "Store",
-    "cached",
-    "encode",
-    "field_names",
-    "held_out",
-    "load",
-    "row_ids",
+    "Arrays", "Data", "Encoder", "Rows", "Store", "cached", "encode", "field_names", "held_out", "load", "row_ids",
     "select",
-]
+]  # fmt: skip
 
 Arrays = dict[str, np.ndarray]
 Encoder = dict[str, Any]  # plain values, for the checkpoint: schema, values, edges, log, mean, deviation, sizes, counts
@@ -63,7 +53,7 @@ class Rows:
                 numbers = np.arange(*rows.indices(len(array))) if isinstance(rows, slice) else rows
                 starts = np.where(numbers > 0, array[numbers - 1], 0)
                 counts = array[numbers] - starts
-                entries = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+                entries = ops.ranges(starts, counts)
                 batch |= {kind + name[4:]: self.arrays[kind + name[4:]][entries] for kind in ("keys", "values")}
                 batch[f"rows{name[4:]}"] = np.repeat(np.arange(len(numbers)), counts)
             elif not name.startswith(("keys", "values")):
@@ -74,9 +64,8 @@ class Rows:
 class Store:
     """Named arrays that grow on disk. Plain writes, because a full disk kills a process that writes to a mapping."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.layout: dict[str, list[Any]] = {}  # name: [dtype, shape]
+    def __init__(self, path: Path, layout: dict[str, list[Any]] | None = None) -> None:
+        self.path, self.layout = path, layout or {}  # name: [dtype, shape]
 
     def append(self, arrays: Arrays) -> None:
         with files.writing(self.path):
@@ -99,9 +88,7 @@ class Store:
         """Row numbers and rows, mapped afresh each time so that the pages already read are let go."""
         total = len(self.open())
         size = max(1, 2**21 // sum(math.prod(shape[1:]) for _, shape in self.layout.values()))
-        progress = log.Progress("encoding", total, "rows")
-        for start in range(0, total, size):
-            progress.update(start)
+        for start in log.counted(range(0, total, size), "encoding", "blocks"):
             yield np.arange(start, min(start + size, total)), self.open().take(slice(start, start + size))
 
 
@@ -120,7 +107,7 @@ def cached(cache: Path, sources: Iterable[str], settings: object, build: Callabl
     stores = {part: Store(cache / part) for part in ("train", "valid", "test", "raw")}
     with suppress(InputError, OSError, ValueError):
         if (saved := checkpoint.load(index, "clicks"))["key"] == key:
-            data = _open(stores, saved)
+            data = _open(cache, saved)
             log.info(f"reusing the encoded rows in {cache}")
             return data
     with files.writing(cache):
@@ -134,7 +121,7 @@ def cached(cache: Path, sources: Iterable[str], settings: object, build: Callabl
     saved["layouts"] = {part: store.layout for part, store in filled.items()}
     saved["fingerprints"] = {part: _seal(store) for part, store in filled.items()}
     checkpoint.save(index, saved)  # last, so that a cache is either whole or is built again
-    return _open(stores, saved)
+    return _open(cache, saved)
 
 
 def _seal(store: Store) -> str:
@@ -150,12 +137,8 @@ def _seal(store: Store) -> str:
     return folder.fingerprint(np.array(sums))
 
 
-def _open(stores: Mapping[str, Store], saved: Mapping[str, Any]) -> Data:
-    parts = {}
-    for part, layout in saved["layouts"].items():
-        opened = Store(stores[part].path)
-        opened.layout = layout
-        parts[part] = opened.open()
+def _open(cache: Path, saved: Mapping[str, Any]) -> Data:
+    parts = {part: Store(cache / part, layout).open() for part, layout in saved["layouts"].items()}
     log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items()})}")
     if "valid" in parts and np.ptp(parts["valid"].arrays["label"]) == 0:
         log.warn("the validation rows have only one class, so they cannot choose a model well; see --split")
@@ -277,9 +260,8 @@ def _tokens(chunk: Chunk, column: int, mod: int, offset: int) -> Iterator[tuple[
                 if not abs(parsed[which][-1][1]) < 1e30:
                     raise ValueError(value)
             except ValueError:
-                raise chunk.spelling_error(
-                    column, spellings, index, which, "is not id or id:number, joined by |"
-                ) from None
+                problem = "is not id or id:number, joined by |"
+                raise chunk.spelling_error(column, spellings, index, which, problem) from None
     return ((row, key, value) for row, which in enumerate(index.tolist()) for key, value in parsed[which])
 
 
@@ -296,10 +278,8 @@ def _fit(
     logarithm: bool,
 ) -> tuple[Encoder, list[np.ndarray]]:
     """The encoder, from training rows alone; and per categorical column, the table row of each vocabulary number."""
-    counts, stride = (
-        [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in words],
-        len(raw.open()) // SAMPLE_ROWS + 1,
-    )
+    counts = [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in words]
+    stride = len(raw.open()) // SAMPLE_ROWS + 1
     samples, clicks, sums, origin = [], np.zeros(2), np.zeros((3, len(schema["numeric"]))), None
     for numbers, block in raw.blocks():
         training = ~is_held(numbers, block)

@@ -28,9 +28,9 @@ def add_flags(group: Callable[[str], Callable[..., object]]) -> None:
     """`group` is a parser's function from a title to its add_argument."""
     add = group("reading tables (each is guessed unless given)")
     add("--delimiter", type=_delimiter, help=f"{', '.join(DELIMITERS)}, or one character")
-    add("--header", **cli.SWITCH | {"default": None}, help="whether the first row names the columns")
+    add("--header", **cli.GUESSED, help="whether the first row names the columns")
     add("--skip_rows", type=cli.count, help="lines of title above the table")
-    add("--quotes", **cli.SWITCH | {"default": None}, help='whether " encloses a cell, or is ordinary text')
+    add("--quotes", **cli.GUESSED, help='whether " encloses a cell, or is ordinary text')
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
     add("--encoding", type=_encoding, help="such as utf-8, utf-16 or shift_jis")
 

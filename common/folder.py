@@ -26,11 +26,8 @@ WAYS_OUT = "Add --restart to start over (the old run moves to a subfolder), or c
 def lock(folder: Path) -> TextIO:
     """Hold the folder until the returned file is closed or the process dies. The file is never removed or renamed."""
     with files.writing(folder):
-        known = {name for name in (".lock", *RUN_FILES) if (folder / name).exists()} - {
-            "log.txt",
-            "tensorboard",
-            "predictions.csv",
-        }
+        known = {name for name in (".lock", *RUN_FILES) if (folder / name).exists()}
+        known -= {"log.txt", "tensorboard", "predictions.csv"}
         if known and not known & {".lock", "checkpoint.pt"} and "trainer" not in read_json(folder / "config.json"):
             raise InputError(f"{folder / min(known)} is not a run's and would be lost; choose another --output_dir")
         folder.mkdir(parents=True, exist_ok=True)

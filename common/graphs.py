@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import files, folder, log, tables
+from common import files, folder, log, ops, tables
 from common.errors import InputError
 
 __all__ = [
@@ -30,9 +28,7 @@ FLAGS, SPLITS = ["target", "smiles_column", "features"], ["random", "scaffold", 
 
 
 def add_flags(add: Callable[..., object]) -> None:
-    add(
-        "--target", metavar="COLUMNS", help="what to predict: names with commas between, or all (default: the only one)"
-    )
+    add("--target", metavar="COLUMNS", help="a comma-separated list of what to predict, or all (default: the only one)")
     add("--smiles_column", metavar="COLUMN", help="by name, or by number from 1 (default: guessed)")
     add("--features", choices=["elements", "rich"], default="rich", help="of molecules; elements are upstream's")
 
@@ -85,11 +81,8 @@ class Graphs:
             nodes.append(np.array([kinds[0].setdefault(kind, len(kinds[0])) for kind in graph.nodes], np.int32))
             edges.append(np.array(sorted(pairs), np.int32).reshape(-1, 3))
             features += [] if graph.features is None else [np.asarray(graph.features, np.float32)]
-            key = graph.key or (
-                list(graph.nodes),
-                sorted(graph.edges),
-                graph.features is None or features[-1].tobytes(),
-            )
+            values = graph.features is None or features[-1].tobytes()
+            key = graph.key or (list(graph.nodes), sorted(graph.edges), values)
             sizes.append((len(graph.nodes), len(pairs), _hash(key), _hash(graph.scaffold or key)))
             ids.append({**graph.ids, "note": graph.note})
             labels.append(graph.labels)
@@ -109,16 +102,14 @@ class Graphs:
         return len(self.num_nodes)
 
     @cached_property
-    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.num_nodes.cumsum(), self.num_edges.cumsum()
+    def starts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each graph's first node and first edge stand."""
+        return self.num_nodes.cumsum() - self.num_nodes, self.num_edges.cumsum() - self.num_edges
 
     def places(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the nodes and the edges of the chosen graphs stand."""
-        nodes, edges = (
-            np.arange(counts.sum()) + np.repeat(ends[chosen] - counts.cumsum(), counts)
-            for counts, ends in zip((self.num_nodes[chosen], self.num_edges[chosen]), self._ends, strict=True)
-        )
-        return nodes, edges
+        nodes, edges = (starts[chosen] for starts in self.starts)
+        return ops.ranges(nodes, self.num_nodes[chosen]), ops.ranges(edges, self.num_edges[chosen])
 
     def __getitem__(self, chosen: np.ndarray) -> "Graphs":
         nodes, edges = self.places(chosen := np.arange(len(self))[chosen])
@@ -170,16 +161,9 @@ def load(path: Path) -> Graphs:
             graphs = Graphs(header, rows, **{name: file[name] for name in ARRAYS})
         if not _is_sound(graphs):
             raise ValueError("its arrays do not fit together")
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        EOFError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # broken bytes surface as almost any type
         raise InputError(f"cannot read {path} as a file of prepare_graphs.py: {error}") from error
     return graphs
 

@@ -4,14 +4,17 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from common import ranks, stop
 
-__all__ = ["Progress", "copy_to", "error", "fields", "info", "reset", "warn"]
+__all__ = ["Progress", "copy_to", "counted", "error", "fields", "info", "reset", "scores", "settings", "warn"]
+
+Item = TypeVar("Item")
 
 _silent = False
 _path: Path | None = None
@@ -48,6 +51,22 @@ def fields(values: Mapping[str, object]) -> str:
     """`name=value` pairs for one line, without those that are None."""
     shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in values.items()}
     return " ".join(f"{name}={value}" for name, value in shown.items() if value is not None)
+
+
+def settings(args: Namespace, *names: str) -> None:
+    info(fields({name: getattr(args, name) for name in names}))
+
+
+def scores(found: Mapping[str, object], rival: str, baseline: Mapping[str, object], title: str = "") -> None:
+    info(f"{title}{fields(found)} | baseline ({rival}): {fields(baseline)}")
+
+
+def counted(items: Sequence[Item], label: str, unit: str = "batches") -> Iterator[Item]:
+    """The items, with Progress."""
+    progress = Progress(label, len(items), unit)
+    for done, item in enumerate(items):
+        progress.update(done)
+        yield item
 
 
 class Progress:

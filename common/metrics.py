@@ -15,8 +15,8 @@ __all__ = ["Metrics"]
 class Metrics:
     """Rows of named numbers. `lines` goes into the checkpoint, so that a resume drops the rows it will repeat."""
 
-    def __init__(self, folder: Path | None, columns: Sequence[str], lines: list[str]) -> None:
-        self.folder, self.columns, self.lines = folder, ["step", *columns], lines
+    def __init__(self, folder: Path | None, columns: Sequence[str]) -> None:
+        self.folder, self.columns, self.lines = folder, columns, list[str]()
         self.board: Any = None
 
     def rewrite(self, step: int, tensorboard: bool) -> None:
@@ -27,8 +27,7 @@ class Metrics:
 
             self.board = SummaryWriter(str(self.folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
 
-    def add(self, step: int, row: Mapping[str, float | None]) -> None:
-        row = {"step": step, **row}
+    def add(self, row: Mapping[str, float | None]) -> None:
         log.info(log.fields(row))
         cells = (row.get(name) for name in self.columns)
         self.lines.append(",".join("" if cell is None else f"{cell:.10g}" for cell in cells) + "\n")

@@ -71,9 +71,8 @@ def sum_gradients(parameters: Iterable[Tensor]) -> None:
     if count() == 1:
         return
     listed = list(parameters)
-    dist.all_reduce(
-        kinds := torch.tensor([0 if p.grad is None else 1 + p.grad.is_sparse for p in listed]), dist.ReduceOp.MAX
-    )
+    kinds = torch.tensor([0 if p.grad is None else 1 + p.grad.is_sparse for p in listed])  # none, dense or sparse
+    dist.all_reduce(kinds, dist.ReduceOp.MAX)
     dense, sparse = ([p for p, found in zip(listed, kinds.tolist(), strict=True) if found == kind] for kind in (1, 2))
     for p in dense:
         p.grad = torch.zeros_like(p) if p.grad is None else p.grad
@@ -82,9 +81,8 @@ def sum_gradients(parameters: Iterable[Tensor]) -> None:
         own, parts = None if p.grad is None else p.grad.coalesce().cpu(), [None] * count()
         dist.all_gather_object(parts, None if own is None else (own.indices(), own.values()))
         rows, values = zip(*filter(None, parts), strict=True)
-        p.grad = torch.sparse_coo_tensor(torch.cat(rows, 1), torch.cat(values), p.shape, check_invariants=False).to(
-            p.device
-        )
+        summed = torch.sparse_coo_tensor(torch.cat(rows, 1), torch.cat(values), p.shape, check_invariants=False)
+        p.grad = summed.to(p.device)
 
 
 def copy_buffers(model: torch.nn.Module) -> None:

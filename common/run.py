@@ -50,6 +50,7 @@ class Run:
         sources = [Path(script), *sorted(Path(__file__).parent.glob("*.py"))]
         self.code = folder.fingerprint(*(path.read_bytes() for path in sources))
         self.step = 0
+        self.seconds = 0.0  # spent in steps since the last `record`
         self.state: dict[str, Any] = {}  # the script's own plain values, such as its epoch; saved and restored
         self.best: dict[str, Any] = {}  # model, step and valid
         self._saved: dict[str, Any] | None = None
@@ -69,9 +70,7 @@ class Run:
             require("tensorboard", "--tensorboard")
         for source in (self.args.train_data, self.args.valid_data, self.args.test_data):
             if self.folder and source and Path(source).resolve() == self.folder.resolve():
-                raise InputError(
-                    f"{source} holds the data, which the run's files would join; choose another --output_dir"
-                )
+                raise InputError(f"{source} holds the data; choose another --output_dir for the run's files")
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
         if self.args.restart and requeued and not (self.folder and (self.folder / RESTART_PENDING).exists()):
             log.info("SLURM has requeued this job, so --restart is ignored")
@@ -124,7 +123,7 @@ class Run:
         settings = {name: value for name, value in vars(self.args).items() if name != "typed"}
         self.config = {"format_version": checkpoint.FORMAT_VERSION, "trainer": self.trainer, "code": self.code}
         self.config |= {"settings": settings, "data": dict(data)}
-        self.metrics = Metrics(None if ranks.rank() else self.folder, columns, [])
+        self.metrics = Metrics(None if ranks.rank() else self.folder, ["step", *columns, "seconds"])
         if self.folder and self._saved:
             fixed = {name: value for name, value in settings.items() if name not in (*OPERATIONAL, *may_change)}
             folder.refuse_changes(self.folder, self._saved, fixed, data)
@@ -196,23 +195,29 @@ class Run:
         if self._steps_here and time.monotonic() - self._last_save >= self.args.checkpoint_seconds:
             self.save()
         if ranks.count() > 1:  # dropout must differ between the ranks, yet only rank 0's random state is saved
-            torch.manual_seed(
-                int(np.random.SeedSequence([self.args.seed, self.step, ranks.rank()]).generate_state(1)[0])
-            )
+            seeds = np.random.SeedSequence([self.args.seed, self.step, ranks.rank()])
+            torch.manual_seed(int(seeds.generate_state(1)[0]))
         if self.args.profile and not (self._steps_here or ranks.rank()):
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it announces itself on stderr, even under --silent
             self._profiler = torch.profiler.profile()
             self._profiler.start()
         started = time.perf_counter()
         yield
+        self.seconds += (seconds := time.perf_counter() - started)
         if self._steps_here:  # the first step pays for allocations and warm-up
-            self._timed_seconds += time.perf_counter() - started
+            self._timed_seconds += seconds
             self._timed_examples += examples
             self._timed_steps += steps
         self.step += steps
         self._steps_here += steps
         if self._profiler and self._steps_here >= PROFILED_STEPS:
             self._report_profile()
+
+    def record(self, row: Mapping[str, Any], events: Mapping[str, Any] | None = None) -> None:
+        """A row of metrics.csv and a line of the log. TensorBoard gets the same, or `events`."""
+        self.metrics.add({"step": self.step, **row, "seconds": round(self.seconds, 2)})
+        self.metrics.add_events(self.step, events or row)
+        self.seconds = 0.0
 
     def steps_allowed(self) -> int:
         return (self.args.stop_after_steps or self.steps) - self._steps_here
@@ -277,15 +282,13 @@ class Run:
 
     def best_checkpoint(self) -> dict[str, Any]:
         """What best.pt holds. Until the first validation, that is the latest weights."""
-        best = self.best or {"model": checkpoint.snapshot(self.model), "step": self.step, "valid": {}}
-        return self.config | {"encoders": self.encoders} | best
+        return self.config | {"encoders": self.encoders} | self.best if self.best else self.latest(self.model)
 
-    def save_snapshot(self, name: Path) -> None:
-        """The present weights, in the form of best.pt."""
-        if self.folder:
-            self.require_finite_weights()
-            latest = {"model": checkpoint.snapshot(self.model), "step": self.step}
-            checkpoint.save(self.folder / name, self.config | {"encoders": self.encoders} | latest)
+    def latest(self, model: torch.nn.Module) -> dict[str, Any]:
+        """The model's present weights, in the form of best.pt."""
+        self.require_finite_weights()
+        weights = {"model": checkpoint.snapshot(model), "step": self.step, "valid": {}}
+        return self.config | {"encoders": self.encoders} | weights
 
     def _write_best(self) -> None:
         if self.folder:
@@ -302,14 +305,16 @@ class Run:
         self._write_summary("finished", **scores, baseline_valid=baseline_valid)
         self.finished = True
 
-    def report(self, metric: str, baseline_name: str, next_flags: Sequence[str] = ("--predict FILE",)) -> None:
-        """The closing lines: scores beside the baseline's, and what to type next."""
+    def report(self, metric: str, baseline_name: str, next_flags: Sequence[str] | None = None) -> None:
+        """The closing lines: scores beside the baseline's, and what to type next, by default to predict."""
+        if next_flags is None:
+            next_flags = [f"--predict {(self.args.preset == 'demo' and self.args.test_data) or 'FILE'}"]
         log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
         if self.args.preset == "tuned" and not self.summary["valid"] and self.args.valid_fraction:
             log.warn("there were too few rows to hold any out, so the model is unchecked")
         for part, baseline in (("valid", self.summary["baseline_valid"]), ("test", self.summary["baseline"])):
             if scores := self.summary[part]:
-                log.info(f"{part}: {log.fields(scores)} | baseline ({baseline_name}): {log.fields(baseline)}")
+                log.scores(scores, baseline_name, baseline, f"{part}: ")
                 if scores.get(metric) is not None and not _is_better(metric, scores[metric], baseline[metric]):
                     log.warn(f"the model's {part} {metric} is no better than the baseline's")
         for flags in next_flags if self.folder else ():

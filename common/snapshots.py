@@ -18,16 +18,15 @@ CONFIG_TITLE = b"# The settings of the run in this folder."
 
 
 def add_flags(add: Callable[..., None]) -> None:
-    on = cli.SWITCH | {"default": True}
     add("-c", "--config_file", metavar="FILE", help="upstream's YAML config; needs PyYAML")
     add("--data_path", "--dataset.data_path", metavar="DIR", help="upstream's folder of pickles")
     add("--exp_dir", metavar="DIR", help="holds the run's folder, unless --output_dir is given")
     add("--dataset.name", dest="dataset_name", default="data", metavar="NAME", help="part of that folder's name")
-    add("--snapshots", **on, help="write model_snapshot_*.pth")
+    add("--snapshots", **cli.ON, help="write model_snapshot_*.pth")
     add("--snapshot_epoch", type=cli.positive, default=10000, help="epochs between numbered snapshots")
-    add("--is_resume", **cli.SWITCH, help="in a new folder, go on from --resume_model")
+    add("--is_resume", **cli.OFF, help="in a new folder, go on from --resume_model")
     add("--resume_model", metavar="FILE", help="a snapshot")
-    add("--use_gpu", **on, help="false means --forcecpu")
+    add("--use_gpu", **cli.ON, help="false means --forcecpu")
     add("-l", "--log_level", default="INFO", metavar="LEVEL", help="ERROR and CRITICAL mean --silent")
     add("-m", "--comment", metavar="TEXT", help="is kept in config.json")
 
@@ -63,8 +62,7 @@ def resume(run: Run, path: str) -> dict[str, Any]:
 
 
 def save_stats(run: Run, stats: dict[str, list[Any]]) -> None:
-    if run.folder:
-        pickles.save(run.folder / "train_stats.p", stats)
+    pickles.save(Path(run.args.output_dir, "train_stats.p"), stats | {"train_step": [*range(run.step)]})
 
 
 def save_config(run: Run, flags: Mapping[str, str]) -> None:

@@ -26,18 +26,14 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
         if path.is_file():
             return [path]
         if not path.is_dir():
-            raise InputError(
-                f"{path}: " + ("a pipe cannot be read; save it first" if path.exists() else "no such file")
-            )
+            problem = "a pipe cannot be read; save it first" if path.exists() else "no such file"
+            raise InputError(f"{path}: {problem}")
         entries = sorted(entry for entry in path.iterdir() if entry.is_file() and entry.name[0] not in "._")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     names = {entry: entry.name.lower().removesuffix(".gz") for entry in entries}
-    chosen = [
-        entry
-        for entry, name in names.items()
-        if name.startswith("part-") or (name.endswith(tuple(suffixes)) and not name.startswith(("readme", "license")))
-    ]
+    names = {entry: name for entry, name in names.items() if not name.startswith(("readme", "license"))}
+    chosen = [entry for entry, name in names.items() if name.startswith("part-") or name.endswith(tuple(suffixes))]
     if not chosen:
         raise InputError(f"{path} has no file ending in {' or '.join(suffixes)}; name the file itself")
     if others := [entry.name for entry in entries if entry not in chosen]:

@@ -164,16 +164,16 @@ def test_the_sparse_path_equals_plain_autograd_on_a_split_dense_batch(implicit, 
 def test_a_batch_with_nothing_to_predict_leaves_no_old_gradient():
     model = Autoencoder(30, [8, 4])
     learner, data = trainer.Learner(model, trainer.parse_flags(["--preset", "upstream"])), load(ROWS)
-    learner.learn(data.train)
+    learner.step(data.train)
     assert all(parameter.grad.any() for parameter in model.parameters())
-    assert learner.learn(data.train.where(data.train.values > 5))[0] == 0
+    assert learner.step(data.train.where(data.train.values > 5))[0] == 0
     assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
 def test_noise_is_both_input_and_target_of_refeeding():
     model, x = Autoencoder(30, [8]), torch.rand(4, 30) + 1
     torch.manual_seed(0)
-    noisy = torch.nn.functional.dropout(x, 0.5)
+    noisy = trainer.ops.dropout(x, 0.5)
     expected = (copy.deepcopy(model).eval()(noisy) - noisy)[noisy != 0].square().mean()
     learner = trainer.Learner(model, trainer.parse_flags("--preset paper --noise_prob 0.5".split()))
     torch.manual_seed(0)

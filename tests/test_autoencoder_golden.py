@@ -57,7 +57,7 @@ def test_activations(golden, activation, skip):
 
 def test_loss_and_gradients(golden):
     learner, data = learner_and_data(golden)
-    loss, output = learner.learn(data.train.take(np.arange(4)))
+    loss, output = learner.step(data.train.take(np.arange(4)))
     assert_close(loss, golden["loss"])
     assert_close(output, golden["output"])
     for name, parameter in learner.model.named_parameters():
@@ -67,7 +67,7 @@ def test_loss_and_gradients(golden):
 def three_batches(learner, data):
     losses = []
     for rows in np.arange(12).reshape(3, 4):
-        loss, output = learner.learn(data.train.take(rows))
+        loss, output = learner.step(data.train.take(rows))
         learner.refeed(output)
         losses.append(loss)
     return losses
@@ -83,7 +83,7 @@ def test_training_with_refeeding(golden, path):
     assert_close(trainer.mean_loss(learner.model, losses)["train_rmse"], golden["epoch_rmse"])
     for name, weight in learner.model.state_dict().items():
         assert_close(weight, golden[f"after3/{name}"])
-    scores = trainer.validate(Predictor(learner.model, "user", data.train), data.valid, learner.args)
+    scores = trainer.evaluate(Predictor(learner.model, "user", data.train), data.valid, learner.args)
     assert_close(scores["rmse"], golden["eval_rmse"])
 
 
@@ -115,7 +115,7 @@ def test_upstreams_checkpoint_gives_upstreams_predictions(tmp_path, monkeypatch,
         ([*DATA, "--save_path", "absent.pt"], "no such checkpoint"),
         ([*DATA, "--save_path", GOLDEN / "model.last", "--hidden_layers", "8,6"], "the model's is [8, 6, 5]"),
         (["--predict", GOLDEN / "eval", "--checkpoint", GOLDEN / "model.last"], "holds no ids"),
-        ([*DATA, "--path_to_train_data", GOLDEN / "eval", "--save_path", GOLDEN / "model.last"], "do not fit"),
+        ([*DATA, "--path_to_train_data", GOLDEN / "eval", "--save_path", GOLDEN / "model.last"], "Give their data"),
     ],
 )
 def test_weights_that_cannot_be_used_are_refused(capsys, flags, message):

@@ -233,7 +233,7 @@ def test_a_fresh_interpreter_survives_a_closed_pipe_and_shows_a_terminal_its_pro
     os.close(terminal)
     shown = b""
     with suppress(OSError):
-        while b" left" not in shown:
+        while b"steps/s" not in shown:
             shown += os.read(reader, 1000)
     process.terminate()
     assert process.wait() == 75 and b"steps/s" in shown, shown

@@ -86,6 +86,20 @@ def test_sharing_the_rare_channels_changes_nothing(smiles, monkeypatch):
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.parametrize("flags", ["--preset paper", "--preset paper --num_eig_vec 7", "--short_diffusion_dist 0,2"])
+def test_merging_twins_changes_nothing(flags):
+    lines = ["smiles,y", *(f"{s},{n / 3}" for n, s in enumerate(AWKWARD + SMILES[:15]))]
+    flags = f"--train_data {write('a.csv', lines)} {SMALL} {flags} --features elements --valid_fraction 0"
+    data, found = trainer.load_data(args := trainer.parse_flags(flags.split()), None, {}), []
+    learner = trainer.Learner(trainer.build_model(vars(args), data.encoder), data, args)
+    assert learner.train.sizes[0] == 2 and learner.train.sizes[1] == 2  # methane's hydrogens merge, two ions do not
+    for _ in range(2):
+        loss = learner.step(np.arange(20), 0, 0)
+        found.append([torch.tensor(loss), *(parameter.grad for parameter in learner.model.parameters())])
+        learner.train.per_node.pop("twin", None)
+    torch.testing.assert_close(*found)
+
+
 def test_bad_rows_are_counted_in_training_and_stay_in_predictions(capsys):
     rows = [*ROWS[:50], "bad,C1CC(,1", "none,,1", "blank,CCO,", "ion,[Na+],2", *ROWS[50:]]
     run(f"--train_data {write('a.csv', rows)} {SMALL}")

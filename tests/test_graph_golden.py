@@ -61,8 +61,8 @@ def learner_for(golden, where):
 def test_predictions_loss_and_gradients(name, where):
     golden = dict(np.load(GOLDEN / f"{name}.npz"))
     learner, prefix = learner_for(golden, where), "fixed/" if "fixed/pred" in golden else ""
-    for batch_size in (1, 4):
-        found = trainer.outputs_of(learner.model, learner.train, batch_size)
+    for learner.args.test_batch_size in (1, 4):
+        found = trainer.outputs_of(learner.model, learner.train)
         np.testing.assert_allclose(found, golden[f"{prefix}pred"], rtol=0, atol=2e-5)
     assert learner.step(np.arange(4), 0, 0) == pytest.approx(golden[f"{prefix}loss"], abs=2e-5)
     for key in [key for key in golden if key.startswith(f"{prefix}grad/")]:

@@ -1,10 +1,16 @@
-"""Dropout that is quick on a CPU too."""
+"""Array operations that torch and numpy lack, or do slowly on a CPU."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["dropout"]
+__all__ = ["dropout", "ranges"]
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`counts[k]` numbers from each `starts[k]` on, in one array."""
+    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
