@@ -11,6 +11,7 @@ import json
 import math
 import re
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -264,10 +265,9 @@ def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[
     def numbers(part: str, rows: int | None = None) -> Any:
         if not (path := index.with_name(index.name.replace("graph_indicator", part))).exists():
             return None
-        with suppress(ValueError):
-            cells = [line.replace(",", " ").split() for _, line in text.TextFile(path).lines() if line.strip()]
-            table = np.asarray_chkfinite(cells, float)
-            if table.ndim == 2 and table.size and rows in (None, len(table)):
+        with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # that the file is empty
+            table = np.loadtxt((line.replace(",", " ") for _, line in text.TextFile(path).lines()), ndmin=2)
+            if table.size and np.isfinite(table).all() and rows in (None, len(table)):
                 return table
         raise InputError(f"{path}: expected {rows or 'equal'} rows of numbers")
 
@@ -282,14 +282,15 @@ def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[
     node_kinds = degrees if node_kinds is None else node_kinds[:, 0]
     features, starts = numbers("node_attributes", len(owners)), np.searchsorted(owners, np.arange(owners[-1] + 2))
     classes, values = numbers("graph_labels", owners[-1] + 1), numbers("graph_attributes", owners[-1] + 1)
-    edges: list[list[tuple[int, int, str]]] = [[] for _ in starts[1:]]
-    for k, (i, j) in enumerate((pairs - starts[owners[pairs]]).tolist()):
-        edges[owners[pairs[k, 0]]].append((i, j, "edge" if edge_kinds is None else f"{edge_kinds[k, 0]:g}"))
-    for g, nodes in enumerate(map(slice, starts, starts[1:])):
-        labels = {} if classes is None else {"class": f"{classes[g, 0]:g}"}
+    counts = np.bincount(owners[pairs[:, 0]], minlength=owners[-1] + 1)
+    edges_of = np.split(np.argsort(owners[pairs[:, 0]], kind="stable"), counts.cumsum()[:-1])
+    for g, own in enumerate(log.counted(edges_of, "converting", "graphs")):
+        nodes, labels = slice(*starts[g : g + 2]), {} if classes is None else {"class": f"{classes[g, 0]:g}"}
         labels |= {f"attribute_{k}": str(v) for k, v in enumerate(() if values is None else values[g], 1)}
-        kinds, own = [f"{kind:g}" for kind in node_kinds[nodes]], None if features is None else features[nodes]
-        yield g + 1, Graph({"graph": str(g + 1)}, (), kinds, edges[g], own), labels
+        kinds = ["edge"] * len(own) if edge_kinds is None else [f"{kind:g}" for kind in edge_kinds[own, 0]]
+        edges = list(zip(*(pairs[own] - starts[g]).T.tolist(), kinds, strict=True))
+        graph = Graph({"graph": str(g + 1)}, (), [f"{kind:g}" for kind in node_kinds[nodes]], edges)
+        yield g + 1, graph if features is None else graph._replace(features=features[nodes]), labels
 
 
 def convert(path: Path, args: Namespace, like: Mapping[str, Any] | None = None) -> Graphs:

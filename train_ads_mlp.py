@@ -38,7 +38,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, click_columns, click_io, click_scores, click_training, clicks, device, files, log
 from common import ranks, stop
-from common.clicks import Arrays, Data, Encoder, Rows
+from common.click_rows import Arrays, Data, Encoder, Rows
 from common.errors import Diverged, Failure, InputError
 from common.run import Run
 from common.tables import Table

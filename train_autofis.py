@@ -26,7 +26,7 @@ from torch.optim.adam import adam
 
 from common import checkpoint, cli, click_columns, click_io, click_scores, click_training, clicks, config, device, files
 from common import log, predictions, ranks, text
-from common.clicks import Arrays, Data, Encoder, Rows, Store
+from common.click_rows import Arrays, Data, Encoder, Rows, Store, cached, held_out, select
 from common.errors import InputError
 from common.run import Run
 from common.tables import Table
@@ -206,12 +206,12 @@ def load_encoded(cache: Path, args: Namespace) -> Data:
                 fields, size = block["ids"].shape[1], max(size, int(block["ids"].max()) + 1)
                 stores[part].append(block)
         device.require_memory(torch.device("cpu"), 16 * size * args.embedding_size, "the table", "Check input_size")
-        is_held = clicks.held_out(stores["raw"], args, bool(args.valid_data))
+        is_held = held_out(stores["raw"], args, bool(args.valid_data))
         counts, classes = np.zeros(size, np.int64), np.zeros(2)
         for numbers, block in stores["raw"].blocks():
             held = is_held(numbers, block)
-            stores["train"].append(clicks.select(block, ~held))
-            stores["valid"].append(clicks.select(block, held))
+            stores["train"].append(select(block, ~held))
+            stores["valid"].append(select(block, held))
             np.add.at(counts, block["ids"][~held].ravel(), 1)
             classes += np.bincount(block["label"][~held].astype(int), minlength=2)
         # The rows are ids already, so there is no schema; a class that never occurs counts as half a row.
@@ -219,7 +219,7 @@ def load_encoded(cache: Path, args: Namespace) -> Data:
         return encoder | {"clicks": classes.clip(0.5).tolist()}
 
     flags = [getattr(args, name) for name in ("num_inputs", "input_size", "valid_fraction", "split", "split_seed")]
-    return clicks.cached(cache, filter(None, sources.values()), (sources, flags), build)
+    return cached(cache, filter(None, sources.values()), (sources, flags), build)
 
 
 def load_data(args: Namespace, folder: Path) -> Data:

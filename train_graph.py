@@ -394,7 +394,8 @@ class Encoded:
             if stored and not args.whole_eigenspaces:
                 values, own = (torch.tensor(np.array([stored[g][k][..., :kept] for g in rows])) for k in (0, 1))
             else:
-                values, own = leading_eigenpairs(channels(adjacency.double(), real)[:, 0], kept, args.whole_eigenspaces)
+                first_channel = normalised(adjacency.sum(1).double() + real.diag_embed())
+                values, own = leading_eigenpairs(first_channel, kept, args.whole_eigenspaces)
             self.eigenvalues[rows, : values.shape[1]] = values.float()
             own = k_means(own, args.seed)[..., None] if args.model == "GPNN" else own
             vectors[nodes, : own.shape[2]] = own.flatten(0, 1).float()
@@ -755,17 +756,18 @@ class RareChannels:
     FEWEST = 3  # fewer would not repay the corrections
 
     def __init__(self, every: Tensor, real: Tensor) -> None:
-        identity, n = real.diag_embed().to(every), real.shape[1]
-        changes = (every - identity[:, None]).transpose(0, 1)  # (C, B, n, n)
-        counts = changes.any(3).sum((1, 2))
+        identity, n, self.channels = real.diag_embed().to(every), real.shape[1], every.shape[1]
+        touched = (every != identity[:, None]).transpose(0, 1)  # (C, B, n, n)
+        counts = touched.any(3).sum((1, 2))
         rare = (counts < 0.7 * real.sum()).nonzero()[:, 0].tolist()
         self.rare = rare if len(rare) >= self.FEWEST and every.is_cpu else []
         self.operators = [m for c, m in enumerate(every.unbind(1)) if c not in self.rare] + [identity] * bool(self.rare)
-        rows, self.counts, self.channels = changes[self.rare].flatten(0, 2), counts[self.rare].tolist(), len(counts)
-        row, column = rows.nonzero().T
-        changed, self.values = row.unique(), rows[row, column]
-        self.nodes, self.starts = changed % real.numel(), torch.searchsorted(row.contiguous(), changed)
-        self.senders = row % real.numel() - row % n + column
+        if self.rare:
+            k, b, i, j = touched[self.rare].nonzero().T
+            self.values = every[b, torch.tensor(self.rare)[k], i, j] - identity[b, i, j]
+            rows, sizes = (k * real.numel() + b * n + i).unique_consecutive(return_counts=True)
+            self.nodes, self.starts, self.senders = rows % real.numel(), sizes.cumsum(0) - sizes, b * n + j
+            self.counts = counts[self.rare].tolist()
 
     def linear(self, layer: Any, joined: Tensor, h: Tensor) -> Tensor:
         """What `layer` would make of all messages, given those of `operators`, which come last."""
@@ -1180,11 +1182,14 @@ class Learner:
         return ranks.total(total)
 
 
-def new_model(args: Namespace, encoder: Encoder, where: torch.device) -> GraphNet:
+def new_model(args: Namespace, data: Data, where: torch.device) -> GraphNet:
     unused = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream" * (args.model == "GraphSAGE")
     log.info(f"network: {args.model}{unused}")
-    remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec"
-    return device.build(lambda: build_model(vars(args), encoder), where, remedy)
+    n = max(int(part.graphs.num_nodes.max()) for part in data.parts.values())
+    copies = 4 + 3 * max(args.num_heads) * args.num_layer if args.model == "GAT" else 6  # of the largest's operators
+    batch_bytes = 4 * copies * (len(data.encoder["edge_kinds"]) + 1) * n**2
+    remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec, or leave out the largest graphs"
+    return device.build(lambda: build_model(vars(args), data.encoder), where, remedy, batch_bytes)
 
 
 def choosing_metric(encoder: Encoder, args: Namespace) -> str:
@@ -1199,7 +1204,7 @@ def train(args: Namespace) -> None:
         if not (args.train_data or args.data_path):
             use_demo_data(args, run.workspace())
         data = load_data(args, run.workspace() / "cache", run.saved_settings)
-        learner = Learner(new_model(args, data.encoder, where), data, args)
+        learner = Learner(new_model(args, data, where), data, args)
         if source:
             copy_weights(learner.model, data.encoder, source)
         shown = ["logloss", "auc", "accuracy"] if data.encoder["classes"] else ["mae", "rmse", "mse"]

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 import train_ads_mlp as mlp
 import train_autofis as autofis
 from benchmarks.timing import compare, peak_bytes
-from common import click_scores, clicks, device
+from common import click_scores, device
+from common.click_rows import Data, Rows
 
 __all__ = ["main"]
 
@@ -92,7 +93,7 @@ def time_autofis(flags: list[str]) -> None:
     batch = {"ids": ids.astype(np.int32), "label": random.integers(0, 2, 2000).astype(np.float32)}
     batch["weight"] = np.ones(2000, np.float32)
     encoder = {"schema": None, "fields": 39, "sizes": [size], "counts": torch.ones(size), "comb_mask": None}
-    learner = autofis.new_learner(args, clicks.Data(encoder, {}, clicks.Rows(batch)), where, stage=0)
+    learner = autofis.new_learner(args, Data(encoder, {}, Rows(batch)), where, stage=0)
     plain, losses = PlainAutoFIS(learner.model, 39), {"plain": [0.0], "tuned": [0.0]}
     adam = torch.optim.Adam([p for p in plain.parameters() if p is not plain.model.mask], args.learning_rate)
     grda = autofis.GRDA([plain.model.mask], 1.0, args.grad_c, args.grad_mu)

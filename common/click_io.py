@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from common import click_columns, click_scores, clicks, files, log, predictions
+from common.click_rows import Arrays, Encoder, Rows, select
 
 __all__ = ["DEMO_PAIRS", "Block", "in_batches", "predict", "read_blocks", "use_demo_data"]
 
-Block = tuple[dict[str, list[str]], clicks.Arrays]
+Block = tuple[dict[str, list[str]], Arrays]
 DEMO_FIELDS = "site app device country browser banner advertiser weekday".split()
 DEMO_PAIRS = [("site", "banner"), ("device", "advertiser"), ("country", "weekday")]
 
@@ -37,7 +38,7 @@ def use_demo_data(args: Namespace, folder: Path) -> None:
     files.write_text(Path(args.test_data), header + "".join(lines[20_000:]))
 
 
-def read_blocks(path: str, encoder: clicks.Encoder, args: Namespace) -> Iterator[Block]:
+def read_blocks(path: str, encoder: Encoder, args: Namespace) -> Iterator[Block]:
     """A file's rows, with or without labels, each block with its named id columns."""
     schema, encode, cells, unknown = encoder["schema"], clicks.encode(encoder), 0, 0
     unknown_rows = np.cumsum([0, *encoder["sizes"]])[: len(encoder["values"])]
@@ -51,13 +52,13 @@ def read_blocks(path: str, encoder: clicks.Encoder, args: Namespace) -> Iterator
         log.info(f"{unknown / cells:.1%} of the categorical cells were rare or unseen in training")
 
 
-def in_batches(logits_of: click_scores.Logits, block: clicks.Arrays) -> np.ndarray:
-    rows = clicks.Rows(clicks.select(block, np.ones(len(block["label"]), bool)))
+def in_batches(logits_of: click_scores.Logits, block: Arrays) -> np.ndarray:
+    rows = Rows(select(block, np.ones(len(block["label"]), bool)))
     return np.concatenate([logits_of(rows.take(slice(at, at + 2000))) for at in range(0, len(rows), 2000)])
 
 
 def predict(
-    args: Namespace, encoder: clicks.Encoder, blocks: Iterator[Block], logits_of: click_scores.Logits, rate: float = 1.0
+    args: Namespace, encoder: Encoder, blocks: Iterator[Block], logits_of: click_scores.Logits, rate: float = 1.0
 ) -> None:
     """A click probability for each row, after its id columns or else its number. Scores the rows that have labels."""
     path, first, scored, done = predictions.output_path(args), next(blocks), [], 0
@@ -70,5 +71,5 @@ def predict(
             scored.append(click_scores.table(logits, block)[:, ~np.isnan(block["label"])])
             done += len(logits)
     if (labelled := np.concatenate(scored, axis=1)).size:
-        constant = click_scores.baseline(clicks.Rows({"label": labelled[1], "weight": labelled[2]}), encoder, rate)
+        constant = click_scores.baseline(Rows({"label": labelled[1], "weight": labelled[2]}), encoder, rate)
         log.scores(click_scores.score(labelled, rate), "constant", constant)

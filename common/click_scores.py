@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from common import log
-from common.clicks import Arrays, Rows
+from common.click_rows import Arrays, Rows
 
 __all__ = ["Logits", "Tally", "baseline", "evaluate", "probabilities", "score", "side_by_side", "table"]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common import checkpoint, clicks
+from common.click_rows import Encoder
 from common.errors import InputError
 
 __all__ = ["L2_EMBEDDINGS", "L2_LAYERS", "Order", "add_penalty", "copy_weights", "penalty_rates"]
@@ -68,7 +69,7 @@ def add_penalty(table: Tensor, rates: Tensor, share: float = 1.0) -> None:
 
 def copy_weights(
     model: torch.nn.Module,
-    encoder: clicks.Encoder,
+    encoder: Encoder,
     source: Mapping[str, Any],
     tables: Sequence[str],
     leave: tuple[str, ...] = (),

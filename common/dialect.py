@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from common import cli
-from common.cells import MISSING, is_number
+from common.cells import MISSING, is_number, numeric_share
 from common.errors import InputError
 from common.text import MAX_LINE_BYTES, TextFile
 
@@ -119,20 +120,19 @@ def sniff(file: TextFile, args: Namespace, known: Collection[str]) -> Dialect:
         if dialect.names is None:
             raise InputError(
                 f"{file.path}, line {dialect.lines_before_data}: the header has {len(dialect.header)} names, but the "
-                f"rows have {width} cells. Quote cells that hold the delimiter, or set --delimiter or --skip_rows"
+                f"rows have {width} cells. Check the quotes, or set --delimiter or --skip_rows"
             )
     return dialect
 
 
 def _first_lines(file: TextFile, skip: int) -> list[bytes]:
-    lines: list[bytes] = []
-    for block in file.blocks(1 << 16):
-        more = block.split(b"\n")[:-1]
-        lines += more[skip:]
-        skip = max(0, skip - len(more))
-        filled = [number for number, line in enumerate(lines, 1) if line.strip()]
-        if len(filled) >= SAMPLE_LINES or len(lines) > 1 << 20 or sum(map(len, lines)) > MAX_LINE_BYTES:
-            return lines[: filled[:SAMPLE_LINES][-1] if filled else 0]
+    """SAMPLE_LINES that are not blank, and the rest of a quoted cell that those end in."""
+    lines, filled, size, quotes = [], 0, 0, 0
+    for line in islice((line for block in file.blocks(1 << 16) for line in block.split(b"\n")[:-1]), skip, None):
+        lines.append(line)
+        filled, size, quotes = filled + bool(line.strip()), size + len(line) + 16, quotes + line.count(b'"')
+        if filled >= SAMPLE_LINES * (50 if quotes % 2 else 1) or size > MAX_LINE_BYTES:
+            break
     return lines
 
 
@@ -198,24 +198,23 @@ def _table_start(rows: list[Row], width: int, known: Collection[str]) -> int:
 
 def _known(cells: list[str], rows: list[list[str]], known: Collection[str]) -> list[str]:
     """The cells that are expected names. A word that other rows have as well is a value."""
-    names = [cell for cell in cells if name_key(cell) in known and not is_number(cell)]
-    return [name for name in names if not any(name in row and row != cells for row in rows)]
+    values = {cell for row in rows if row != cells for cell in row}
+    return [cell for cell in cells if cell not in values and name_key(cell) in known and not is_number(cell)]
 
 
 def _is_header(cells: list[str], body: list[list[str]], known: Collection[str]) -> bool:
     if len(cells) > 2 and cells == ["", *map(str, range(len(cells) - 1))]:
         return True  # pandas' names for columns that have none
     columns = zip(*(row[-len(cells) :] for row in body if len(row) >= len(cells)), strict=True)
-    above_numbers = [
+    above_numbers = (
         name
         for name, column in zip(cells, columns, strict=False)
-        if name.lower() not in MISSING and not is_number(name)
-        if sum(map(is_number, column)) > sum(cell.lower() not in MISSING for cell in column) / 2
-    ]
+        if name.lower() not in MISSING and not is_number(name) and numeric_share(column) > 0.5
+    )
     names = _known(cells, body, known)
     if any(map(is_number, cells)):
-        return len(names) >= max(2, len(cells) / 2) or bool(set(names) & set(above_numbers))
-    return bool(names or above_numbers)
+        return len(names) >= max(2, len(cells) / 2) or not set(names).isdisjoint(above_numbers)
+    return bool(names) or any(above_numbers)
 
 
 def _names(header: list[str], sample: tuple[list[str], ...]) -> list[str] | None:

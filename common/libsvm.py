@@ -14,7 +14,7 @@ __all__ = ["LAYOUTS", "SUFFIXES", "Lines", "recognise"]
 
 LAYOUTS = ["fields", "positions", "indices", "bag"]
 SUFFIXES = (*tables.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")
-ENTRY = re.compile(r"(?:(\w+):)?(\d+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
+ENTRY = re.compile(r"(?<!\S)(?:(\w+):)?(\d+):([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)(?!\S)")
 MAX_INDICES = 200  # more distinct indices than this are a bag, not columns
 Line = tuple[int, str, list[tuple[str, str, str]]]  # line number, label, and (field, index, value) per entry
 
@@ -58,10 +58,9 @@ class Lines:
         for number, line in file.lines():
             if words := [word for word in line.partition("#")[0].split() if not word.startswith("qid:")]:
                 label = "" if ":" in words[0] else words.pop(0)
-                entries = [match.groups("") for word in words if (match := ENTRY.fullmatch(word))]
-                if len(entries) < len(words):
+                if len(entries := ENTRY.findall(" ".join(words))) < len(words):
                     raise InputError(f"{file.path}, line {number}: expected a label, then index:value entries")
-                yield number, label, [(field, index, value) for field, index, value in entries]
+                yield number, label, entries
 
     def chunks(
         self,

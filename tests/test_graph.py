@@ -259,3 +259,11 @@ def test_the_wide_esol_table_gives_the_narrow_ones_molecules(real_data):
     assert prepare_graphs.main([f"{real_data}/esol/delaney-processed.csv", "a.npz", "--target", target]) == 0
     wide, narrow = graphs.load(Path("a.npz")), prepare(f"{real_data}/esol/esol.csv b.npz")
     assert sorted(wide.keys) == sorted(narrow.keys) and len(wide) == 1128
+
+
+def test_graphs_whose_operators_cannot_fit_are_refused_at_once(monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "4000")
+    edges = [[j, j + 1, j % graphs.MAX_EDGE_KINDS] for j in range(graphs.MAX_NODES - 1)]
+    lines = [json.dumps({"nodes": ["a"] * graphs.MAX_NODES, "edges": edges, "y": y}) for y in (1, 2, 3)]
+    run(f"--train_data {write('a.jsonl', lines)} --model GCN", 2)
+    assert "leave out the largest graphs" in capsys.readouterr().err

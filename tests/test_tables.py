@@ -171,3 +171,10 @@ def test_mangled_files_give_rows_or_a_clear_error(tmp_path):
         except InputError as error:
             outcomes.add("error" if str(tmp_path) in str(error) else str(error))
     assert outcomes == {True, "error"}
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_a_first_cell_may_have_more_lines_than_the_sample(tmp_path, separator):
+    long = "a line\n" * 2 * dialect.SAMPLE_LINES + "end"
+    content = table([["u", f'"{long}"', "1"], *ROWS], separator=separator)
+    assert read(tmp_path / "t.csv", content) == [("u", long, 1), *EXPECTED]
