@@ -82,7 +82,7 @@ NO_EFFECT_ON_WEIGHTS = """user_column item_column rating_column time_column summ
 
 def build_parser() -> cli.Parser:
     parser = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES)
-    add = parser.group("recommendations")
+    add = parser.group("start here")
     add("--recommend", type=cli.positive, metavar="K", help="the K best unrated items per user (of --predict, or all)")
     add("--min_ratings", type=cli.count, default=5, help="items with fewer ratings are recommended last")
 

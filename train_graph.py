@@ -91,14 +91,15 @@ def distances(text: str) -> list[int]:
 def build_parser() -> cli.Parser:
     parser = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES, graphs.SPLITS)
 
+    graphs.add_flags(add := parser.group("start here"))
+    add("--model", choices=list(PUBLISHED), default="LanczosNet", metavar="NAME", help=", ".join(PUBLISHED))
+
     add = parser.group("graphs")
-    graphs.add_flags(add)
     add("--task", choices=["regression", "classification"], help="default: classes if targets are text or two-valued")
     add("--standardise", **cli.OFF, help="scale the node features by the training data's")
     dialect.add_flags(parser.group)
 
     add = parser.group("model")
-    add("--model", choices=list(PUBLISHED), default="LanczosNet", metavar="NAME", help=", ".join(PUBLISHED))
     add("--input_dim", type=cli.positive, default=64, help="width of the embedding of atoms or node labels")
     add("--hidden_dim", type=cli.integers(1), default=[128], help="one width, or one per layer; GAT's is per head")
     add("--num_layer", type=cli.positive, default=7, help="layers; GGNN, GPNN and MPNN have --num_prop rounds instead")
@@ -1119,7 +1120,7 @@ def baseline(data: Encoded | None, encoder: Encoder) -> dict[str, float]:
 
 
 def report_targets(by_target: Mapping[str, Mapping[str, Any]], path: Path | None = None) -> None:
-    for name, scores in list(by_target.items())[: 30 * (len(by_target) > 1)]:
+    for name, scores in list(by_target.items())[:30] if len(by_target) > 1 else ():
         log.info(f"  {name}: {log.fields(scores)}")
     if path:
         names = list(dict.fromkeys(name for scores in by_target.values() for name in scores))
@@ -1183,8 +1184,8 @@ class Learner:
 
 
 def new_model(args: Namespace, data: Data, where: torch.device) -> GraphNet:
-    unused = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream" * (args.model == "GraphSAGE")
-    log.info(f"network: {args.model}{unused}")
+    note = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream"
+    log.info(f"network: {args.model}{note if args.model == 'GraphSAGE' else ''}")
     n = max(int(part.graphs.num_nodes.max()) for part in data.parts.values())
     copies = 4 + 3 * max(args.num_heads) * args.num_layer if args.model == "GAT" else 6  # of the largest's operators
     batch_bytes = 4 * copies * (len(data.encoder["edge_kinds"]) + 1) * n**2
@@ -1313,7 +1314,7 @@ def test(args: Namespace) -> None:
 def prediction_columns(outputs: Tensor, encoder: Encoder) -> dict[str, np.ndarray]:
     targets, classes, columns = encoder["header"]["targets"], encoder["classes"], {}
     for p, values in enumerate(decode(outputs, encoder).swapaxes(0, 1)):
-        suffix = f"_{targets[p]}" * (len(targets) > 1)
+        suffix = f"_{targets[p]}" if len(targets) > 1 else ""
         columns[f"prediction{suffix}"] = np.array(classes[p])[values.argmax(1)] if classes else values
         for k, name in enumerate(classes[p] if classes else ()):
             columns[f"p{suffix}_{name}"] = values[:, k].astype(np.float32)

@@ -48,10 +48,8 @@ def spectral_mixture(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> Result:
     gp.kernel.initialize(mixture_weights=torch.full((4,), 0.25), mixture_means=0.05 * torch.rand(4, 1, x.shape[1]))
     gp.kernel.initialize(mixture_scales=0.02 + 0.1 * torch.rand(4, 1, x.shape[1]))
     gp.forward = lambda rows: gpytorch.distributions.MultivariateNormal(torch.zeros(len(rows)), gp.kernel(rows))
-    likelihood, optimizer = (
-        gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp),
-        torch.optim.Adam(gp.parameters(), 0.1),
-    )
+    likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)
+    optimizer = torch.optim.Adam(gp.parameters(), 0.1)
     with gpytorch.settings.max_cholesky_size(2000):
         for _ in range(50):
             optimizer.zero_grad()
@@ -61,7 +59,7 @@ def spectral_mixture(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> Result:
         return answer.mean.detach().numpy(), answer.stddev.detach().numpy(), seconds
 
 
-def assess(method: Callable[..., Result], rows: np.ndarray) -> tuple[float, float, float, float]:
+def assess(method: Callable[..., Result], rows: np.ndarray) -> str:
     """RMSE, coverage, and seconds for the kernel and in all, over splits that each hold out another tenth."""
     order, started = np.random.default_rng(0).permutation(len(rows)), time.perf_counter()
     errors, inside, kernel_times = [], [], []
@@ -72,12 +70,8 @@ def assess(method: Callable[..., Result], rows: np.ndarray) -> tuple[float, floa
         errors.append(np.square(guess - test[:, -1]).mean() ** 0.5 * deviation[-1])
         inside.append((abs(guess - test[:, -1]) <= trainer.Z_95 * spread).mean())
         kernel_times.append(seconds)
-    return (
-        float(np.mean(errors)),
-        float(np.mean(inside)),
-        float(np.mean(kernel_times)),
-        (time.perf_counter() - started) / SPLITS,
-    )
+    times = f"kernel {np.mean(kernel_times):.3f} s, all {(time.perf_counter() - started) / SPLITS:.2f} s"
+    return f"rmse={np.mean(errors):.3f} coverage={np.mean(inside):.3f}, {times}"
 
 
 def main() -> None:
@@ -92,16 +86,10 @@ def main() -> None:
     noisy = tables["concrete with noise"] = tables["concrete"].copy()
     noisy[:, -1] += np.random.default_rng(0).normal(0, noisy[:, -1].std(), len(noisy))
     methods = {"ours": partial(amortized, model, 0), "ours --refine 20": partial(amortized, model, 20)}
+    peers = {"scikit-learn": ard, "GPyTorch": spectral_mixture}
     for table, rows in tables.items():
-        for name, method in (
-            methods | ({} if rows is noisy else {"scikit-learn": ard, "GPyTorch": spectral_mixture})
-        ).items():
-            print(
-                "{}, {}: rmse={:.3f} coverage={:.3f}, kernel {:.3f} s, all {:.2f} s".format(
-                    table, name, *assess(method, rows)
-                ),
-                flush=True,
-            )
+        for name, method in (methods if rows is noisy else methods | peers).items():
+            print(f"{table}, {name}: {assess(method, rows)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -41,12 +41,8 @@ def gin(parts: Parts) -> np.ndarray:
     torch.manual_seed(0)
     molecules = {part: [from_smiles(s) for s in smiles] for part, (smiles, _) in parts.items()}
     labels = {part: torch.tensor(values).float() for part, (_, values) in parts.items()}
-    atoms, body, head = (
-        torch.nn.EmbeddingBag(9 * 128, 128),
-        GIN(128, 128, 4, norm="batch_norm"),
-        torch.nn.Linear(128, 1),
-    )
-    net = torch.nn.ModuleList([atoms, body, head])
+    atoms, body = torch.nn.EmbeddingBag(9 * 128, 128), GIN(128, 128, 4, norm="batch_norm")
+    net = torch.nn.ModuleList([atoms, body, head := torch.nn.Linear(128, 1)])
     optimizer, best = torch.optim.Adam(net.parameters(), 1e-3), (np.inf, np.zeros(0))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 

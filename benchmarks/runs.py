@@ -17,8 +17,6 @@ def ours(main: Callable[[list[str]], int], folder: Path, flags: str, **data: Pat
     argv = [f"--{part}_data={path}" for part, path in data.items()] + [f"--output_dir={output}", "--silent"]
     taken = seconds(lambda: main(argv + flags.split()))
     summary = json.loads((output / "summary.json").read_text())
-    test, baseline = (
-        {k: v for k, v in summary[part].items() if not isinstance(v, dict)} for part in ("test", "baseline")
-    )
-    print(f"{main.__module__} {flags}: {log.fields(test)}, {taken:.0f} s; baseline {log.fields(baseline)}", flush=True)
+    test, baseline = (log.fields(summary[part]) for part in ("test", "baseline"))
+    print(f"{main.__module__} {flags}: {test}, {taken:.0f} s; baseline {baseline}", flush=True)
     return output

@@ -112,9 +112,8 @@ def write_ratings(path: Path, millions: int, shuffled: bool) -> int:
     with path.open("w") as file:
         for block in range(millions):
             ratings = random_ratings(6500, 160, 59_000, block)
-            users = (
-                random.integers(0, 6500 * millions, len(ratings.values)) if shuffled else ratings.rows() + 6500 * block
-            )
+            users = ratings.rows() + 6500 * block
+            users = random.integers(0, 6500 * millions, len(users)) if shuffled else users
             rows = zip(users.tolist(), ratings.columns.tolist(), ratings.values.tolist(), strict=True)
             file.writelines(f"{user}\t{item}\t{rating}\n" for user, item, rating in rows)
             total += len(users)

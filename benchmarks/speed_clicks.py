@@ -120,9 +120,8 @@ def write_log(path: Path, rows: int) -> None:
     with path.open("w") as file:
         for _ in range(rows // 50_000):
             cells = [pool[(len(pool) ** random.random(50_000)).astype(int)] for pool in pools]
-            columns = [random.choice(["0", "0", "0", "1"], 50_000)] + [
-                np.where(random.random(50_000) < 0.1, "", c) for c in cells
-            ]
+            columns = [random.choice(["0", "0", "0", "1"], 50_000)]
+            columns += [np.where(random.random(50_000) < 0.1, "", column) for column in cells]
             file.writelines("\t".join(row) + "\n" for row in zip(*(c.tolist() for c in columns), strict=True))
 
 
@@ -142,12 +141,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=f"{__doc__} Other flags, such as --forcecuda, go to the trainers.")
     parser.add_argument("--only", choices=["mlp", "csr", "autofis", "encoding"])
     args, flags = parser.parse_known_args()
-    parts = {
-        "mlp": lambda: time_mlp(flags),
-        "csr": time_csr,
-        "autofis": lambda: time_autofis(flags),
-        "encoding": time_encoding,
-    }
+    parts = {"mlp": lambda: time_mlp(flags), "csr": time_csr, "autofis": lambda: time_autofis(flags)}
+    parts["encoding"] = time_encoding
     for name, part in parts.items():
         if args.only in (None, name):
             part()

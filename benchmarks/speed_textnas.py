@@ -54,11 +54,8 @@ def main() -> None:
     train = sst_trees(known.data)["train"]
     args = trainer.parse_flags(["--preset", "upstream", "--train_data", str(train), "--silent", *flags])
     where, data = device.select(args), trainer.load_data(args, {})
-    encoder, order = (
-        data.encoder | {"architecture": trainer.PUBLISHED},
-        np.random.default_rng(0).permutation(len(data.train)),
-    )
-    batches = order[: 7 * args.batch_size].reshape(7, -1)
+    encoder = data.encoder | {"architecture": trainer.PUBLISHED}
+    batches = np.random.default_rng(0).permutation(len(data.train))[: 7 * args.batch_size].reshape(7, -1)
 
     no_dropout = {name: 1.0 for name in vars(args) if name.endswith("_keep_prob")}
     model, ids = trainer.build_model(vars(args) | no_dropout, encoder).to(where), data.train.batch(batches[0]).to(where)

@@ -23,9 +23,7 @@ def compare(label: str, plain: Callable[[], object], tuned: Callable[[], object]
     """Print the ratio of median times. The two take turns, so that a busy spell of the machine slows both."""
     times = [(seconds(plain), seconds(tuned)) for _ in range(rounds + 1)][1:]
     slow, fast = map(statistics.median, zip(*times, strict=True))
-    print(
-        f"{label}: plain {slow * 1e3:,.2f} ms, tuned {fast * 1e3:,.2f} ms, {slow / fast:.2f} times faster", flush=True
-    )
+    print(f"{label}: plain {slow * 1e3:,.2f} ms, tuned {fast * 1e3:,.2f} ms, ratio {slow / fast:.2f}", flush=True)
 
 
 def peak_bytes(code: str, flags: Sequence[str] = ()) -> int:

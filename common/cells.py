@@ -114,6 +114,7 @@ class Chunk:
 
     def __post_init__(self) -> None:
         self.data += bytes(8 * MAX_WORDS + 8)  # so that no word reads past the end
+        self.windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))  # the 8 bytes at every offset
 
     @staticmethod
     def of_cells(
@@ -131,6 +132,11 @@ class Chunk:
         bounds[0, 0], bounds[0, 1:], bounds[1:] = -1, self.ends[:-1, -1], self.ends.T
         return bounds
 
+    @cached_property
+    def first_words(self) -> np.ndarray:
+        """(width, rows). Read in one sweep, where a sweep per column would miss the cache at every row."""
+        return self.windows[np.append(0, self.ends.ravel()[:-1] + 1)].reshape(self.ends.shape).T.copy()
+
     def __len__(self) -> int:
         return len(self.lines)
 
@@ -139,14 +145,13 @@ class Chunk:
 
     def words(self, column: int) -> np.ndarray | None:
         """The cells as 64-bit numbers (words, rows), filled with zeros; None if one is too long for that to pay."""
-        starts = self.bounds[self.places[column]].astype(np.intp) + 1
-        lengths = self.bounds[self.places[column] + 1] - starts
-        size = max(1, -(-int(lengths.max()) // 8))
-        if size > MAX_WORDS:
+        place = self.places[column]
+        starts = self.bounds[place].astype(np.intp) + 1
+        lengths = self.bounds[place + 1] - starts
+        if (size := -(-int(lengths.max()) // 8)) > MAX_WORDS:
             return None
-        # The 8 bytes at every offset, as one number.
-        windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
-        return np.stack([windows[starts + 8 * k] & WORD_MASKS.take(lengths - 8 * k, mode="clip") for k in range(size)])
+        words = [self.first_words[place], *(self.windows[starts + 8 * k] for k in range(1, size))]
+        return np.stack([word & WORD_MASKS.take(lengths - 8 * k, mode="clip") for k, word in enumerate(words)])
 
     def distinct(self, column: int) -> tuple[list[str], np.ndarray]:
         """The column's spellings by first appearance, stripped of spaces, and each row's index among them."""

@@ -146,7 +146,8 @@ def _is_binary(spellings: list[str], index: np.ndarray) -> bool:
 def _guess_label(path: str, free: list[int], cells: list[tuple[list[str], np.ndarray]], names: list[str]) -> int:
     """The only column with two classes and no gaps; or, without a header, the first or last if it is one."""
     binary = [c for c in free if {_label(text) for text in cells[c][0][:9]} == {0, 1}]
-    likely = [c for c in binary if c in (free[0], free[-1])][: not any(names)] or binary
+    outer = [c for c in binary if c in (free[0], free[-1]) and not any(names)]
+    likely = outer[:1] or binary
     if len(likely) != 1:
         found = ", ".join(names[c] or str(c + 1) for c in binary) or "none"
         raise InputError(f"{path}: which column is the label? Set --label_column (columns of 0/1 or the like: {found})")

@@ -28,7 +28,7 @@ def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
         raise InputError(f"--predictions_path {path} is a folder; name a file")
     inputs = [args.predict, args.train_data, args.valid_data, args.test_data, model.is_file() and model]
     inputs += [folder / name for name in ("config.json", "summary.json", "metrics.csv", "log.txt", "model.onnx")]
-    inputs += [path] * (path.is_file() and zipfile.is_zipfile(path))  # weights
+    inputs.append(path.is_file() and zipfile.is_zipfile(path) and path)  # weights
     for source in (Path(name) for name in inputs if isinstance(name, str | Path) and Path(name).exists()):
         if (target := path.parent if source.is_dir() else path).exists() and target.samefile(source):
             raise InputError(f"{path} would overwrite or join {source}; choose another --predictions_path")

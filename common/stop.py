@@ -52,6 +52,7 @@ def in_step() -> Iterator[None]:
 
 
 def check() -> None:
-    cause = signal.Signals(_received[0]).name if _received else "--max_minutes" * (time.monotonic() > _deadline)
+    late = "--max_minutes" if time.monotonic() > _deadline else None
+    cause = signal.Signals(_received[0]).name if _received else late
     if ranks.total(bool(cause)) if _in_step else cause and not ranks.rank():
         raise Stopped(f"stopped by {cause or 'another rank'}")
