@@ -259,7 +259,7 @@ def json_records(path: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict
             yield number, graph, values
 
 
-def tu_records(index: Path, args: Namespace) -> Iterator[tuple[int, Graph, dict[str, str]]]:
+def tu_records(index: Path) -> Iterator[tuple[int, Graph, dict[str, str]]]:
     """The files beside NAME_graph_indicator.txt. Nodes without a label get their degree as one."""
 
     def numbers(part: str, rows: int | None = None) -> Any:
@@ -299,7 +299,7 @@ def convert(path: Path, args: Namespace, like: Mapping[str, Any] | None = None) 
     molecules: dict[str, Any] = {"features": args.features} | header | {"node_kinds": ELEMENTS, "edge_kinds": BONDS}
     if indices := sorted(path.glob("*_graph_indicator.txt")):
         header["source"] = "TU"  # whose class labels are numbers
-        return with_properties(indices[0], tu_records(indices[0], args), args, header)
+        return with_properties(indices[0], tu_records(indices[0]), args, header)
     parts = text.parts(path, SUFFIXES)
     start = next(text.TextFile(parts[0], args.encoding).blocks(1 << 16), b"")
     if re.match(rb'\s*\{\s*"', start):

@@ -320,7 +320,7 @@ class Compressed(nn.Module):
 
 def transposed(x: Tensor) -> Tensor:
     """x.T.contiguous(). As the channel shuffle of a single pixel, it gets a vectorised kernel."""
-    if x.T.is_contiguous() or not x.is_cpu:
+    if x.stride(0) == 1 or not x.is_cpu:
         return x.T.contiguous()
     return F.channel_shuffle(x.reshape(1, 1, 1, -1).permute(0, 3, 1, 2), len(x)).view(-1, len(x))
 
@@ -663,7 +663,7 @@ def new_model(args: Namespace, encoder: Encoder, where: torch.device) -> AdsMLP:
         log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
     if args.wide:  # start at the click rate, or the wide weights would all have to carry it
         with torch.no_grad():
-            model.get_parameter(f"fc.{len(args.hidden)}.b")[1] = math.log(encoder["clicks"][1] / encoder["clicks"][0])
+            model.get_parameter(f"fc.{len(args.hidden)}.b")[1] = click_scores.prior_logit(encoder)
     log.info(f"layers: {'; '.join(map(' '.join, describe(model, len(encoder['schema']['numeric'])).items()))}")
     return model
 

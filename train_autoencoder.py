@@ -842,7 +842,8 @@ def ranking_scores(
     predictor: Predictor, held: Ratings, weights: Sequence[float], min_ratings: int, rated: Ratings | None = None
 ) -> list[Scores]:
     """Mean recall and NDCG for each choice weight, and last for popularity alone. A hit is a held-out item that
-    the user liked (rated at or above the mean). A test leaves out the `rated` items besides the known ones."""
+    the user liked (rated at or above the mean). Validation takes a sample of the users. A test takes all, and gives
+    the items that are `rated` in the validation data, to be left out like the known ones."""
     liked, (height, width) = held.where(held.values >= predictor.liked_from), predictor.known.shape
     users = np.flatnonzero((liked.counts()[:height] > 0) & (predictor.known.counts() > 0))
     users = users if rated else evenly(users, VALIDATION_USERS)
@@ -979,8 +980,8 @@ class Learner:
 def copy_weights(model: Autoencoder, column_ids: list[str], source: Mapping[str, Any], major: str) -> None:
     """Columns are matched by id. A bare state dict has no ids, so it must have been trained on the same data."""
     settings, last = source.get("settings", {}), len(model.decode_b) - 1
-    if settings.get("major", major) != major:
-        raise InputError("those weights are another kind of model's. Give their --major")
+    if settings.get("major", major) != major or ("spread" in source["model"]) != model.normalise:
+        raise InputError("those weights are another kind of model's. Give their --preset and model flags")
     if settings.get("non_linearity_type", model.activation) != model.activation:
         log.warn(f"the starting weights were trained with --non_linearity_type {settings['non_linearity_type']}")
     old_ids, inputs = source.get("encoders", {}).get(f"{other(major)}s", column_ids), ["encode_w.0", "rated_w"]
@@ -1025,7 +1026,7 @@ def train(args: Namespace) -> None:
             copy_weights(model, column_ids, source, args.major)
         del source
         metric, measures = ("ndcg", ["train_loss", "valid_recall"]) if data.implicit else ("rmse", ["train_rmse"])
-        free = {"num_epochs": args.lr_schedule != "linear", "min_ratings": not data.implicit}
+        free = ["num_epochs"] * (args.lr_schedule != "linear") + ["min_ratings"] * (not data.implicit)
         run.begin(
             model,
             [learner.optimizer],
@@ -1033,7 +1034,7 @@ def train(args: Namespace) -> None:
             encoders=encoders_of(data, predictor.learned),
             data=fingerprints(data),
             columns=["epoch", "lr", *measures, f"valid_{metric}"],
-            may_change=NO_EFFECT_ON_WEIGHTS + [name for name in free if free[name]],
+            may_change=NO_EFFECT_ON_WEIGHTS + free,
         )
         if not run.finished:
             log.settings(args, "num_epochs", "batch_size", "weight_decay")
@@ -1063,7 +1064,8 @@ def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Rating
                     loss, output = learner.refeed(output)
                     run.require_finite(loss)
         validate(run, predictor, valid, epoch)
-        run.state["epoch"], losses[:] = epoch + 1, []
+        losses.clear()
+        run.state["epoch"] = epoch + 1
 
 
 def mean_loss(model: Autoencoder, losses: Sequence[float]) -> dict[str, float]:

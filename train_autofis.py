@@ -10,6 +10,7 @@ The data is a raw click log: a table with a label, numbers and categories, or li
   python train_autofis.py --predict new.csv
 """
 
+import io
 import math
 import sys
 import time
@@ -416,8 +417,9 @@ def evaluate(model: AutoFIS, rows: Rows | None, args: Namespace) -> dict[str, An
 def write_pairs(folder: Path, model: AutoFIS, evidence: Tensor, encoder: Encoder) -> None:
     """The search's result: comb_mask.npy as upstream has it, and pairs.csv for people. `evidence` is gRDA's sum."""
     names, gates, importance = field_names(encoder), model.mask.detach().cpu().numpy()[0], model.importance().numpy()
+    np.save(content := io.BytesIO(), (gates != 0).astype(np.int64))  # given a real file, it can miss a full disk
     with files.atomic(folder / "comb_mask.npy") as file:
-        np.save(file, (gates != 0).astype(np.int64))
+        file.write(content.getvalue())
     pairs = [(names[place // len(names)], names[place % len(names)]) for place in model.pairs.tolist()]
     sums, header = evidence.abs().cpu().numpy()[0], "rank field_1 field_2 kept importance gate evidence".split()
     with predictions.writer(folder / "pairs.csv", header) as write:
@@ -491,7 +493,7 @@ def new_learner(args: Namespace, data: Data, where: torch.device, stage: int) ->
     model = device.build(lambda: build_model(vars(args), data.encoder), where, remedy, batch_bytes)
     if args.l2:  # start at the click rate, or the penalised weights would have to carry it
         bias = model.get_parameter(f"linear.{args.depth}.bias" if args.depth else "bias")
-        nn.init.constant_(bias, math.log(data.encoder["clicks"][1] / data.encoder["clicks"][0]))
+        nn.init.constant_(bias, click_scores.prior_logit(data.encoder))
     log.info(f"stage {stage}: {fields} fields, {size:,} ids, {len(model.pairs)} pairs")
     return Learner(model, data, args, stage)
 
@@ -546,7 +548,8 @@ def train(args: Namespace) -> None:
             log.settings(args, "epochs", "train_batch_size", "threshold")
             train_epochs(run, learner, data)
             if retraining_ahead:
-                train_epochs(run, learner := start_retraining(run, learner, data), data)
+                learner = start_retraining(run, learner, data)  # which frees the search's tables
+                train_epochs(run, learner, data)
             finish(run, data)
         run.report("logloss", "constant")
 
@@ -655,7 +658,7 @@ def infer(args: Namespace) -> None:
         saved = checkpoint.load(folder / str(epoch) / "model.pt", TRAINER)
         logits = logits_of(load_model(saved, args, where))
         blocks = (block for _, block in read_blocks(source, saved["encoders"], args))
-        rows = np.concatenate([click_scores.table(click_io.in_batches(logits, block), block) for block in blocks], 1)
+        rows = np.concatenate([click_scores.table(click_io.block_logits(logits, block), block) for block in blocks], 1)
         if np.isnan(rows[1]).all():
             raise InputError(f"{source} has no labels to score by")
         log.info(log.fields({"epoch": epoch, **click_scores.score(rows[:, ~np.isnan(rows[1])])}))

@@ -54,7 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"seed": 222},  # its defaults are the published settings
 }
 ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
-MODELS, HEADS = ["GpSMDoubleAttNoMu", "GpSMDoubleAtt"], ["var", "mu", "weights"]
+MODEL_NAMES, HEADS = ["GpSMDoubleAttNoMu", "GpSMDoubleAtt"], ["var", "mu", "weights"]
 CONFIG_KEYS = {  # each is the flag of its last name
     "": "exp_name exp_dir seed use_gpu subsample_size sample_size is_val",
     "dataset.": "data_path",
@@ -98,7 +98,7 @@ def build_parser() -> cli.Parser:
     add("--free_scale", **cli.OFF, help="the likelihood takes the best amplitude of the kernel, not 1")
 
     add = parser.group("model")
-    add("--model", choices=MODELS, default=MODELS[0], help="the second has cosines")
+    add("--model", choices=MODEL_NAMES, default=MODEL_NAMES[0], help="the second has cosines")
     add("--num_mix", type=cli.positive, default=10, help="mixture components per column")
     add("--att1_hidden_dim", "--att2_hidden_dim", type=cli.positive, default=256, help="width, a multiple of 4")
     add("--num_attentions1", type=cli.count, default=8, help="attention blocks over the points of a column")
@@ -215,7 +215,7 @@ class Kernel(NamedTuple):
         """(B, rows, D), (B, others, D) -> (B, D, rows, others), the kernel of each column."""
         t = (a.mT[..., None] - b.mT[:, :, None]).flatten(2)[:, :, None]  # (B, D, 1, pairs)
         exponents = t.square() * (-2 * math.pi**2 * self.var[..., None])
-        exponents.detach().clamp_(min=-60)  # tinier values are slow, and their gradient is as good as 0 anyway
+        exponents.detach().clamp_(min=-60)  # tinier terms are slow. Autograd need not know: their gradient is 0 too
         terms = exponents.exp_()
         if self.mu is not None:
             terms = terms * (t * (2 * math.pi * self.mu[..., None])).cos()
@@ -317,7 +317,8 @@ def optimise(
 
     for _ in log.counted(range(steps), "optimising", "steps"):
         optimizer.step(closure)
-    kernel, variance = torch.no_grad()(current)()
+    with torch.no_grad():
+        kernel, variance = current()
     return kernel, float(variance)
 
 
@@ -631,8 +632,7 @@ class Learner:
         self.model, self.net, self.sets, self.args = model, device.parallel(model, args), sets, args
         self.fresh, self.device = args.generator == "varied" and not args.data_path, next(model.parameters()).device
         self.per_epoch = math.ceil((args.num_sets if self.fresh else len(sets)) / args.batch_size)
-        options = {"weight_decay": args.wd} | ({"momentum": args.momentum} if args.optimizer == "SGD" else {})
-        self.optimizer = getattr(torch.optim, args.optimizer)(model.parameters(), fused=True, **options)
+        self.optimizer = schedule.optimizer(model, args)
 
     def size_of(self, step: int) -> int:
         left = len(self.sets) - step % self.per_epoch * self.args.batch_size
@@ -1085,7 +1085,8 @@ def run_protocol(model: KernelNet, args: Namespace, free_scale: bool) -> None:
 
 @torch.no_grad()
 def apply(args: Namespace) -> None:
-    args.checkpoint = args.checkpoint or (args.resume_model if args.val and args.is_resume else args.pretrained_model)
+    named = args.resume_model if args.val and args.resume_model not in (None, "None") else args.pretrained_model
+    args.checkpoint = args.checkpoint or named
     where, saved = device.select(args), checkpoint.load_trained(args, TRAINER, "--preset tuned")
     model, settings = model_of(saved["model"]).to(where), saved.get("settings", {})
     if args.fit:

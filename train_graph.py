@@ -241,7 +241,8 @@ def read_graphs(path: str, args: Namespace, like: Mapping[str, Any] | None, cach
 
 def read_preprocessed(args: Namespace, split: str) -> tuple[Graphs, list[Any]] | None:
     """A split of upstream's folder, with labels in their own units, and its stored eigenpairs."""
-    made, spectra, shapes, atoms, (mean, deviation) = [], [], set(), atom_names(args), stored_scale(args)
+    atoms, (mean, deviation) = atom_names(args), stored_scale(args)
+    made, spectra, shapes = [], [], set()
     for path in log.counted(sorted(Path(args.data_path).glob(f"*_{split}_*.p")), f"reading {split}", "graphs"):
         try:
             stored = pickles.load(path)
@@ -344,6 +345,7 @@ class Encoded:
         if len(source.nodes) and (header.get("features"), source.features.shape[1]) != ours:
             wanted = f"molecules with --features {ours[0]}" if ours[0] else f"plain graphs of {ours[1]} float features"
             raise InputError(f"the model takes {wanted}, but the file last read holds something else")
+        require_memory_for(int(source.num_nodes.max()), self.channels + 1, args)
         known = {name: k for k, name in enumerate(encoder["node_kinds"] or [""]) if name in encoder["seen"]}
         nodes = np.array([known.get(name, -1) for name in header["node_kinds"]], np.int64)[source.nodes]
         edges, kinds = source.edges.astype(np.int64), {name: k for k, name in enumerate(encoder["edge_kinds"])}
@@ -361,7 +363,7 @@ class Encoded:
         self.sizes = source.num_nodes  # the rows that the network computes for each graph
         if args.model in ("LanczosNet", "LanczosNetGeneral", "GPNN"):
             self.add_spectra(spectra)
-        if "eigenvectors" in self.per_node and not (args.dropout or len(mean)):
+        if "eigenvectors" in self.per_node and not (args.dropout or len(mean)):  # which would tell twins apart
             self.add_twins()
 
     def __len__(self) -> int:
@@ -405,16 +407,19 @@ class Encoded:
     def add_twins(self) -> None:
         """Number each graph's nodes so that twins share a number. Those are of one kind and have the same edges to the
         same neighbours, like the hydrogens of a carbon, so their states are equal in every layer."""
-        g, vectors, own = self.graphs, self.per_node["eigenvectors"].numpy(), np.arange(len(self.graphs.nodes))
-        owner = np.repeat(np.arange(len(g)), g.num_nodes)
-        marks = np.random.default_rng(0).integers(2**63, size=len(own)) | 1  # odd, so no power of one overflows to 0
-        ends, hashes = g.edges[:, :2] + np.repeat(g.starts[0], g.num_edges)[:, None], owner << 32 | g.nodes + 1
-        np.add.at(hashes, ends, marks[ends[:, ::-1]] ** (2 * g.edges[:, 2:] + 1))
-        _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
-        # Their difference is an eigenvector, of squared length 2. A cut through its eigenspace would tell them apart.
-        twin = np.where(np.square(vectors - vectors[first[group]]).sum(1) > 2 - 1e-5, first[group], own)
-        numbers, self.sizes = np.cumsum(twin == own), np.bincount(owner[twin == own], minlength=len(g))
-        self.per_node["twin"] = torch.from_numpy(numbers[twin] - numbers[g.starts[0][owner]])
+        g, vectors = self.graphs, self.per_node["eigenvectors"].numpy()
+        own, owner = np.arange(len(g.nodes)), np.repeat(np.arange(len(g)), g.num_nodes)
+        ends, kinds = g.edges[:, :2] + np.repeat(g.starts[0], g.num_edges)[:, None], g.edges[:, 2:]
+        # A node's hash is its graph and kind, plus for each edge a power of the neighbour's random mark, modulo 2^64.
+        marks = np.random.default_rng(0).integers(2**63, size=len(own)) | 1  # odd, so that no power is 0
+        hashes = (owner << 32) + g.nodes
+        np.add.at(hashes, ends, marks[ends[:, ::-1]] ** (2 * kinds + 1))
+        _, firsts, group = np.unique(hashes, return_index=True, return_inverse=True)
+        # Two twins' difference is an eigenvector of squared length 2. A cut through its eigenspace tells them apart.
+        kept_whole = np.square(vectors - vectors[firsts[group]]).sum(1) > 2 - 1e-5
+        leader = np.where(kept_whole, firsts[group], own)
+        numbers, self.sizes = np.cumsum(leader == own), np.bincount(owner[leader == own], minlength=len(g))
+        self.per_node["twin"] = torch.from_numpy(numbers[leader] - numbers[g.starts[0][owner]])
 
     def batch(self, rows: np.ndarray, draw: int = 0) -> Batch:
         """Every tensor has a row per graph, so DataParallel can split it. Random inputs follow from the seed, the
@@ -435,6 +440,14 @@ class Encoded:
             name = "neighbours" if sampling else "start"
             batch[name] = nn.utils.rnn.pad_sequence([*map(torch.from_numpy, drawn)], batch_first=True)
         return batch
+
+
+def require_memory_for(n: int, channels: int, args: Namespace) -> None:
+    """A rough count of the n x n matrices that training on one graph holds at a time."""
+    per_layer = 3 * channels * max(args.num_heads) if args.model == "GAT" else 0
+    per_layer += channels + 2 * len(args.long_diffusion_dist) if "Lanczos" in args.model else 0
+    size = 4 * n**2 * (6 * channels + args.num_layer * per_layer)
+    device.require_memory(torch.device("cpu"), size, f"a graph of {n:,} nodes", "Leave out the largest graphs")
 
 
 def leading_eigenpairs(operator: Tensor, kept: int, whole_spaces: bool) -> tuple[Tensor, Tensor]:
@@ -512,8 +525,8 @@ def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any])
     args.standardise |= train.header.get("features") == "rich"  # which include a weight and a charge
     if args.split == "scaffold" and "features" not in train.header:
         raise InputError("--split scaffold is for molecules")
-    held = graphs.held_out(train, args.split, args.valid_fraction, args.split_seed)
-    if held.any() and "validation" not in parts:
+    splitting = args.valid_fraction and "validation" not in parts
+    if splitting and (held := graphs.held_out(train, args.split, args.valid_fraction, args.split_seed)).any():
         parts, spectra = parts | {"training": train[~held], "validation": train[held]}, {}
     size_to_data(args, parts["training"], inherited)
     encoder = fit_encoder(parts["training"], classes, args)
@@ -568,7 +581,7 @@ def channels(adjacency: Tensor, real: Tensor) -> Tensor:
 
 def merge_twins(batch: Batch) -> Batch:
     """The same graphs with one row for each group of twins. `counts` has their sizes, and `adjacency` then says how
-    many neighbours a node has in each group."""
+    many neighbours a node has in each group, so it is no longer symmetric."""
     members = (F.one_hot(batch["twin"]) * batch["real"][..., None]).float()  # (B, n, groups)
     first, counts = members.argmax(1), members.sum(1)
     edges = members.mT[:, None] @ batch["adjacency"] @ members[:, None]
@@ -760,8 +773,8 @@ class RareChannels:
         identity, n, self.channels = real.diag_embed().to(every), real.shape[1], every.shape[1]
         touched = (every != identity[:, None]).transpose(0, 1)  # (C, B, n, n)
         counts = touched.any(3).sum((1, 2))
-        rare = (counts < 0.7 * real.sum()).nonzero()[:, 0].tolist()
-        self.rare = rare if len(rare) >= self.FEWEST and every.is_cpu else []
+        rare = (counts < 0.7 * real.sum()).nonzero()[:, 0].tolist() if every.is_cpu else []
+        self.rare = rare if len(rare) >= self.FEWEST else []
         self.operators = [m for c, m in enumerate(every.unbind(1)) if c not in self.rare] + [identity] * bool(self.rare)
         if self.rare:
             k, b, i, j = touched[self.rare].nonzero().T
@@ -1032,14 +1045,7 @@ class GAT(GraphNet):
 
 
 NETWORKS = LanczosNet, AdaLanczosNet, GCN, GCNFP, ChebyNet, DCNN, GraphSAGE, GAT, GGNN, GPNN, MPNN
-MODELS: dict[str, type[GraphNet]] = (
-    {"LanczosNetGeneral": LanczosNet}
-    | {net.__name__: net for net in NETWORKS}
-    | {
-        net.__name__: net
-        for net in (LanczosNet, AdaLanczosNet, GCN, GCNFP, ChebyNet, DCNN, GraphSAGE, GAT, GGNN, GPNN, MPNN)
-    }
-)
+MODELS: dict[str, type[GraphNet]] = {"LanczosNetGeneral": LanczosNet} | {net.__name__: net for net in NETWORKS}
 
 
 def build_model(settings: Mapping[str, Any], encoder: Encoder) -> GraphNet:
@@ -1154,8 +1160,7 @@ class Learner:
         self.model, self.net, self.args = model, device.parallel(model, args), args
         self.train, self.classes = data.parts["training"], data.encoder["classes"]
         self.per_epoch, self.device = math.ceil(len(self.train) / args.batch_size), next(model.parameters()).device
-        options = {"weight_decay": args.wd} | ({"momentum": args.momentum} if args.optimizer == "SGD" else {})
-        self.optimizer = getattr(torch.optim, args.optimizer)(model.parameters(), fused=True, **options)
+        self.optimizer = schedule.optimizer(model, args)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """(B, P), with 0 where a label is missing."""
@@ -1183,14 +1188,11 @@ class Learner:
         return ranks.total(total)
 
 
-def new_model(args: Namespace, data: Data, where: torch.device) -> GraphNet:
+def new_model(args: Namespace, encoder: Encoder, where: torch.device) -> GraphNet:
     note = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream"
     log.info(f"network: {args.model}{note if args.model == 'GraphSAGE' else ''}")
-    n = max(int(part.graphs.num_nodes.max()) for part in data.parts.values())
-    copies = 4 + 3 * max(args.num_heads) * args.num_layer if args.model == "GAT" else 6  # of the largest's operators
-    batch_bytes = 4 * copies * (len(data.encoder["edge_kinds"]) + 1) * n**2
-    remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec, or leave out the largest graphs"
-    return device.build(lambda: build_model(vars(args), data.encoder), where, remedy, batch_bytes)
+    remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec"
+    return device.build(lambda: build_model(vars(args), encoder), where, remedy)
 
 
 def choosing_metric(encoder: Encoder, args: Namespace) -> str:
@@ -1205,7 +1207,7 @@ def train(args: Namespace) -> None:
         if not (args.train_data or args.data_path):
             use_demo_data(args, run.workspace())
         data = load_data(args, run.workspace() / "cache", run.saved_settings)
-        learner = Learner(new_model(args, data, where), data, args)
+        learner = Learner(new_model(args, data.encoder, where), data, args)
         if source:
             copy_weights(learner.model, data.encoder, source)
         shown = ["logloss", "auc", "accuracy"] if data.encoder["classes"] else ["mae", "rmse", "mse"]

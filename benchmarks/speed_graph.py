@@ -39,7 +39,7 @@ def main() -> None:
         sample = write_molecules(known.data / "qm8/qm8.csv", Path(folder))["valid"]
         args = trainer.parse_flags([*"--preset paper --target all --silent --train_data".split(), str(sample), *flags])
         where, data = device.select(args), trainer.load_data(args, None, {})
-    learner, train = trainer.Learner(trainer.new_model(args, data, where), data, args), data.parts["training"]
+    learner, train = trainer.Learner(trainer.new_model(args, data.encoder, where), data, args), data.parts["training"]
     plain, order = copy.deepcopy(learner.model), np.random.default_rng(0).permutation(len(train))
     optimizer = torch.optim.Adam(plain.parameters(), args.lr)
 

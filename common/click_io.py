@@ -10,7 +10,7 @@ import numpy as np
 from common import click_columns, click_scores, clicks, files, log, predictions
 from common.click_rows import Arrays, Encoder, Rows, select
 
-__all__ = ["DEMO_PAIRS", "Block", "in_batches", "predict", "read_blocks", "use_demo_data"]
+__all__ = ["DEMO_PAIRS", "Block", "block_logits", "predict", "read_blocks", "use_demo_data"]
 
 Block = tuple[dict[str, list[str]], Arrays]
 DEMO_FIELDS = "site app device country browser banner advertiser weekday".split()
@@ -52,7 +52,7 @@ def read_blocks(path: str, encoder: Encoder, args: Namespace) -> Iterator[Block]
         log.info(f"{unknown / cells:.1%} of the categorical cells were rare or unseen in training")
 
 
-def in_batches(logits_of: click_scores.Logits, block: Arrays) -> np.ndarray:
+def block_logits(logits_of: click_scores.Logits, block: Arrays) -> np.ndarray:
     rows = Rows(select(block, np.ones(len(block["label"]), bool)))
     return np.concatenate([logits_of(rows.take(slice(at, at + 2000))) for at in range(0, len(rows), 2000)])
 
@@ -64,7 +64,7 @@ def predict(
     path, first, scored, done = predictions.output_path(args), next(blocks), [], 0
     with predictions.writer(path, [*(first[0] or ["row"]), "prediction"]) as write:
         for ids, block in itertools.chain([first], blocks):
-            logits = in_batches(logits_of, block)
+            logits = block_logits(logits_of, block)
             names: list[Sequence[object]] = [ids.get(name, [""] * len(logits)) for name in first[0]]
             names = names or [range(done + 1, done + len(logits) + 1)]
             write(zip(*names, click_scores.probabilities(logits, rate).astype(np.float32), strict=True))

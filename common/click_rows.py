@@ -73,9 +73,10 @@ class Store:
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             for name, array in arrays.items():
-                if name.startswith("ends"):
-                    array = array + self.layout.get(f"keys{name[4:]}", [0, [0]])[1][0]
-                self.layout.setdefault(name, [array.dtype.str, [0, *array.shape[1:]]])[1][0] += len(array)
+                if name.startswith("ends") and (keys := f"keys{name[4:]}") in self.layout:
+                    array = array + self.layout[keys][1][0]  # after the entries already stored
+                _, shape = self.layout.setdefault(name, [array.dtype.str, [0, *array.shape[1:]]])
+                shape[0] += len(array)
                 with (self.path / name).open("ab") as file:
                     file.write(array.tobytes())
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from common import log
-from common.click_rows import Arrays, Rows
+from common.click_rows import Arrays, Encoder, Rows
 
-__all__ = ["Logits", "Tally", "baseline", "evaluate", "probabilities", "score", "side_by_side", "table"]
+__all__ = ["Logits", "Tally", "baseline", "evaluate", "prior_logit", "probabilities", "score", "side_by_side", "table"]
 
 Logits = Callable[[Arrays], np.ndarray]
 Scores = dict[str, float | None]
@@ -63,12 +63,17 @@ def evaluate(logits_of: Logits, rows: Rows, rate: float = 1.0, batch_size: int =
     return score(np.concatenate([table(logits_of(batch), batch) for batch in batches], axis=1), rate)
 
 
-def baseline(rows: Rows | None, encoder: dict[str, Any], rate: float = 1.0) -> Scores:
+def prior_logit(encoder: Encoder) -> float:
+    others, clicks = encoder["clicks"]
+    return math.log(clicks / others)
+
+
+def baseline(rows: Rows | None, encoder: Encoder, rate: float = 1.0) -> Scores:
     """The scores of always predicting the training data's click rate."""
     if rows is None:
         return {}
-    logits = np.full(len(rows), math.log(encoder["clicks"][1] / encoder["clicks"][0]), np.float32)
-    return {name: score(table(logits, rows.arrays), rate)[name] for name in ("auc", "logloss")}
+    scores = score(table(np.full(len(rows), prior_logit(encoder), np.float32), rows.arrays), rate)
+    return {name: scores[name] for name in ("auc", "logloss")}
 
 
 def side_by_side(train: Scores, valid: Scores, names: list[str]) -> Scores:

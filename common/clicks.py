@@ -21,7 +21,7 @@ from common.errors import InputError
 
 __all__ = ["encode", "field_names", "load", "row_ids"]
 
-UNKNOWN, MISSING = 0, 1
+UNKNOWN, ABSENT = 0, 1
 SAMPLE_ROWS = 100_000  # for quantiles
 FORMAT_FLAGS = [*dialect.FLAGS, "valid_fraction", "split", "split_seed"]
 
@@ -149,7 +149,7 @@ def _fit(
         common, ids = np.flatnonzero(tally[:-1] >= args.min_count), vocabulary.ids()
         encoder["values"].append([ids[number] for number in common.tolist()])
         renumbered.append(np.full(len(tally), UNKNOWN, np.int32))
-        renumbered[-1][common], renumbered[-1][-1] = 2 + np.arange(len(common)), MISSING
+        renumbered[-1][common], renumbered[-1][-1] = 2 + np.arange(len(common)), ABSENT
     buckets = int(np.clip(len(raw.open()) ** (1 / 3) / 4, 4, 64)) if args.buckets is None else args.buckets
     for column in np.concatenate(samples).T if buckets and logarithm else ():
         encoder["edges"].append(_edges(column[~np.isnan(column)], buckets))
@@ -169,7 +169,7 @@ def _transform(block: Arrays, encoder: Encoder, renumbered: list[np.ndarray]) ->
     numbers, codes = block["numbers"], block["codes"]
     fields = [table[np.minimum(column, len(table) - 2)] for table, column in zip(renumbered, codes.T, strict=True)]
     for edges, column in zip(encoder["edges"], numbers.T, strict=False):
-        fields.append(np.where(np.isnan(column), MISSING, 2 + np.searchsorted(edges, column)))
+        fields.append(np.where(np.isnan(column), ABSENT, 2 + np.searchsorted(edges, column)))
     offsets = np.cumsum([0, *encoder["sizes"]], dtype=np.int32)[:-1]
     dense = np.nan_to_num((_squash(numbers, encoder["log"]) - encoder["mean"]) / encoder["deviation"])
     limit = 8 if encoder["log"] else 1e30  # a wild value must not decide a prediction
@@ -182,7 +182,7 @@ def _transform(block: Arrays, encoder: Encoder, renumbered: list[np.ndarray]) ->
 def encode(encoder: Encoder) -> Callable[[Chunk], Arrays]:
     """A function from the chunks of `click_columns.read` to batches, for files other than the training data."""
     vocabularies = [Vocabulary(values, grow=False) for values in encoder["values"]]
-    renumbered = [np.array([*range(2, len(values) + 2), UNKNOWN, MISSING], np.int32) for values in encoder["values"]]
+    renumbered = [np.array([*range(2, len(values) + 2), UNKNOWN, ABSENT], np.int32) for values in encoder["values"]]
     return lambda chunk: _transform(_parse(chunk, encoder["schema"], vocabularies), encoder, renumbered)
 
 
@@ -195,4 +195,4 @@ def field_names(encoder: Encoder) -> list[str]:
 def row_ids(encoder: Encoder) -> list[tuple[str, str | int]]:
     """What each table row stands for, by which --init_from matches rows."""
     values = encoder["values"] + [range(2, 3 + len(edges)) for edges in encoder["edges"]]
-    return [(name, v) for name, own in zip(field_names(encoder), values, strict=True) for v in (UNKNOWN, MISSING, *own)]
+    return [(name, v) for name, own in zip(field_names(encoder), values, strict=True) for v in (UNKNOWN, ABSENT, *own)]

@@ -65,7 +65,7 @@ def build(make: Callable[[], Model], device: torch.device, remedy: str, batch_by
     """A new model, if training it fits: 4 bytes each for a weight, its gradient, two optimizer states and the best."""
     with torch.device("meta"):
         weights = sum(tensor.numel() for tensor in make().parameters())
-    require_memory(device, 20 * weights + batch_bytes, f"a model of {weights:,} weights, with its batch,", remedy)
+    require_memory(device, 20 * weights + batch_bytes, f"training a model of {weights:,} weights", remedy)
     log.info(f"model: {weights:,} weights")
     return make().to(device)
 

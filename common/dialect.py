@@ -85,6 +85,11 @@ class Dialect:
         quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=strict)
 
+    def swallows_rows(self, cells: list[str]) -> bool:
+        """Whether a cell is really several rows between two stray quotes. Prose has commas and spaces of its own."""
+        counts = ((cell.count(self.separator), cell.count("\n")) for cell in cells if self.delimiter not in ",; ")
+        return any(0 < separators == lines * (len(cells) - 1) for separators, lines in counts)
+
     def describe(self) -> str:
         delimiter = next((name for name, text in DELIMITERS.items() if text == self.delimiter), repr(self.delimiter))
         title = f", below {self.title_lines} lines of title" if self.title_lines else ""
@@ -169,12 +174,11 @@ def _guess_delimiter(block: bytes) -> str:
 
 def _guess_quotes(delimiter: str, block: bytes) -> bool:
     """Comma and semicolon files follow the quoting rules; others often hold bare quotes as text."""
+    quoted = Dialect(delimiter, True)
     try:
-        for _ in Dialect(delimiter, True).reader(block) if delimiter not in (",", ";") else ():
-            pass
+        return delimiter in (",", ";") or not any(map(quoted.swallows_rows, quoted.reader(block)))
     except csv.Error:
         return False
-    return True
 
 
 def _table_start(rows: list[Row], width: int, known: Collection[str]) -> int:

@@ -10,7 +10,7 @@ from common import log, tables, text
 from common.cells import Chunk
 from common.errors import InputError
 
-__all__ = ["LAYOUTS", "SUFFIXES", "Lines", "recognise"]
+__all__ = ["LAYOUTS", "Lines", "recognise"]
 
 LAYOUTS = ["fields", "positions", "indices", "bag"]
 SUFFIXES = (*tables.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")

@@ -16,7 +16,7 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Torch's CPU dropout makes a random draw per value. Here one of 64 bits serves four, which is much faster."""
     if not (rate and x.is_cpu):
-        return F.dropout(x, rate)
+        return F.dropout(x, rate) if rate else x
     draws = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
     kept = draws[: x.numel()].view(x.shape).to(x.dtype).ge_((rate - 0.5) * 2**16)
     return x * kept.div_(1 - rate)

@@ -27,7 +27,7 @@ from common import checkpoint, cli, files, folder, log, ranks, stop
 from common.errors import Diverged, Done, InputError, Stopped, require
 from common.metrics import Metrics
 
-__all__ = ["Run", "Scores"]
+__all__ = ["Run"]
 
 Scores = Mapping[str, Any]
 # Flags that may differ between two starts of one run. The data is compared by content, not by path or dialect.
@@ -282,10 +282,12 @@ class Run:
 
     def best_checkpoint(self) -> dict[str, Any]:
         """What best.pt holds. Until the first validation, that is the latest weights."""
-        return self.config | {"encoders": self.encoders} | self.best if self.best else self.latest(self.model)
+        if not self.best:
+            return self.latest(self.model)
+        return self.config | {"encoders": self.encoders} | self.best
 
     def latest(self, model: torch.nn.Module) -> dict[str, Any]:
-        """The model's present weights, in the form of best.pt."""
+        """The present weights of the run's model or of an average of it, in the form of best.pt."""
         self.require_finite_weights()
         weights = {"model": checkpoint.snapshot(model), "step": self.step, "valid": {}}
         return self.config | {"encoders": self.encoders} | weights

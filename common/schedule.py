@@ -1,13 +1,21 @@
-"""The course of a graph or GP run: its rate, when it validates, and when it gives up."""
+"""The course of a graph or GP run: its optimizer and rate, when it validates, and when it gives up."""
 
 import math
+from argparse import Namespace
 from collections.abc import Sequence
 from itertools import pairwise
+
+import torch
 
 from common import log, ranks
 from common.run import Run
 
-__all__ = ["note_validation", "one_cycle", "validation_is_due"]
+__all__ = ["note_validation", "one_cycle", "optimizer", "validation_is_due"]
+
+
+def optimizer(model: torch.nn.Module, args: Namespace) -> torch.optim.Optimizer:
+    options = {"momentum": args.momentum} if args.optimizer == "SGD" else {}
+    return getattr(torch.optim, args.optimizer)(model.parameters(), weight_decay=args.wd, fused=True, **options)
 
 
 def one_cycle(step: int, steps: int) -> float:

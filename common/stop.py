@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from common import ranks
 from common.errors import Stopped
 
-__all__ = ["after_minutes", "check", "in_step", "on_signals"]
+__all__ = ["SIGNALS", "after_minutes", "check", "in_step", "on_signals"]
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
@@ -54,5 +54,6 @@ def in_step() -> Iterator[None]:
 def check() -> None:
     late = "--max_minutes" if time.monotonic() > _deadline else None
     cause = signal.Signals(_received[0]).name if _received else late
-    if ranks.total(bool(cause)) if _in_step else cause and not ranks.rank():
+    due = ranks.total(bool(cause)) if _in_step else (cause and ranks.rank() == 0)
+    if due:
         raise Stopped(f"stopped by {cause or 'another rank'}")

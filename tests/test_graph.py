@@ -265,5 +265,5 @@ def test_graphs_whose_operators_cannot_fit_are_refused_at_once(monkeypatch, caps
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "4000")
     edges = [[j, j + 1, j % graphs.MAX_EDGE_KINDS] for j in range(graphs.MAX_NODES - 1)]
     lines = [json.dumps({"nodes": ["a"] * graphs.MAX_NODES, "edges": edges, "y": y}) for y in (1, 2, 3)]
-    run(f"--train_data {write('a.jsonl', lines)} --model GCN", 2)
-    assert "leave out the largest graphs" in capsys.readouterr().err
+    run(f"--train_data {write('a.jsonl', lines)}", 2)
+    assert "Leave out the largest graphs" in capsys.readouterr().err

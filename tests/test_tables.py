@@ -61,6 +61,7 @@ FORMS = {
     "decimal commas": table(separator=";").replace("1234.", "1 234.").replace(".", ","),
     "decimal commas between spaces": table(names=None, separator=" ").replace(".", ","),
     "thousands": table().replace("1234.5", '"1,234.5"'),
+    "big-endian utf-32": ("\ufeff" + table()).encode("utf-32-be"),
     "gzip": gzip.compress(table().encode()),
     **{name: table(end="\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
 }
@@ -178,3 +179,11 @@ def test_a_first_cell_may_have_more_lines_than_the_sample(tmp_path, separator):
     long = "a line\n" * 2 * dialect.SAMPLE_LINES + "end"
     content = table([["u", f'"{long}"', "1"], *ROWS], separator=separator)
     assert read(tmp_path / "t.csv", content) == [("u", long, 1), *EXPECTED]
+
+
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(tmp_path):
+    plain = [["u", "i", "1"]] * 2 * dialect.SAMPLE_LINES
+    rows = [["a", '"open', "1"], *plain, ["b", '12"', "2"]]
+    assert len(read(tmp_path / "t.tsv", table(rows, separator="\t"))) == len(rows)
+    with pytest.raises(InputError, match=f"line {len(plain) + 2}: a quote encloses whole rows"):
+        read(tmp_path / "t.tsv", table(plain + rows, separator="\t"))
