@@ -15,7 +15,7 @@ import numpy as np
 
 from common.errors import InputError
 
-__all__ = ["MISSING", "Chunk", "Vocabulary", "is_number", "looks_like_time", "numeric_share"]
+__all__ = ["MISSING", "Chunk", "Vocabulary", "is_number", "looks_like_time", "may_be_thousands", "numeric_share"]
 
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "nil", "?", "-", ".", "\\n"}
 GROUPED = {  # digits in thousands, by decimal mark
@@ -47,6 +47,12 @@ def numeric_share(cells: Sequence[str]) -> float:
     numbers for numeric, so that those are reported with their line."""
     present = list(islice((cell for cell in cells if cell.lower() not in MISSING), 1000))
     return sum(map(is_number, present)) / len(present) if present else math.nan
+
+
+def may_be_thousands(cells: Sequence[str]) -> bool:
+    """Whether points occur only as in 1.234, and beside numbers that have none."""
+    pointed = [cell for cell in cells if "." in cell]
+    return 0 < len(pointed) < sum(map(is_number, cells)) and all(map(GROUPED[","].fullmatch, pointed))
 
 
 def looks_like_time(cells: Sequence[str]) -> bool:

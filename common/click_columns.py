@@ -68,7 +68,7 @@ def read(path: str | list[str], args: Namespace, schema: Schema) -> Iterator[Chu
 def _label(text: str) -> float | None:
     if text.lower() in MISSING:
         return np.nan
-    number = re.fullmatch(r"([+-]?[01])[.,]0*([eE]\+?0+)?", text)
+    number = re.fullmatch(r"([+-]?[01])([.,]0*)?([eE]\+?0+)?", text)
     return LABELS.get(number[1] if number else text.lower())
 
 
@@ -150,7 +150,7 @@ def _guess_label(path: str, free: list[int], cells: list[tuple[list[str], np.nda
     likely = outer[:1] or binary
     if len(likely) != 1:
         found = ", ".join(names[c] or str(c + 1) for c in binary) or "none"
-        raise InputError(f"{path}: which column is the label? Set --label_column (columns of 0/1 or the like: {found})")
+        raise InputError(f"{path}: which column is the label? Set --label_column (all 0/1 or the like: {found})")
     return likely[0]
 
 

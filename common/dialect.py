@@ -207,8 +207,9 @@ def _known(cells: list[str], rows: list[list[str]], known: Collection[str]) -> l
 
 
 def _is_header(cells: list[str], body: list[list[str]], known: Collection[str]) -> bool:
-    if len(cells) > 2 and cells == ["", *map(str, range(len(cells) - 1))]:
-        return True  # pandas' names for columns that have none
+    counting = [*map(str, range(len(cells)))]
+    if (len(cells) > 2 and cells == ["", *counting[:-1]]) or (len(cells) > 3 and cells == counting):
+        return True  # pandas' names for columns that have none, with or without its index
     columns = zip(*(row[-len(cells) :] for row in body if len(row) >= len(cells)), strict=True)
     above_numbers = (
         name

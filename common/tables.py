@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common import dialect, log, text
-from common.cells import Chunk
+from common.cells import Chunk, may_be_thousands
 from common.dialect import Dialect, name_key
 from common.errors import InputError
 
@@ -71,6 +71,10 @@ class Table:
                 progress.update(sum(sizes[:number]) + file.position / 1e6)
                 rows += len(chunk)
                 yield chunk
+        if form.delimiter == ";":  # as spreadsheets save where the decimal mark is a comma
+            sample = [*zip(*form.sample, strict=True)]
+            if any(may_be_thousands(sample[at]) for column, at in places.items() if column not in decimals):
+                log.warn(f"{file.path}: the point in numbers like 1.234 is read as decimal. If not, set --decimal ,")
         file, form = self._parts[0]
         notes = [f"{rows:,} rows", f"{len(sizes)} files" * (len(sizes) > 1), file.encoding, form.describe()]
         notes += ["decimal commas" * ("," in decimals.values())]

@@ -91,7 +91,7 @@ def test_an_unnamed_row_number_is_no_feature():
     assert roles(schema) == {"label": ["click"], "ids": [1, "id"], "numeric": ["price"], "categorical": ["site", "ad"]}
 
 
-@pytest.mark.parametrize("no, yes", [("-1", "+1"), ("false", "TRUE"), ("No", "Yes"), ("0.0", "1.0")])
+@pytest.mark.parametrize("no, yes", [("-1", "+1"), ("false", "TRUE"), ("No", "Yes"), ("0.0", "1.0"), ("0E+00", "1E0")])
 def test_spellings_of_labels(no, yes):
     data = encoded(["site,click", *(f"s{n % 3},{yes if n % 2 else no}" for n in range(20))], "--valid_fraction 0")
     assert data.train.arrays["label"].tolist() == [0, 1] * 10

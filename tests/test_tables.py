@@ -187,3 +187,17 @@ def test_two_stray_quotes_do_not_swallow_the_rows_between_them(tmp_path):
     assert len(read(tmp_path / "t.tsv", table(rows, separator="\t"))) == len(rows)
     with pytest.raises(InputError, match=f"line {len(plain) + 2}: a quote encloses whole rows"):
         read(tmp_path / "t.tsv", table(plain + rows, separator="\t"))
+
+
+def test_pandas_numbers_for_columns_are_a_header(tmp_path):
+    (path := tmp_path / "frame.csv").write_text("0,1,2,3\n5,1,2,7\n6,1,0,8\n")
+    assert Table(path, flags()).sample == (["5", "1", "2", "7"], ["6", "1", "0", "8"])
+
+
+@pytest.mark.parametrize(
+    "other, words, first, warns",
+    [("316", "", 1.366, True), ("316", "--decimal ,", 1366, False), ("2,5", "", 1366, False), (".5", "", 1.366, False)],
+)
+def test_a_point_between_semicolons_that_may_mark_thousands(tmp_path, capsys, other, words, first, warns):
+    assert read(tmp_path / "a.csv", f"user;item;rating\na;b;1.366\nc;d;{other}\n", words)[0][2] == first
+    assert ("--decimal" in capsys.readouterr().err) == warns
