@@ -345,7 +345,7 @@ class Encoded:
         if len(source.nodes) and (header.get("features"), source.features.shape[1]) != ours:
             wanted = f"molecules with --features {ours[0]}" if ours[0] else f"plain graphs of {ours[1]} float features"
             raise InputError(f"the model takes {wanted}, but the file last read holds something else")
-        require_memory_for(int(source.num_nodes.max()), self.channels + 1, args)
+        require_memory_for(int(source.num_nodes.max(initial=0)), self.channels + 1, args)
         known = {name: k for k, name in enumerate(encoder["node_kinds"] or [""]) if name in encoder["seen"]}
         nodes = np.array([known.get(name, -1) for name in header["node_kinds"]], np.int64)[source.nodes]
         edges, kinds = source.edges.astype(np.int64), {name: k for k, name in enumerate(encoder["edge_kinds"])}

@@ -313,7 +313,7 @@ class Run:
             next_flags = [f"--predict {(self.args.preset == 'demo' and self.args.test_data) or 'FILE'}"]
         log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
         if self.args.preset == "tuned" and not self.summary["valid"] and self.args.valid_fraction:
-            log.warn("there were too few rows to hold any out, so the model is unchecked")
+            log.warn("there were too few distinct rows to hold any out, so the model is unchecked")
         for part, baseline in (("valid", self.summary["baseline_valid"]), ("test", self.summary["baseline"])):
             if scores := self.summary[part]:
                 log.scores(scores, baseline_name, baseline, f"{part}: ")
