@@ -34,7 +34,8 @@ class Table:
         ragged_after: int | None = None,
     ) -> None:
         paths = [*map(Path, path)] if isinstance(path, list) else [Path(path)]
-        self.path, self.decimal, self.quotes, self.ragged_after = paths[0], args.decimal, args.quotes, ragged_after
+        self.path, self.decimal, self.ragged_after = paths[0], args.decimal, ragged_after
+        self._quotes_asked_for = bool(args.quotes)
         keys = {name_key(name) for name in known if name}
         self._parts: list[tuple[text.TextFile, Dialect]] = []
         for part in (part for path in paths for part in text.parts(path, suffixes)):
@@ -112,7 +113,7 @@ class Table:
         try:
             for row in reader:
                 number, used = line + used, reader.line_num
-                if line + used > number + 1 and not self.quotes and form.swallows_rows(row):
+                if line + used > number + 1 and not self._quotes_asked_for and form.swallows_rows(row):
                     raise InputError(f"{path}, line {number}: a quote encloses whole rows. Set --quotes false, or true")
                 if not "".join(row).strip():
                     continue

@@ -13,7 +13,10 @@ from common.errors import InputError
 __all__ = ["MAX_LINE_BYTES", "TextFile", "parts"]
 
 MAX_LINE_BYTES = 1 << 24
-BYTE_ORDER_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
+}  # fmt: skip
 NOT_TEXT = {
     b"PK\3\4": "a zip archive or a workbook", b"\xd0\xcf\x11\xe0": "a workbook", b"PAR1": "a Parquet file",
     b"BZh9": "a bzip2 archive", b"\xfd7zXZ": "an xz archive", b"\x28\xb5\x2f\xfd": "a zstd archive",

@@ -261,9 +261,10 @@ def test_the_wide_esol_table_gives_the_narrow_ones_molecules(real_data):
     assert sorted(wide.keys) == sorted(narrow.keys) and len(wide) == 1128
 
 
-def test_graphs_whose_operators_cannot_fit_are_refused_at_once(monkeypatch, capsys):
+@pytest.mark.parametrize("model", ["GCN", "LanczosNet"])
+def test_graphs_whose_operators_cannot_fit_are_refused_at_once(model, monkeypatch, capsys):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "4000")
     edges = [[j, j + 1, j % graphs.MAX_EDGE_KINDS] for j in range(graphs.MAX_NODES - 1)]
     lines = [json.dumps({"nodes": ["a"] * graphs.MAX_NODES, "edges": edges, "y": y}) for y in (1, 2, 3)]
-    run(f"--train_data {write('a.jsonl', lines)}", 2)
+    run(f"--train_data {write('a.jsonl', lines)} --model {model}", 2)
     assert "Leave out the largest graphs" in capsys.readouterr().err
