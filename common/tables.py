@@ -63,6 +63,7 @@ class Table:
         sizes = [file.path.stat().st_size / 1e6 for file, _ in self._parts]
         progress = log.Progress(f"reading {self.path.name}", round(sum(sizes)), "MB")
         self._skipped = rows = 0
+        doubtful: list[Path] = []
         for number, (file, form) in enumerate(self._parts):
             places = {column: column for column in (*required, *optional) if column < len(form.sample[0])}
             if form.names or any(schema) or not self.ragged_after or not places.keys() >= set(required):
@@ -72,10 +73,10 @@ class Table:
                 progress.update(sum(sizes[:number]) + file.position / 1e6)
                 rows += len(chunk)
                 yield chunk
-        if form.delimiter == ";":  # as spreadsheets save where the decimal mark is a comma
-            sample = [*zip(*form.sample, strict=True)]
-            if any(may_be_thousands(sample[at]) for column, at in places.items() if column not in decimals):
-                log.warn(f"{file.path}: the point in numbers like 1.234 is read as decimal. If not, set --decimal ,")
+            if _points_are_doubtful(form, [at for column, at in places.items() if column not in decimals]):
+                doubtful.append(file.path)
+        if doubtful:
+            log.warn(f"{doubtful[0]}: the point in numbers like 1.234 is read as decimal. If not, set --decimal ,")
         file, form = self._parts[0]
         notes = [f"{rows:,} rows", f"{len(sizes)} files" * (len(sizes) > 1), file.encoding, form.describe()]
         notes += ["decimal commas" * ("," in decimals.values())]
@@ -165,6 +166,11 @@ def _clean_ends(data: bytes, form: Dialect) -> np.ndarray | None:
         return None
     has_blank_row = (np.diff(ends[width - 1 :: width], prepend=-1) == width).any()
     return None if has_blank_row else ends.reshape(-1, width)
+
+
+def _points_are_doubtful(form: Dialect, places: list[int]) -> bool:
+    """Spreadsheets save with semicolons where the decimal mark is a comma, so a point there may mark thousands."""
+    return form.delimiter == ";" and any(may_be_thousands([cells[at] for cells in form.sample]) for at in places)
 
 
 def _match(

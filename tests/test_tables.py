@@ -201,3 +201,10 @@ def test_pandas_numbers_for_columns_are_a_header(tmp_path):
 def test_a_point_between_semicolons_that_may_mark_thousands(tmp_path, capsys, other, words, first, warns):
     assert read(tmp_path / "a.csv", f"user;item;rating\na;b;1.366\nc;d;{other}\n", words)[0][2] == first
     assert ("--decimal" in capsys.readouterr().err) == warns
+
+
+def test_a_doubtful_point_is_noticed_in_any_part_of_a_folder(tmp_path, capsys):
+    for name, value in (("a.csv", "1.366"), ("b.csv", "2")):
+        (tmp_path / name).write_text(f"user;item;rating\na;b;{value}\nc;d;316\n")
+    assert len(read(tmp_path)) == 4
+    assert "a.csv: the point" in capsys.readouterr().err
