@@ -40,9 +40,16 @@ class Bench:
         }
 
     def result(self):
-        """All that must not depend on interruptions."""
-        weights = [
-            {k: v.tolist() for k, v in self.load(name)["model"].items()} for name in ("checkpoint.pt", "best.pt")
-        ]
-        rows = [row | {"seconds": None} for row in csv.DictReader((self.out / "metrics.csv").read_text().splitlines())]
-        return weights, rows, self.summary() | {"seconds_per_step": None, "examples_per_second": None}
+        return self.result_in(self.out)
+
+    @staticmethod
+    def result_in(folder):
+        """All of a run that must not depend on interruptions: weights, metrics and summary, without the timings."""
+        weights = []
+        for name in ("checkpoint.pt", "best.pt"):
+            model = torch.load(folder / name, weights_only=True)["model"]
+            weights.append({key: tensor.tolist() for key, tensor in model.items()})
+        lines = (folder / "metrics.csv").read_text().splitlines()
+        rows = [row | {"seconds": None} for row in csv.DictReader(lines)]
+        summary = json.loads((folder / "summary.json").read_text())
+        return weights, rows, summary | {"seconds_per_step": None, "examples_per_second": None}
