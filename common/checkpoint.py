@@ -51,9 +51,11 @@ def load(path: Path, trainer: str) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged or is not a checkpoint") from error
     if not isinstance(content, dict) or not content:
         raise Damaged(f"{path} is not a checkpoint")
-    weights = content.get("model", content.get("child_model_state_dict", content))  # as upstream's programs name it
-    if "trainer" not in content and isinstance(weights, dict) and all(isinstance(v, Tensor) for v in weights.values()):
-        return content | {"model": {str(name).removeprefix("module."): tensor for name, tensor in weights.items()}}
+    weights: Any = content.get("model", content.get("child_model_state_dict", content))  # upstream's keys
+    is_state_dict = isinstance(weights, dict) and all(isinstance(value, Tensor) for value in weights.values())
+    if is_state_dict and "trainer" not in content:
+        unwrapped = {str(name).removeprefix("module."): tensor for name, tensor in weights.items()}
+        return content | {"model": unwrapped}
     if content.get("trainer") != trainer:
         raise InputError(f"{path} was written by {content.get('trainer', 'another program')}, not by {trainer}")
     if content["format_version"] > FORMAT_VERSION:
@@ -84,8 +86,9 @@ def load_trained(args: Namespace, trainer: str, training_flags: str = "--train_d
             raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one:\n  {command}")
         path /= "best.pt"
     content = load(path, trainer)
-    log.info(f"model: {path}" + (f", from step {content['step']}" if "step" in content else ""))
-    if (summary := path.with_name("summary.json")).is_file() and b'"status": "finished"' not in summary.read_bytes():
+    log.info(f"model: {path}, from step {content['step']}" if "step" in content else f"model: {path}")
+    summary = path.with_name("summary.json")
+    if summary.is_file() and b'"status": "finished"' not in summary.read_bytes():
         log.warn(f"the run in {path.parent} has not finished")
     return content
 
@@ -98,17 +101,25 @@ def copy_weights(
     leave: tuple[str, ...] = (),
     by_column: Collection[str] = (),
 ) -> None:
-    """Load all weights but those whose names start as in `leave`. `ids` has the model's ids and the old ones for the
-    tensors whose rows, or if they are named in `by_column` whose columns, are to be matched."""
-    new, old = ({k: v for k, v in state.items() if not k.startswith(leave)} for state in (model.state_dict(), weights))
-    if odd := sorted(new.keys() ^ old.keys()):
-        raise InputError(f"those weights are another kind of model's ({odd[0]} is in only one). Give their model flags")
+    """Load all weights but those whose names start as in `leave`.
+
+    For a tensor that is named in `ids`, rows are matched by the model's ids and the old ones that are given there. If
+    it is also named in `by_column`, its columns are matched instead.
+    """
+    new = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(leave)}
+    old = {name: tensor for name, tensor in weights.items() if not name.startswith(leave)}
+    odd = new.keys() ^ old.keys()
+    if odd:
+        problem = f"those weights are another kind of model's ({min(odd)} is in only one)"
+        raise InputError(f"{problem}. Give their model flags")
     for name, tensor in new.items():
         new_ids, old_ids = (ids or {}).get(name, ((), ()))
-        shape, axis = list(tensor.shape), int(name in by_column)
+        axis = 1 if name in by_column else 0
+        shape = list(tensor.shape)
         if old_ids:
             shape[axis] = len(old_ids)
-        if (found := list(old[name].shape)) != shape:
+        found = list(old[name].shape)
+        if found != shape:
             raise InputError(f"those weights' {name} is {found}, not {shape}. Give their data and model flags")
         if old_ids:
             old_place = {value: place for place, value in enumerate(old_ids)}

@@ -28,12 +28,14 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` once it is whole and on disk. Rank 0 alone writes."""
-    path = Path(os.devnull) if ranks.rank() else path
+    if ranks.rank():
+        path = Path(os.devnull)
     if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout, which must not be replaced
         with writing(path), path.open("wb") as file:
             yield file
         return
-    path = path.resolve() if os.path.islink(path) else path
+    if os.path.islink(path):
+        path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
@@ -67,6 +69,9 @@ def write_json(path: Path, content: object) -> None:
 
 def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
     """What tells a cache whether these files, or those in these folders, are still the same."""
-    paths = [path for source in map(Path, sources) for path in (sorted(source.glob("*")) or [source])]
-    found = {str(path.resolve()): path.stat() for path in paths if os.path.isfile(path) and path.name[0] != "."}
+    found = {}
+    for source in map(Path, sources):
+        for path in sorted(source.glob("*")) or [source]:
+            if os.path.isfile(path) and not path.name.startswith("."):
+                found[str(path.resolve())] = path.stat()
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found.items()]

@@ -17,19 +17,55 @@ __all__ = ["WAYS_OUT", "archive", "fingerprint", "last_checkpoint", "lock", "rea
 
 # In the order in which --restart moves them: once the checkpoints have gone, nothing can resume from a part.
 RUN_FILES = [
-    "checkpoint.previous.pt", "checkpoint.pt", "checkpoint.damaged.pt", "best.pt", "summary.json", "metrics.csv",
-    "log.txt", "curves.png", "trace.json", "tensorboard", "predictions.csv", "config.json",
-]  # fmt: skip
+    "checkpoint.previous.pt",
+    "checkpoint.pt",
+    "checkpoint.damaged.pt",
+    "best.pt",
+    "summary.json",
+    "metrics.csv",
+    "log.txt",
+    "curves.png",
+    "trace.json",
+    "tensorboard",
+    "predictions.csv",
+    "config.json",
+]
+# Flags that may differ between two starts of one run. The data is compared by content, not by path or dialect.
+OPERATIONAL_FLAGS = {
+    "train_data",
+    "valid_data",
+    "test_data",
+    "delimiter",
+    "header",
+    "encoding",
+    "decimal",
+    "skip_rows",
+    "quotes",
+    "preset",
+    "output_dir",
+    "predict",
+    "predictions_path",
+    "checkpoint",
+    "max_minutes",
+    "stop_after_steps",
+    "checkpoint_seconds",
+    "restart",
+    "init_from",
+    "threads",
+    "forcecpu",
+    "forcecuda",
+    "gpu_ids",
+    "silent",
+    "tensorboard",
+    "profile",
+}
 WAYS_OUT = "Add --restart to start over (the old run moves to a subfolder), or choose another --output_dir"
 
 
 def lock(folder: Path) -> TextIO:
     """Hold the folder until the returned file is closed or the process dies. The file is never removed or renamed."""
     with files.writing(folder):
-        known = {name for name in (".lock", *RUN_FILES) if (folder / name).exists()}
-        known -= {"log.txt", "tensorboard", "predictions.csv"}
-        if known and not known & {".lock", "checkpoint.pt"} and "trainer" not in read_json(folder / "config.json"):
-            raise InputError(f"{folder / min(known)} is not a run's and would be lost; choose another --output_dir")
+        _refuse_foreign_files(folder)
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("a")
     try:
@@ -42,6 +78,14 @@ def lock(folder: Path) -> TextIO:
     return file
 
 
+def _refuse_foreign_files(folder: Path) -> None:
+    present = {name for name in (".lock", *RUN_FILES) if (folder / name).exists()}
+    is_ours = present & {".lock", "checkpoint.pt"} or "trainer" in read_json(folder / "config.json")
+    at_risk = present - {"log.txt", "tensorboard", "predictions.csv"}
+    if at_risk and not is_ours:
+        raise InputError(f"{folder / min(at_risk)} is not a run's and would be lost; choose another --output_dir")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -52,7 +96,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def last_checkpoint(folder: Path, trainer: str) -> dict[str, Any] | None:
     """The newest whole checkpoint, or None in a folder that has none."""
-    newest, previous = folder / "checkpoint.pt", folder / "checkpoint.previous.pt"
+    newest = folder / "checkpoint.pt"
+    previous = folder / "checkpoint.previous.pt"
     problem: InputError | None = None
     for path in filter(Path.exists, (newest, previous)):
         try:
@@ -80,11 +125,13 @@ def archive(folder: Path, own_files: Sequence[str]) -> None:
     """Move the old run aside. `own_files` are the patterns of what the script writes besides RUN_FILES."""
     if not any((folder / name).exists() for name in ("config.json", "checkpoint.pt")):
         return
-    target = next(path for number in itertools.count(1) if not (path := folder / f"old-{number}").exists())
+    candidates = (folder / f"old-{number}" for number in itertools.count(1))
+    target = next(path for path in candidates if not path.exists())
     with files.writing(target):
         target.mkdir()
-        for path in [path for pattern in (*RUN_FILES, *own_files) for path in folder.glob(pattern)]:
-            path.replace(target / path.name)
+        for pattern in (*RUN_FILES, *own_files):
+            for path in list(folder.glob(pattern)):
+                path.replace(target / path.name)
     log.info(f"moved the old run to {target}")
 
 
@@ -94,8 +141,10 @@ def fingerprint(*parts: np.ndarray | Sequence[str] | bytes) -> str:
     for part in parts:
         if isinstance(part, np.ndarray):
             digest.update(np.ascontiguousarray(part).data)
+        elif isinstance(part, bytes):
+            digest.update(part)
         else:
-            digest.update(part if isinstance(part, bytes) else "\0".join(part).encode())
+            digest.update("\0".join(part).encode())
         digest.update(b"\1")
     return digest.hexdigest()[:16]
 
@@ -104,12 +153,14 @@ def refuse_changes(
     folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any], data: Mapping[str, str]
 ) -> None:
     """A setting that the saved run does not know was added by a later release, and is let through."""
-    changes = [f"the {name} data" for name in {**saved["data"], **data} if saved["data"].get(name) != data.get(name)]
-    changes += [
-        f"--{name} (was {before}, now {value})"
-        for name, value in settings.items()
-        if (before := saved["settings"].get(name, value)) != value
-    ]
+    changes = []
+    for name in {**saved["data"], **data}:
+        if saved["data"].get(name) != data.get(name):
+            changes.append(f"the {name} data")
+    for name, value in settings.items():
+        before = saved["settings"].get(name, value)
+        if before != value:
+            changes.append(f"--{name} (was {before}, now {value})")
     if changes:
         raise InputError(
             f"{saved.get('path', folder)} holds a run that differs in {', '.join(changes)}. Undo that to continue it. "

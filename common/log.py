@@ -15,6 +15,7 @@ from common import ranks, stop
 __all__ = ["Progress", "copy_to", "counted", "error", "fields", "info", "reset", "scores", "settings", "warn"]
 
 Item = TypeVar("Item")
+CLEAR_LINE = "\r\x1b[K"
 
 _silent = False
 _path: Path | None = None
@@ -24,7 +25,8 @@ _progress_shown = False
 
 def reset(silent: bool = False) -> None:
     global _silent, _path
-    _silent, _path = silent or ranks.rank() > 0, None
+    _silent = silent or ranks.rank() > 0
+    _path = None
     _backlog.clear()
 
 
@@ -49,8 +51,13 @@ def error(message: str) -> None:
 
 def fields(values: Mapping[str, object]) -> str:
     """`name=value` pairs for one line, without those that are None."""
-    shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in values.items()}
-    return " ".join(f"{name}={value}" for name, value in shown.items() if value is not None)
+    pairs = []
+    for name, value in values.items():
+        if isinstance(value, float):
+            pairs.append(f"{name}={value:.5g}")
+        elif value is not None:
+            pairs.append(f"{name}={value}")
+    return " ".join(pairs)
 
 
 def settings(args: Namespace, *names: str) -> None:
@@ -62,7 +69,7 @@ def scores(found: Mapping[str, object], rival: str, baseline: Mapping[str, objec
 
 
 def counted(items: Sequence[Item], label: str, unit: str = "batches") -> Iterator[Item]:
-    """The items, with Progress."""
+    """Yield the items, and show the progress through them."""
     progress = Progress(label, len(items), unit)
     for done, item in enumerate(items):
         progress.update(done)
@@ -73,8 +80,12 @@ class Progress:
     """A long piece of work. Each update is also a point at which the command can be stopped."""
 
     def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
-        self.label, self.total, self.unit, self.done_before = label, total, unit, done
-        self.started = self.shown = time.monotonic()
+        self.label = label
+        self.total = total
+        self.unit = unit
+        self.done_before = done
+        self.started = time.monotonic()
+        self.shown = self.started
 
     def update(self, done: float) -> None:
         global _progress_shown
@@ -85,16 +96,18 @@ class Progress:
         self.shown = now
         if sys.stderr and sys.stderr.isatty():
             rate = (done - self.done_before) / (now - self.started)
-            minutes, seconds = divmod(round(max(self.total - done, 0) / rate), 60)
+            seconds_left = max(self.total - done, 0) / rate
+            minutes, seconds = divmod(round(seconds_left), 60)
             line = f"{self.label} {done:,.0f}/{self.total:,}, {rate:,.1f} {self.unit}/s, {minutes}:{seconds:02} left"
-            _print("\r\x1b[K" + line[1 - shutil.get_terminal_size().columns :], sys.stderr)
+            room = shutil.get_terminal_size().columns - 1
+            _print(CLEAR_LINE + line[-room:], sys.stderr)
             _progress_shown = True
 
 
 def _say(line: str, stream: TextIO | None) -> None:
     global _progress_shown
     if _progress_shown:
-        _print("\r\x1b[K", sys.stderr)
+        _print(CLEAR_LINE, sys.stderr)
         _progress_shown = False
     if stream:
         _print(line + "\n", stream)

@@ -6,21 +6,25 @@ gradients made outside autograd, and cannot take sparse ones over NCCL. With one
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 __all__ = ["copy_buffers", "count", "joined", "launched", "rank", "share", "sum_gradients", "total", "wait"]
 
+NO_GRADIENT, DENSE, SPARSE = range(3)
+
 
 @contextmanager
 def launched() -> Iterator[None]:
-    if several := int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
+    several = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+    if several:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(days=1))  # the others wait while rank 0 builds a cache
     try:
@@ -44,15 +48,24 @@ def share(batch: Any) -> Any:
     return batch[rank() :: count()] if count() > 1 else batch
 
 
-def total(value: float) -> float:
+def reseed(seed: int, step: int) -> None:
+    """Dropout must differ between the ranks, yet only rank 0's random state is saved. So it follows from the step."""
     if count() > 1:
-        dist.all_reduce(summed := torch.tensor(float(value), dtype=torch.float64))
-        return summed.item()
-    return value
+        seeds = np.random.SeedSequence([seed, step, rank()])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+
+
+def total(value: float) -> float:
+    """The sum of every rank's value."""
+    if count() == 1:
+        return value
+    summed = torch.tensor(float(value), dtype=torch.float64)
+    dist.all_reduce(summed)
+    return summed.item()
 
 
 def wait() -> None:
-    """Until all ranks have come here."""
+    """Wait until all ranks have come here."""
     total(0)
 
 
@@ -67,33 +80,55 @@ def joined(own: Tensor, rows: int) -> Tensor:
 
 
 def sum_gradients(parameters: Iterable[Tensor]) -> None:
-    """Dense gradients travel as one array, and sparse ones as their rows. A missing one counts as 0."""
+    """Dense gradients travel as one array, and sparse ones as their rows. One that a rank lacks counts as 0."""
     if count() == 1:
         return
-    listed = list(parameters)
-    kinds = torch.tensor([0 if p.grad is None else 1 + p.grad.is_sparse for p in listed])  # none, dense or sparse
+    parameters = list(parameters)
+    kinds = torch.tensor(list(map(_kind_of_gradient, parameters)))
     dist.all_reduce(kinds, dist.ReduceOp.MAX)
-    dense, sparse = ([p for p, found in zip(listed, kinds.tolist(), strict=True) if found == kind] for kind in (1, 2))
-    for p in dense:
-        p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-    _exchange([p.grad for p in dense if p.grad is not None], dist.all_reduce)
-    for p in sparse:
-        own, parts = None if p.grad is None else p.grad.coalesce().cpu(), [None] * count()
-        dist.all_gather_object(parts, None if own is None else (own.indices(), own.values()))
-        rows, values = zip(*filter(None, parts), strict=True)
-        summed = torch.sparse_coo_tensor(torch.cat(rows, 1), torch.cat(values), p.shape, check_invariants=False)
-        p.grad = summed.to(p.device)
+    dense = []
+    for parameter, kind in zip(parameters, kinds.tolist(), strict=True):
+        if kind == SPARSE:
+            _sum_sparse_gradient(parameter)
+        elif kind == DENSE:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            dense.append(parameter.grad)
+    _exchange(dense, dist.all_reduce)
+
+
+def _kind_of_gradient(parameter: Tensor) -> int:
+    if parameter.grad is None:
+        return NO_GRADIENT
+    return SPARSE if parameter.grad.is_sparse else DENSE
+
+
+def _sum_sparse_gradient(table: Tensor) -> None:
+    own = None
+    if table.grad is not None:
+        gradient = table.grad.coalesce().cpu()
+        own = gradient.indices(), gradient.values()
+    parts = [None] * count()
+    dist.all_gather_object(parts, own)
+    rows, values = zip(*filter(None, parts), strict=True)
+    summed = torch.sparse_coo_tensor(torch.cat(rows, 1), torch.cat(values), table.shape, check_invariants=False)
+    table.grad = summed.to(table.device)
 
 
 def copy_buffers(model: torch.nn.Module) -> None:
     """Rank 0's batch-norm statistics become everyone's, as under DataParallel."""
     if count() > 1:
-        _exchange([b for b in model.buffers() if b.is_floating_point()], lambda flat: dist.broadcast(flat, 0))
+        statistics = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
+        _exchange(statistics, lambda flat: dist.broadcast(flat, 0))
 
 
 @torch.no_grad()
-def _exchange(tensors: list[Tensor], collective: Any) -> None:
-    if tensors:
-        collective(flat := torch.cat([tensor.flatten() for tensor in tensors]))
-        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
+def _exchange(tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
+    """Apply an in-place collective to all the tensors in one message."""
+    if not tensors:
+        return
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    collective(flat)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    for tensor, part in zip(tensors, parts, strict=True):
+        tensor.copy_(part.view_as(tensor))

@@ -12,18 +12,22 @@ from common.errors import Stopped
 
 __all__ = ["SIGNALS", "after_minutes", "check", "in_step", "on_signals"]
 
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
 
 _received: list[int] = []
 _deadline = math.inf
 _in_step = False
 
 
+def _note(number: int, frame: object) -> None:
+    _received.append(number)
+
+
 @contextmanager
 def on_signals() -> Iterator[None]:
     global _deadline
     handled = SIGNALS if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, lambda number, _: _received.append(number)) for number in handled}
+    before = {number: signal.signal(number, _note) for number in handled}
     try:
         yield
     finally:
@@ -41,8 +45,10 @@ def after_minutes(minutes: float) -> None:
 
 @contextmanager
 def in_step() -> Iterator[None]:
-    """While all ranks run the same code, and so make the same checks. They see a signal at different moments, and one
-    that stopped alone would leave the others waiting."""
+    """Marks the time in which all ranks run the same code, and so can agree on a stop at each check.
+
+    They see a signal at different moments, and one that stopped alone would leave the others waiting.
+    """
     global _in_step
     _in_step = True
     try:
@@ -52,8 +58,12 @@ def in_step() -> Iterator[None]:
 
 
 def check() -> None:
-    late = "--max_minutes" if time.monotonic() > _deadline else None
-    cause = signal.Signals(_received[0]).name if _received else late
+    """Raise Stopped if a signal has come or the time is up."""
+    cause = None
+    if _received:
+        cause = signal.Signals(_received[0]).name
+    elif time.monotonic() > _deadline:
+        cause = "--max_minutes"
     due = ranks.total(bool(cause)) if _in_step else (cause and ranks.rank() == 0)
     if due:
         raise Stopped(f"stopped by {cause or 'another rank'}")

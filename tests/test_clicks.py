@@ -120,7 +120,7 @@ def test_the_latest_rows_are_held_out_and_do_not_shape_the_encoder():
 
 def test_small_chunks_give_the_same_cache(monkeypatch, capsys):
     whole = encoded(ROWS, "--split random")
-    monkeypatch.setattr("common.tables.BLOCK_BYTES", 1500)
+    monkeypatch.setattr("common.tables.table.BLOCK_BYTES", 1500)
     assert (
         encoded(ROWS, "--split random").fingerprints == whole.fingerprints and "reusing" not in capsys.readouterr().out
     )

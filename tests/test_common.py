@@ -7,8 +7,9 @@ from argparse import Namespace
 import pytest
 import torch
 
-from common import checkpoint, cli, device, predictions
+from common import checkpoint, cli, predictions
 from common.errors import InputError
+from common.hardware import select_hardware
 
 
 def parse(words):
@@ -36,14 +37,14 @@ def test_aliases_must_agree():
 )
 def test_threads_follow_the_allocation(monkeypatch, flag, env, threads):
     monkeypatch.setattr(os, "environ", env)
-    device.select(parse(f"--threads {flag} --forcecpu"))
+    select_hardware(parse(f"--threads {flag} --forcecpu"))
     assert torch.get_num_threads() == threads
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_forcecuda_without_a_gpu_is_an_error():
     with pytest.raises(InputError, match="no GPU"):
-        device.select(parse("--forcecuda"))
+        select_hardware(parse("--forcecuda"))
 
 
 def test_no_flipped_bit_loads_as_other_content(tmp_path):

@@ -6,10 +6,11 @@ import random
 import numpy as np
 import pytest
 
-from common import cli, dialect, tables, text
-from common.cells import Vocabulary
+from common import cli
 from common.errors import InputError
-from common.tables import Table
+from common.tables import dialect, options, text
+from common.tables.table import Table
+from common.tables.vocabulary import Vocabulary
 
 NAMES = ["user", "item", "rating"]
 ROWS = [["007", "Amélie", "4.5"], ["7", "NA", "-1"], ["12345678901234567890", "x" * 70, "1234.5"], ["7", "b", "0"]]
@@ -21,8 +22,9 @@ def table(rows=ROWS, names=NAMES, separator=",", end="\n"):
 
 
 def flags(words=""):
-    dialect.add_flags((parser := cli.Parser("test", None, {}, {})).group)
-    return parser.parse(words.split())
+    parser = cli.Parser("test", None, {}, {})
+    options.add_flags(parser.group)
+    return cli.pick(options.ReadOptions, parser.parse(words.split()))
 
 
 def read(path, content=None, words="", schema=NAMES):
@@ -38,8 +40,8 @@ def read(path, content=None, words="", schema=NAMES):
 
 FORMS = {
     "clean": table(),
-    **{name: table(separator=mark) for name, mark in dialect.DELIMITERS.items()},
-    **{f"{name} without header": table(names=None, separator=mark) for name, mark in dialect.DELIMITERS.items()},
+    **{name: table(separator=mark) for name, mark in options.DELIMITERS.items()},
+    **{f"{name} without header": table(names=None, separator=mark) for name, mark in options.DELIMITERS.items()},
     "lined up": " " + table(separator=" \t  ", end=" \n "),
     "spaces after commas": table(separator=" , "),
     "windows": table(end="\r\n"),
@@ -70,7 +72,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("block_bytes", [5, 1 << 20])
 def test_every_form_gives_the_clean_result(tmp_path, monkeypatch, form, block_bytes):
-    monkeypatch.setattr(tables, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("common.tables.table.BLOCK_BYTES", block_bytes)
     assert read(tmp_path / "t.csv", FORMS[form]) == EXPECTED
 
 
@@ -84,7 +86,7 @@ def test_a_folder_of_parts(tmp_path, capsys):
 
 @pytest.mark.parametrize("block_bytes", [5, 1 << 20])
 def test_quoted_cells_may_hold_anything(tmp_path, monkeypatch, block_bytes):
-    monkeypatch.setattr(tables, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("common.tables.table.BLOCK_BYTES", block_bytes)
     assert read(tmp_path / "t", table([['"a,""b""\n\nc"', '5" nail', "1"]])) == [('a,"b"\n\nc', '5" nail', 1)]
     assert read(tmp_path / "t", '"a" b\t"c\t1\n') == [('"a" b', '"c', 1)]
 
@@ -145,7 +147,7 @@ def test_the_line_limit(tmp_path):
 
 
 def test_ids_are_numbered_exactly_by_first_appearance(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "BLOCK_BYTES", 30_000)
+    monkeypatch.setattr("common.tables.table.BLOCK_BYTES", 30_000)
     draw = random.Random(0)
     for longest in (8, 20):
         ids = ["".join(draw.choices("ab0", k=draw.randint(1, longest))) for _ in range(20_000)]

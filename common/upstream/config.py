@@ -25,10 +25,11 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
     for key, value in mapping.items():
         if isinstance(value, dict) and prefix.count(".") < 2:
             yield from _flatten(value, f"{prefix}{key}.")
-        elif any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
+            continue
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, list | dict) for item in items):
             raise ValueError(f"{prefix}{key} is nested too deeply")
-        else:
-            yield f"{prefix}{key}", value
+        yield f"{prefix}{key}", value
 
 
 def by_last_name(sections: Mapping[str, str]) -> dict[str, str]:
@@ -38,9 +39,14 @@ def by_last_name(sections: Mapping[str, str]) -> dict[str, str]:
 
 def as_flags(values: Mapping[str, Any], flags: Mapping[str, str], idle: Collection[str] = ()) -> list[str]:
     """For `Parser.add_config`. `flags` names each key's flag; `idle` keys are accepted, and do nothing."""
-    if unknown := [key for key in values if key not in flags and key not in idle]:
-        raise InputError(f"unknown config key {unknown[0]}; the keys are {', '.join(flags)}")
-    if ignored := [key for key in values if key in idle]:
+    for key in values:
+        if key not in flags and key not in idle:
+            raise InputError(f"unknown config key {key}; the keys are {', '.join(flags)}")
+    ignored = [key for key in values if key in idle]
+    if ignored:
         log.warn(f"these keys do nothing: {', '.join(ignored)}")
-    given = {flags[key]: value for key, value in values.items() if key in flags and value is not None}
-    return [f"--{flag}={','.join(map(str, v)) if isinstance(v, list) else v}" for flag, v in given.items()]
+    texts = {}
+    for key, value in values.items():
+        if key in flags and value is not None:
+            texts[flags[key]] = ",".join(map(str, value)) if isinstance(value, list) else value
+    return [f"--{flag}={text}" for flag, text in texts.items()]

@@ -13,15 +13,11 @@ from common.errors import InputError
 __all__ = ["load", "save"]
 
 # What numpy's own pickles call, under the module names of numpy 1 and 2.
-_ALLOWED: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype, "_codecs.encode": str.encode} | {
-    f"numpy.{core}.{name}": sample.__reduce_ex__(protocol)[0]
-    for core in ("core", "_core")
-    for name, sample, protocol in (
-        ("multiarray._reconstruct", np.zeros(1), 2),
-        ("multiarray.scalar", np.float64(), 2),
-        ("numeric._frombuffer", np.zeros(1), 5),
-    )
-}
+_ALLOWED: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype, "_codecs.encode": str.encode}
+for _package in ("numpy.core", "numpy._core"):
+    _ALLOWED[f"{_package}.multiarray._reconstruct"] = np.zeros(1).__reduce_ex__(2)[0]
+    _ALLOWED[f"{_package}.multiarray.scalar"] = np.float64().__reduce_ex__(2)[0]
+    _ALLOWED[f"{_package}.numeric._frombuffer"] = np.zeros(1).__reduce_ex__(5)[0]
 
 
 class _Ignored(dict[Any, Any]):
@@ -36,7 +32,8 @@ def load(path: Path, ignoring: Collection[str] = ()) -> dict[str, Any]:
 
     class Restricted(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if (full := f"{module}.{name}") not in _ALLOWED and full not in ignoring:
+            full = f"{module}.{name}"
+            if full not in _ALLOWED and full not in ignoring:
                 raise InputError(f"{path} holds {full}, which is not plain data; loading it could run code")
             return _ALLOWED.get(full, _Ignored)
 

@@ -1,0 +1,5 @@
+"""Moved to common.upstream.pickles."""
+
+from common.upstream.pickles import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,106 @@
+"""Where the work runs: threads, CPU or GPUs, and whether it fits in memory."""
+
+import math
+import os
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from common import log, ranks
+from common.errors import InputError
+
+__all__ = ["CPU", "Hardware", "select_hardware"]
+
+Model = TypeVar("Model", bound=nn.Module)
+BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device  # of several GPUs, the first
+    gpu_ids: Sequence[int] = ()
+    amp: bool = False
+
+    def parallel(self, model: nn.Module) -> nn.Module:
+        """What to call for a forward pass. Save `model` itself, whose names have no `module.` prefix."""
+        if self.device.type == "cuda" and len(self.gpu_ids) > 1:
+            return nn.DataParallel(model, self.gpu_ids)
+        return model
+
+    def autocast(self) -> torch.autocast:
+        enabled = self.amp and self.device.type == "cuda"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+
+    def build(self, make: Callable[[], Model], remedy: str, batch_bytes: float = 0) -> Model:
+        """The model that `make` returns, on the device, unless training it would not fit in memory."""
+        with torch.device("meta"):  # which allocates nothing
+            weights = sum(tensor.numel() for tensor in make().parameters())
+        size = BYTES_PER_WEIGHT * weights + batch_bytes
+        self.require_memory(size, f"training a model of {weights:,} weights", remedy)
+        log.info(f"model: {weights:,} weights")
+        return make().to(self.device)
+
+    def require_memory(self, size: float, what: str, remedy: str) -> None:
+        """Refuse work of `size` bytes now, before the system kills it without a word."""
+        limit = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else _host_memory()
+        if size > limit:
+            raise InputError(f"{what} needs about {size / 1e9:,.1f} GB, but there are {limit / 1e9:,.1f}. {remedy}")
+
+
+CPU = Hardware(torch.device("cpu"))
+
+
+def select_hardware(args: Namespace) -> Hardware:
+    """Set the thread count and the seed, and choose the devices that the shared flags ask for."""
+    torch.set_num_threads(args.threads or _allocated_cores())
+    torch.manual_seed(args.seed)
+    if args.forcecuda and not torch.cuda.is_available():
+        raise InputError("--forcecuda: torch sees no GPU. Check the driver and the torch build, or drop the flag")
+    if args.forcecpu or not torch.cuda.is_available():
+        log.info(f"device: cpu, {torch.get_num_threads()} threads")
+        if args.amp:
+            log.warn("--amp does nothing on a CPU")
+        return CPU
+    if ranks.count() > 1:  # each rank gets one GPU
+        own = int(os.environ.get("LOCAL_RANK", "0"))
+        if "gpu_ids" in args.typed:
+            own = args.gpu_ids[own % len(args.gpu_ids)]
+        args.gpu_ids = [own]
+    if max(args.gpu_ids) >= torch.cuda.device_count():
+        raise InputError(f"--gpu_ids: torch sees {torch.cuda.device_count()} GPUs, numbered from 0")
+    torch.cuda.set_device(args.gpu_ids[0])
+    log.info(f"device: {torch.cuda.get_device_name()}, ids {args.gpu_ids}")
+    return Hardware(torch.device("cuda", args.gpu_ids[0]), args.gpu_ids, args.amp)
+
+
+def _allocated_cores() -> int:
+    """Torch's own default can be the whole node's cores, of which a job may own only a few."""
+    with suppress(KeyError, ValueError):
+        return max(1, int(os.environ["OMP_NUM_THREADS"]))
+    counts = [os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    with suppress(KeyError, ValueError):
+        counts.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    with suppress(OSError, ValueError):  # a container's quota
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        counts.append(math.ceil(int(quota) / int(period)))
+    return max(1, min(counts))
+
+
+def _host_memory() -> float:
+    """The bytes that the machine, the container and the SLURM job all allow."""
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) << 20)
+    return min(limit for limit in limits if limit > 0)

@@ -1,0 +1,3 @@
+"""Quicker forms of plain torch and numpy operations. Each is tested against the operation that it replaces."""
+
+__all__: list[str] = []

@@ -1,0 +1,269 @@
+"""Working out from its first lines how a table was saved: delimiter, quotes, title and header."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from common.errors import InputError
+from common.tables.columns import name_key
+from common.tables.numbers import MISSING, is_number, numeric_share
+from common.tables.options import DELIMITERS, ReadOptions
+from common.tables.text import MAX_LINE_BYTES, TextFile
+
+__all__ = ["Dialect", "sniff"]
+
+SAMPLE_LINES = 200
+MAX_TITLE_ROWS = 30
+EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?')
+MARKUP = re.compile(rb'\s*(\[\s*[\[{]|\{\s*"|<\?xml|<!doctype|<html)', re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    last_line: int  # a quoted cell may span several
+    cells: list[str]
+
+
+class UsualWidth(NamedTuple):
+    cells: int
+    rows: int  # that have so many cells
+
+
+@dataclass
+class Dialect:
+    delimiter: str
+    quotes: bool
+    title_lines: int = 0
+    lines_before_data: int = 0
+    header: list[str] | None = None  # as written
+    names: list[str] | None = None  # one per column, "" where it has none
+    sample: tuple[list[str], ...] = ()  # the first data rows that have the usual width
+
+    @property
+    def separator(self) -> str:
+        """The one character between cells after `tidy`."""
+        return "\x1f" if self.delimiter == "::" else self.delimiter
+
+    def tidy(self, block: bytes) -> bytes:
+        """The lines with exactly one `separator` between two cells."""
+        if self.delimiter == "::":
+            return block.replace(b"::", self.separator.encode())
+        if self.delimiter == " ":
+            block = block.replace(b"\t", b" ")
+            while b"  " in block:
+                block = block.replace(b"  ", b" ")
+            return block.replace(b" \n", b"\n").replace(b"\n ", b"\n").lstrip(b" ")
+        return block
+
+    def reader(self, block: bytes, strict: bool = True) -> Any:
+        csv.field_size_limit(MAX_LINE_BYTES)
+        lines = self.tidy(block).decode().split("\n")[:-1]
+        return csv.reader(
+            (line + "\n" for line in lines),
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
+
+    def swallows_rows(self, cells: list[str]) -> bool:
+        """Whether a cell is really several rows between two stray quotes."""
+        if self.delimiter in ",; ":  # prose has these of its own
+            return False
+        per_row = len(cells) - 1
+        return any(0 < cell.count(self.separator) == cell.count("\n") * per_row for cell in cells)
+
+    def describe(self) -> str:
+        names = {text: name for name, text in DELIMITERS.items()}
+        delimiter = names.get(self.delimiter, repr(self.delimiter))
+        title = f", below {self.title_lines} lines of title" if self.title_lines else ""
+        return f"{delimiter}-separated, {'with' if self.names else 'no'} header{title}"
+
+
+def sniff(file: TextFile, options: ReadOptions, known: Collection[str]) -> Dialect:
+    """`known` holds the keys of column names to expect, which mark a header. An empty sample means no data."""
+    skipped = options.skip_rows or 0
+    lines = _first_lines(file, skipped)
+    delimiter = options.delimiter
+    hint = EXCEL_HINT.fullmatch(lines[0]) if lines else None
+    if hint:
+        del lines[0]
+        skipped += 1
+        delimiter = delimiter or hint[1].decode()
+    block = b"".join(line + b"\n" for line in lines)
+    if not delimiter and MARKUP.match(block):
+        raise InputError(f"{file.path} looks like JSON, XML or HTML, not a table; save it as CSV")
+    delimiter = delimiter or _guess_delimiter(block)
+    quotes = _guess_quotes(delimiter, block) if options.quotes is None else options.quotes
+    dialect = Dialect(delimiter, quotes)
+    rows = list(_rows(dialect, block))
+    if not rows:
+        return dialect
+
+    width = _usual_width(rows).cells
+    title_rows = _count_title_rows(rows, width, known) if options.skip_rows is None else 0
+    dialect.title_lines = skipped + (rows[title_rows - 1].last_line if title_rows else 0)
+    dialect.lines_before_data = dialect.title_lines
+    first, *rest = rows[title_rows:]
+    has_header = options.header
+    if has_header is None:
+        has_header = _is_header(first.cells, [row.cells for row in rest], known)
+    if has_header:
+        dialect.header = first.cells
+        dialect.lines_before_data = skipped + first.last_line
+        width = _usual_width(rest).cells
+    body = rest if has_header else [first, *rest]
+    dialect.sample = tuple(row.cells for row in body if len(row.cells) == width)
+    if dialect.header and dialect.sample:
+        dialect.names = _line_up(dialect.header, dialect.sample)
+        if dialect.names is None:
+            raise InputError(
+                f"{file.path}, line {dialect.lines_before_data}: the header has {len(dialect.header)} names, but the "
+                f"rows have {width} cells. Check the quotes, or set --delimiter or --skip_rows"
+            )
+    return dialect
+
+
+def _first_lines(file: TextFile, skip: int) -> list[bytes]:
+    """SAMPLE_LINES that are not blank, and the rest of a quoted cell that those end in."""
+    every_line = (line for block in file.blocks(1 << 16) for line in block.split(b"\n")[:-1])
+    lines = []
+    filled = size = quotes = 0
+    for line in islice(every_line, skip, None):
+        lines.append(line)
+        filled += bool(line.strip())
+        size += len(line) + 16  # so that blank lines count too
+        quotes += line.count(b'"')
+        enough = 50 * SAMPLE_LINES if quotes % 2 else SAMPLE_LINES
+        if filled >= enough or size > MAX_LINE_BYTES:
+            break
+    return lines
+
+
+def _rows(dialect: Dialect, block: bytes) -> Iterator[Row]:
+    """Those that are not blank."""
+    reader = dialect.reader(block, strict=False)
+    with suppress(csv.Error):  # the reading proper names the line
+        for cells in reader:
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped):
+                yield Row(reader.line_num, stripped)
+
+
+def _usual_width(rows: Iterable[Row]) -> UsualWidth:
+    """The commonest number of cells, or on a tie the larger."""
+    counts = Counter(len(row.cells) for row in rows)
+    width = max(counts, key=lambda width: (counts[width], width), default=0)
+    return UsualWidth(width, counts[width])
+
+
+def _guess_delimiter(block: bytes) -> str:
+    """The one that gives most rows the same width. Spaces also occur inside cells, so they come last."""
+    rows: dict[str, list[Row]] = {}
+    viable: dict[str, UsualWidth] = {}
+    for delimiter in DELIMITERS.values():
+        dialect = Dialect(delimiter, _guess_quotes(delimiter, block))
+        rows[delimiter] = list(_rows(dialect, block))
+        usual = _usual_width(rows[delimiter])
+        if usual.cells > 1:
+            viable[delimiter] = usual
+
+    if any(_has_decimal_commas(rows[other]) for other in viable if other != ","):
+        viable.pop(",", None)
+    spaces_split_more = " " in viable and "\t" in viable and viable["\t"].cells < viable[" "].cells
+    if spaces_split_more and all(map(is_number, _lower_cells(rows[" "]))):
+        del viable["\t"]  # numbers lined up with both tabs and spaces
+
+    def merit(delimiter: str) -> tuple[bool, float]:
+        return delimiter != " ", viable[delimiter].rows / len(rows[delimiter])
+
+    return max(viable, key=merit, default=",")
+
+
+def _lower_cells(rows: list[Row]) -> list[str]:
+    """The cells of the second half of the rows, which is past any title or header."""
+    return [cell for row in rows[len(rows) // 2 :] for cell in row.cells]
+
+
+def _has_decimal_commas(rows: list[Row]) -> bool:
+    with_comma = [cell for cell in _lower_cells(rows) if "," in cell]
+    return bool(with_comma) and all(is_number(cell) and not cell.endswith(",") for cell in with_comma)
+
+
+def _guess_quotes(delimiter: str, block: bytes) -> bool:
+    """Comma and semicolon files follow the quoting rules; others often hold bare quotes as text."""
+    if delimiter in (",", ";"):
+        return True
+    quoted = Dialect(delimiter, quotes=True)
+    try:
+        return not any(map(quoted.swallows_rows, quoted.reader(block)))
+    except csv.Error:
+        return False
+
+
+def _count_title_rows(rows: list[Row], width: int, known: Collection[str]) -> int:
+    """A row that could be data is left in, to be read or refused with its line number."""
+    top = [row.cells for row in rows[:MAX_TITLE_ROWS]]
+    for index, cells in enumerate(top):
+        fits_as_header = abs(len(cells) - width) <= 1 and not any(map(is_number, cells))
+        if fits_as_header and len(_known_names(cells, top, known)) >= 2:
+            return index
+    for index, cells in enumerate(top):
+        filled = [cell for cell in cells if cell]
+        is_lone_word = len(filled) == 1 < width and not is_number(filled[0])
+        is_wordy = cells[0][:1] in "#%" or not any(map(is_number, filled))
+        is_prose = is_wordy and width not in (len(cells), len(filled))
+        # R writes a header with no name for the row numbers.
+        following = top[min(index + 1, len(top) - 1)]
+        is_short_header = len(cells) == width - 1 > 1 and not _is_header(following, top, known)
+        if not (is_lone_word or (is_prose and not is_short_header)):
+            return index
+    return 0
+
+
+def _known_names(cells: list[str], rows: list[list[str]], known: Collection[str]) -> list[str]:
+    """The cells that are expected names. A word that other rows have as well is a value."""
+    values = {cell for row in rows if row != cells for cell in row}
+    return [cell for cell in cells if cell not in values and name_key(cell) in known and not is_number(cell)]
+
+
+def _is_header(cells: list[str], body: list[list[str]], known: Collection[str]) -> bool:
+    if _is_pandas_numbering(cells):
+        return True
+    aligned = [row[-len(cells) :] for row in body if len(row) >= len(cells)]
+    columns = zip(*aligned, strict=True)
+    words_above_numbers = (
+        name
+        for name, column in zip(cells, columns, strict=False)
+        if name.lower() not in MISSING and not is_number(name) and numeric_share(column) > 0.5
+    )
+    names = _known_names(cells, body, known)
+    if any(map(is_number, cells)):
+        mostly_known = len(names) >= max(2, len(cells) / 2)
+        return mostly_known or not set(names).isdisjoint(words_above_numbers)
+    return bool(names) or any(words_above_numbers)
+
+
+def _is_pandas_numbering(cells: list[str]) -> bool:
+    """Pandas numbers the columns that have no names, with or without a blank above its index."""
+    counting = [str(number) for number in range(len(cells))]
+    with_index = len(cells) > 2 and cells == ["", *counting[:-1]]
+    return with_index or (len(cells) > 3 and cells == counting)
+
+
+def _line_up(header: list[str], sample: tuple[list[str], ...]) -> list[str] | None:
+    """A name for each cell of the rows, which may end in a delimiter or start with an unnamed row number."""
+    names = ["" if re.fullmatch(r"Unnamed: \d+", name) else name for name in header]
+    width = len(sample[0])
+    spare_cells = (cell for cells in sample for cell in cells[len(names) :])
+    if not any(names[width:]) and not any(spare_cells):
+        return (names + [""] * width)[:width]
+    firsts = {cells[0] for cells in sample}
+    has_row_numbers = len(firsts) == len(sample) and all(map(str.isdigit, firsts))
+    if len(names) == width - 1 and has_row_numbers:
+        return ["", *names]
+    return None

@@ -1,0 +1,75 @@
+"""What the flags say about the data: which files, what is held out, and how a table was saved."""
+
+import codecs
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from common import cli
+
+__all__ = ["DELIMITERS", "FLAGS", "ReadOptions", "Sources", "add_flags"]
+
+DELIMITERS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
+ONE_CHARACTER = re.compile(r"[\1-\t\x1c-!#-~]")  # any in ASCII but a line end or a quote
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The user's files, and what is held out of the training data. `cli.pick(Sources, args)` fills these."""
+
+    train_data: Any  # a path, or in some of upstream's configs a list of paths
+    valid_data: Any = None
+    test_data: Any = None
+    valid_fraction: float = 0.0
+    split: str = "random"
+    split_seed: int = 0
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the validation data comes out of the training data."""
+        return bool(self.valid_fraction) and not self.valid_data
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What is None is guessed. `cli.pick(ReadOptions, args)` fills these from the flags."""
+
+    delimiter: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    quotes: bool | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+
+FLAGS = [field.name for field in fields(ReadOptions)]
+
+
+def add_flags(group: Callable[[str], Callable[..., object]]) -> None:
+    """`group` is a parser's function from a title to its add_argument."""
+    add = group("reading tables (each is guessed unless given)")
+    add("--delimiter", type=_delimiter, help=f"What separates the cells: {', '.join(DELIMITERS)}, or one character.")
+    add("--header", **cli.GUESSED, help="Whether the first row names the columns.")
+    add("--skip_rows", type=cli.count, help="The number of title lines above the table.")
+    add("--quotes", **cli.GUESSED, help='Whether " encloses a cell. If false, it is ordinary text.')
+    add("--decimal", choices=[".", ","], metavar="MARK", help="The decimal mark, a point or a comma.")
+    add("--encoding", type=_encoding, help="The file's encoding, such as utf-8, utf-16 or shift_jis.")
+
+
+def _delimiter(text: str) -> str:
+    if text == r"\t":
+        return "\t"
+    if text in DELIMITERS:
+        return DELIMITERS[text]
+    if not ONE_CHARACTER.fullmatch(text):
+        raise ValueError(text)
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except LookupError:
+        raise ValueError(text) from None
+    return codecs.lookup(text).name

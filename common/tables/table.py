@@ -1,0 +1,223 @@
+"""Delimited files, read in chunks: by array operations where a block is clean, by the csv module where it is not."""
+
+import csv
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from common import log
+from common.errors import InputError
+from common.tables import text
+from common.tables.cells import Chunk
+from common.tables.columns import name_key
+from common.tables.dialect import Dialect, sniff
+from common.tables.matching import match
+from common.tables.numbers import may_be_thousands
+from common.tables.options import ReadOptions
+
+__all__ = ["SUFFIXES", "Table"]
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data")
+BLOCK_BYTES = 1 << 22
+
+
+class Part(NamedTuple):
+    file: text.TextFile
+    form: Dialect
+
+
+class Parsed(NamedTuple):
+    cells: list[str]  # row after row
+    line_numbers: list[int]  # of each row
+    lines_used: int  # not all, if a quoted cell goes on in the next block
+
+
+class Table:
+    """A file, a folder of parts, or a list of those. `known` are column names that mark a header.
+
+    `names` ("" for a column without one) and `sample` are those of the first part. Rows must be equally wide, except
+    that with `ragged_after` N, any row of at least N cells is cut or filled to fit.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | list[str],
+        options: ReadOptions,
+        known: Collection[str] = (),
+        suffixes: Collection[str] = SUFFIXES,
+        ragged_after: int | None = None,
+    ) -> None:
+        sources = [Path(name) for name in path] if isinstance(path, list) else [Path(path)]
+        self.path = sources[0]
+        self.options = options
+        self.ragged_after = ragged_after
+        self._parts: list[Part] = []
+        keys = {name_key(name) for name in known if name}
+        for source in sources:
+            for part_path in text.parts(source, suffixes):
+                file = text.TextFile(part_path, options.encoding)
+                form = sniff(file, options, keys)
+                if form.sample:
+                    self._parts.append(Part(file, form))
+                    keys |= {name_key(name) for name in form.names or () if name}
+        if not self._parts:
+            raise InputError(f"{path} has no data rows")
+        first = self._parts[0].form
+        self.sample = first.sample
+        self.delimiter = first.delimiter
+        self.names = first.names or [""] * len(first.sample[0])
+
+    def sample_columns(self) -> list[tuple[str, ...]]:
+        """The first cells of each column."""
+        return list(zip(*self.sample, strict=True))
+
+    def chunks(
+        self,
+        schema: Sequence[str],
+        required: Sequence[int],
+        optional: Sequence[int] = (),
+        synonyms: Mapping[int, Collection[str]] | None = None,
+    ) -> Iterator[Chunk]:
+        """Read the columns that the training data, whose names were `schema`, had at these indices.
+
+        An optional column that a file lacks is absent from its chunks' `places`.
+        """
+        megabytes = [part.file.path.stat().st_size / 1e6 for part in self._parts]
+        progress = log.Progress(f"reading {self.path.name}", round(sum(megabytes)), "MB")
+        self._skipped = 0
+        rows = 0
+        doubtful: list[Path] = []
+        for number, (file, form) in enumerate(self._parts):
+            width = len(form.sample[0])
+            by_position = self.ragged_after and not (form.names or any(schema))
+            if by_position and all(column < width for column in required):
+                places = {column: column for column in (*required, *optional) if column < width}
+            else:
+                places = match(file.path, form, schema, required, optional, synonyms or {})
+            decimals = dict.fromkeys(places, self.options.decimal) if self.options.decimal else {}
+            for chunk in self._split(file, form, places, decimals):
+                progress.update(sum(megabytes[:number]) + file.position / 1e6)
+                rows += len(chunk)
+                yield chunk
+            undecided = [place for column, place in places.items() if column not in decimals]
+            if _points_are_doubtful(form, undecided):
+                doubtful.append(file.path)
+        if doubtful:
+            log.warn(f"{doubtful[0]}: the point in numbers like 1.234 is read as decimal. If not, set --decimal ,")
+        self._report(rows, decimal_commas="," in decimals.values())
+
+    def _report(self, rows: int, decimal_commas: bool) -> None:
+        """Say in the log how the file was read."""
+        first = self._parts[0]
+        notes = [f"{rows:,} rows"]
+        if len(self._parts) > 1:
+            notes.append(f"{len(self._parts)} files")
+        if first.file.encoding:
+            notes.append(first.file.encoding)
+        notes.append(first.form.describe())
+        if decimal_commas:
+            notes.append("decimal commas")
+        if self._skipped:
+            notes.append(f"skipped {self._skipped} comments or repeated headers")
+        log.info(f"{self.path}: {', '.join(notes)}")
+
+    def _split(
+        self,
+        file: text.TextFile,
+        form: Dialect,
+        places: dict[int, int],
+        decimals: dict[int, str],
+    ) -> Iterator[Chunk]:
+        line = 1  # the number of the next line to read
+        unfinished = b""
+        for block in file.blocks(BLOCK_BYTES):
+            if line <= form.lines_before_data:
+                *skipped, block = block.split(b"\n", form.lines_before_data + 1 - line)
+                line += len(skipped)
+            block = unfinished + block
+            if not block:
+                continue
+            data = form.tidy(block)
+            ends = _clean_ends(data, form)
+            if ends is not None:
+                yield Chunk(file.path, data, ends, line + np.arange(len(ends)), places, decimals)
+                line += len(ends)
+                unfinished = b""
+                continue
+            parsed = self._parse(file.path, form, block, line)
+            if parsed.cells:
+                yield Chunk.of_cells(file.path, parsed.cells, parsed.line_numbers, places, decimals)
+            line += parsed.lines_used
+            unfinished = block.split(b"\n", parsed.lines_used)[-1]
+        if unfinished:
+            raise InputError(f"{file.path}, line {line}: a quote is never closed. Mend it, or set --quotes false")
+
+    def _parse(self, path: Path, form: Dialect, block: bytes, first_line: int) -> Parsed:
+        reader = form.reader(block)
+        width = len(form.sample[0])
+        cells: list[str] = []
+        line_numbers = []
+        used = 0
+        try:
+            for row in reader:
+                line = first_line + used
+                spans_lines = reader.line_num > used + 1
+                used = reader.line_num
+                if spans_lines and not self.options.quotes and form.swallows_rows(row):
+                    raise InputError(f"{path}, line {line}: a quote encloses whole rows. Set --quotes false, or true")
+                if not "".join(row).strip():
+                    continue
+                is_comment = len(row) != width and row[0].startswith("#")
+                if is_comment or _repeats_header(row, form.header):
+                    self._skipped += 1
+                    continue
+                if len(row) != width and not self._may_be_fitted(row, width):
+                    raise InputError(
+                        f"{path}, line {line}: {len(row)} cells where other rows have {width}. Mend the line, "
+                        f"or set --delimiter or --skip_rows if the file is not {form.describe()}"
+                    )
+                cells += row if len(row) == width else (row + [""] * width)[:width]
+                line_numbers.append(line)
+        except csv.Error as error:
+            if "unexpected end" not in str(error):
+                problem = "a quote is out of place or never closed. Mend it, or set --quotes false"
+                raise InputError(f"{path}, line {first_line + used}: {problem}") from error
+        return Parsed(cells, line_numbers, used)
+
+    def _may_be_fitted(self, row: list[str], width: int) -> bool:
+        """Whether a row of another width may be cut or filled."""
+        if self.ragged_after:
+            return len(row) >= min(width, self.ragged_after)
+        return len(row) > width and not any(map(str.strip, row[width:]))
+
+
+def _repeats_header(row: list[str], header: list[str] | None) -> bool:
+    if not header or row[0].strip() != header[0]:  # which settles it quickly for nearly all rows
+        return False
+    return [cell.strip() for cell in row] == header
+
+
+def _clean_ends(data: bytes, form: Dialect) -> np.ndarray | None:
+    """Where the cells end, (rows, width), if the block has only plain rows of the usual width."""
+    if form.quotes and b'"' in data:
+        return None
+    if form.header and f"{form.separator.join(form.header)}\n".encode() in data:
+        return None
+    width = len(form.sample[0])
+    codes = np.frombuffer(data, np.uint8)
+    is_line_end = codes == ord("\n")
+    ends = np.flatnonzero(is_line_end | (codes == ord(form.separator)))
+    row_ends = ends[width - 1 :: width]
+    if len(ends) != width * np.count_nonzero(is_line_end) or not is_line_end[row_ends].all():
+        return None
+    has_blank_row = (np.diff(row_ends, prepend=-1) == width).any()
+    return None if has_blank_row else ends.reshape(-1, width)
+
+
+def _points_are_doubtful(form: Dialect, places: list[int]) -> bool:
+    """Spreadsheets save with semicolons where the decimal mark is a comma, so a point there may mark thousands."""
+    if form.delimiter != ";":
+        return False
+    return any(may_be_thousands([cells[place] for cells in form.sample]) for place in places)
