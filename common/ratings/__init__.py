@@ -1,0 +1,3 @@
+"""Ratings and interactions: reading and splitting them, applying an autoencoder to them, scores and output files."""
+
+__all__: list[str] = []

@@ -1,0 +1,176 @@
+"""Tables of user, item, rating and time, as arrays of numbers."""
+
+import re
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common import log
+from common.errors import InputError
+from common.tables.cells import Chunk
+from common.tables.columns import Roles
+from common.tables.numbers import is_number, looks_like_time
+from common.tables.options import ReadOptions
+from common.tables.table import SUFFIXES, Table
+from common.tables.vocabulary import Vocabulary
+
+__all__ = ["ROLES", "Lines", "Reader", "Schema", "usable"]
+
+USUAL_NAMES = {  # the likeliest first
+    "user": "userid user uid customerid customer visitorid reviewerid memberid sessionid userkey username",
+    "item": "itemid item iid movieid movie productid product bookid isbn asin artistid songid trackid jokeid animeid "
+    "businessid gameid articleid filmid film sku",
+    "rating": "rating ratings score stars overall bookrating rate grade label liked",
+    "time": "timestamp time date datetime ts unixreviewtime createdat ratedat eventtime",
+}
+ROLES = list(USUAL_NAMES)
+RECBOLE_SUFFIXES = ["", ":token", ":float"]
+ROW_NUMBER_NAMES = ["id", "index", "rownames"]
+TIME_NAME = re.compile(r"(?i:(^|[\W_])(time|date|timestamp)($|[\W_]))|[a-z](Time|Date)$")
+MAX_RATING = 1e15  # its square must fit float32
+
+# A dict, since it is stored in checkpoints. "names" holds the training file's columns, each role has an index into
+# them or None, and "implicit" says whether the rows are interactions without ratings.
+Schema = dict[str, Any]
+
+
+class Lines(NamedTuple):
+    """A file's rows in order. An empty id is -1, and a missing rating NaN."""
+
+    users: np.ndarray
+    items: np.ndarray
+    ratings: np.ndarray | None
+    times: np.ndarray | None = None
+
+    def have_ids(self) -> np.ndarray:
+        return (self.users >= 0) & (self.items >= 0)
+
+    def take(self, rows: np.ndarray) -> "Lines":
+        ratings = None if self.ratings is None else self.ratings[rows]
+        times = None if self.times is None else self.times[rows]
+        return Lines(self.users[rows], self.items[rows], ratings, times)
+
+
+@dataclass(frozen=True)
+class Reader:
+    options: ReadOptions
+    typed: Mapping[str, str | None]  # the value of --ROLE_column, by role
+    as_upstream: bool = False  # it reads only .txt files, and ignores all after the third column
+
+    def open(self, path: str, schema: Schema | None = None) -> Table:
+        known = " ".join(USUAL_NAMES.values()).split()
+        known += [name for name in self.typed.values() if name and not name.isdigit()]
+        if schema:
+            known += schema["names"]
+        if self.as_upstream:
+            return Table(path, self.options, known, [".txt"], ragged_after=3)
+        return Table(path, self.options, known, SUFFIXES)
+
+    def choose_columns(self, table: Table) -> Schema:
+        """Roles come from flags, then from the usual names, then from the order user, item, rating, time."""
+        roles = Roles(table.names, table.path)
+        for role in ROLES:
+            roles.by_flag(role, self.typed.get(role), may_be_none=role in ("rating", "time"))
+        for role, usual in USUAL_NAMES.items():
+            roles.by_name(role, [name + suffix for name in usual.split() for suffix in RECBOLE_SUFFIXES])
+
+        cells = table.sample_columns()
+        has_header = any(table.names)
+
+        def candidates() -> list[int]:
+            filled = [column for column in roles.free() if any(cells[column])]
+            named = [column for column in filled if table.names[column] or not has_header]
+            return [column for column in named if roles.keys[column] not in ROW_NUMBER_NAMES or len(cells) <= 3]
+
+        roles.by_content("user", candidates()[:1])
+        roles.by_content("item", candidates()[:1])
+        times = [c for c in candidates() if looks_like_time(cells[c]) or TIME_NAME.search(table.names[c])]
+        roles.by_content("time", times[:1], may_be_none=True)
+        numeric = [c for c in candidates() if c not in times and any(map(is_number, cells[c]))]
+        ratings = [c for c in numeric if not roles.keys[c].endswith("id")]
+        roles.by_content("rating", ratings if has_header else ratings[:1], may_be_none=True)
+
+        shown = {role: roles.shown(roles.columns[role]) or "none" for role in ROLES}
+        log.info(f"columns: {log.fields(shown)}")
+        return {"names": table.names} | {role: roles.column(role) for role in ROLES}
+
+    def read(
+        self,
+        table: Table,
+        schema: Schema,
+        users: Vocabulary,
+        items: Vocabulary,
+        *,
+        is_training: bool = False,
+        with_times: bool = False,
+        needs_items: bool = True,
+    ) -> Lines:
+        """Any file, by the training data's schema. New ids are added to the vocabularies."""
+        columns = {role: schema[role] for role in ROLES if schema[role] is not None}
+        required = [columns["user"], columns["item"]] if needs_items else [columns["user"]]
+        optional = [column for column in columns.values() if column not in required]
+        synonyms = {columns[role]: [self.typed.get(role) or "", *USUAL_NAMES[role].split()] for role in columns}
+        # These grow in place, where a list of chunks would need the memory twice to be joined.
+        user_numbers = array("i")
+        item_numbers = array("i")
+        ratings = array("f")
+        times = array("d")
+        for chunk in table.chunks(schema["names"], required, optional, synonyms):
+            user_numbers.frombytes(_ids(chunk, schema["user"], users).tobytes())
+            item_numbers.frombytes(_ids(chunk, schema["item"], items).tobytes())
+            if _has_ratings(table, chunk, schema["rating"], is_training):
+                ratings.frombytes(_ratings(chunk, schema["rating"]).tobytes())
+            if with_times and schema["time"] in chunk.places:
+                times.frombytes(chunk.times(schema["time"]).tobytes())
+        if not {len(ratings), len(times)} <= {0, len(user_numbers)}:
+            raise InputError(f"{table.path}: some of its files lack the rating or time column that others have")
+        if "rating" in columns and not ratings and len(table.names) > 2:
+            log.warn(f"{table.path}: no column was taken for the rating. If it has one, name it with --rating_column")
+        return Lines(
+            users=np.asarray(user_numbers),
+            items=np.asarray(item_numbers),
+            ratings=np.asarray(ratings) if ratings else None,
+            times=np.asarray(times) if times else None,
+        )
+
+
+def _ids(chunk: Chunk, column: int, vocabulary: Vocabulary) -> np.ndarray:
+    if column not in chunk.places:
+        return np.full(len(chunk), -1, np.int32)
+    return vocabulary.encode(chunk, column)
+
+
+def _has_ratings(table: Table, chunk: Chunk, column: int, is_training: bool) -> bool:
+    if column not in chunk.places or chunk.places[column] >= len(table.names):
+        return False
+    if is_training or any(table.names):
+        return True
+    # Without names, the column where the training data had ratings may hold times.
+    return not looks_like_time(table.sample_columns()[chunk.places[column]])
+
+
+def _ratings(chunk: Chunk, column: int) -> np.ndarray:
+    values = chunk.numbers(column)
+    huge = np.flatnonzero(abs(values) > MAX_RATING)
+    if len(huge):
+        raise chunk.error(huge[0], column, f"ratings are limited to {MAX_RATING:g}. Scale them down")
+    return values.astype(np.float32)
+
+
+def usable(lines: Lines, source: object, implicit: bool) -> Lines:
+    """The rows that have both ids and a rating. For implicit data none is needed, but one of 0 is no interaction."""
+    if lines.ratings is None and not implicit:
+        raise InputError(f"{source} has no rating column, but the training data has one")
+    keep = lines.have_ids()
+    if lines.ratings is not None:
+        keep &= lines.ratings > 0 if implicit else ~np.isnan(lines.ratings)
+    if not keep.any():
+        raise InputError(f"{source}: no row has a user, an item and a rating. For none, set --rating_column none")
+    if keep.all():
+        return lines
+    needed = "a rating above 0" if implicit else "a rating"
+    log.warn(f"{source}: skipped {np.count_nonzero(~keep):,} rows without a user, an item or {needed}")
+    return lines.take(keep)
