@@ -3,7 +3,8 @@
 import argparse
 import copy
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,61 +12,118 @@ from torch import Tensor
 
 import train_gp as trainer
 from benchmarks.timing import compare
-from common import device
+from common import cli
+from common.hardware import select_hardware
+from common.regression.sets import SEEDS, DataSet
+from common.upstream import ahgp_sets
 
 __all__ = ["main"]
 
+NOISE = 0.01
+CHECKED_SETS = 8
+
+
+class Padded(NamedTuple):
+    """All sets, padded to the most points N and the most columns D."""
+
+    x: Tensor  # (B, N, D)
+    y: Tensor  # (B, N)
+    points: Tensor  # (B, N), 1 where real
+    columns: Tensor  # (B, D), 1 where real
+
+
+def pad(sets: Sequence[DataSet], like: Tensor) -> Padded:
+    n = max(one["X"].shape[0] for one in sets)
+    d = max(one["X"].shape[1] for one in sets)
+    x = torch.zeros(len(sets), n, d)
+    y = torch.zeros(len(sets), n)
+    points = torch.zeros(len(sets), n)
+    columns = torch.zeros(len(sets), d)
+    for b, one in enumerate(sets):
+        height, width = one["X"].shape
+        x[b, :height, :width] = one["X"]
+        y[b, :height] = one["f"]
+        points[b, :height] = 1
+        columns[b, :width] = 1
+    return Padded(x.to(like), y.to(like), points.to(like), columns.to(like))
+
 
 def padded_block(block: Any, z: Tensor, real: Tensor) -> Tensor:
-    parts = block.query, block.key, block.value
-    q, k, v = (part(z).unflatten(2, (trainer.ATTENTION_HEADS, -1)).transpose(1, 2) for part in parts)
-    weights = (q @ k.mT / q.shape[3] ** 0.5).masked_fill(real[:, None, None] == 0, -1e9).softmax(3)
-    heads = (F.dropout(weights, block.rate) @ v).transpose(1, 2).flatten(2)
-    return block.layer_norm(z + F.dropout(block.final_linear(torch.cat([z, heads], 2)).relu(), block.rate))
+    def by_head(layer: Any) -> Tensor:
+        return layer(z).unflatten(2, (trainer.ATTENTION_HEADS, -1)).transpose(1, 2)
+
+    q, k, v = map(by_head, (block.query, block.key, block.value))
+    logits = q @ k.mT / q.shape[3] ** 0.5
+    weights = logits.masked_fill(real[:, None, None] == 0, -1e9).softmax(3)
+    attended = (F.dropout(weights, block.rate) @ v).transpose(1, 2).flatten(2)
+    mixed = block.final_linear(torch.cat([z, attended], 2)).relu()
+    return block.layer_norm(z + F.dropout(mixed, block.rate))
 
 
-def padded_loss(model: Any, sets: list[trainer.DataSet]) -> Tensor:
-    """All sets padded to the most points and columns, with the kernel's terms in one array."""
-    n, d = (max(one["X"].shape[axis] for one in sets) for axis in (0, 1))
-    x, y, points, columns = (torch.zeros(len(sets), *shape) for shape in ((n, d), (n,), (n,), (d,)))
-    for b, one in enumerate(sets):
-        rows, width = one["X"].shape
-        x[b, :rows, :width], y[b, :rows], points[b, :rows], columns[b, :width] = one["X"], one["f"], 1, 1
-    x, y, points, columns = (tensor.to(next(model.parameters())) for tensor in (x, y, points, columns))
-    z = model.input_projection(torch.stack([x, y[..., None].expand_as(x)], 3).transpose(1, 2).flatten(0, 1))
-    real = points.repeat_interleave(d, 0)
+def padded_encoding(model: Any, batch: Padded) -> Tensor:
+    """(B, D, H)."""
+    size, _, d = batch.x.shape
+    pairs = torch.stack([batch.x, batch.y[..., None].expand_as(batch.x)], 3)
+    z = model.input_projection(pairs.transpose(1, 2).flatten(0, 1))
+    real = batch.points.repeat_interleave(d, 0)
     for block in model.self_attentions1:
         z = padded_block(block, z, real)
-    z = ((z * real[..., None]).sum(1) / real.sum(1, keepdim=True)).view(len(sets), d, -1)
+    means = (z * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+    z = means.view(size, d, -1)
     for block in model.self_attentions2:
-        z = padded_block(block, z, columns)
-    outputs = []
-    for *hidden, last in (model.filter_var, model.filter_weights):
-        h = z
-        for layer in hidden:
-            h = F.dropout(layer(h).relu(), model.rate)
-        outputs.append(last(h).clamp(-10, 10)[:, None, None])
-    t = (x[:, :, None] - x[:, None])[..., None]
-    k = (outputs[1].softmax(4) * (-2 * math.pi**2 * outputs[0].exp() * t**2).exp()).sum(4).prod(3)
-    a = k * points[:, None] * points[..., None] + (0.01 * points + 1 - points).diag_embed()
-    both = (y * torch.linalg.solve(a, y)).sum(1) + torch.logdet(a)
-    return (both / (2 * points.sum(1))).mean() + math.log(2 * math.pi) / 2
+        z = padded_block(block, z, batch.columns)
+    return z
+
+
+def padded_head(layers: Any, z: Tensor, rate: float) -> Tensor:
+    """(B, 1, 1, D, M)."""
+    *hidden_layers, last_layer = layers
+    for layer in hidden_layers:
+        z = F.dropout(layer(z).relu(), rate)
+    return last_layer(z).clamp(-10, 10)[:, None, None]
+
+
+def padded_loss(model: Any, sets: Sequence[DataSet]) -> Tensor:
+    """The mean NMLL, with all of the kernel's terms in one array."""
+    batch = pad(sets, like=next(model.parameters()))
+    x, y, points, _ = batch
+    z = padded_encoding(model, batch)
+    var = padded_head(model.filter_var, z, model.rate).exp()
+    weights = padded_head(model.filter_weights, z, model.rate).softmax(4)
+    t = (x[:, :, None] - x[:, None])[..., None]  # (B, N, N, D, 1)
+    terms = weights * (-2 * math.pi**2 * var * t**2).exp()
+    k = terms.sum(4).prod(3) * points[:, None] * points[..., None]
+    a = k + (NOISE * points + 1 - points).diag_embed()  # a padded point has a variance of 1, so it adds nothing
+    misfit = (y * torch.linalg.solve(a, y)).sum(1)
+    per_point = (misfit + torch.logdet(a)) / (2 * points.sum(1))
+    return per_point.mean() + math.log(2 * math.pi) / 2
+
+
+def check_gradients(learner: trainer.Learner, sets: Sequence[DataSet]) -> None:
+    """Without dropout, both ways give the same gradients."""
+    plain = copy.deepcopy(learner.model)
+    learner.step(sets, rate=0)
+    padded_loss(plain, sets).backward()
+    torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
+    for ours, theirs in zip(learner.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-2, atol=1e-4)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=f"{__doc__} Other flags, such as --forcecuda, go to the trainer.")
-    flags = ["--preset", "paper", "--silent", *parser.parse_known_args()[1]]
-    args, exact = trainer.parse_flags(flags), trainer.parse_flags([*flags, "--dropout", "0", "--block_dropout", "0"])
-    where, sets = device.select(args), list(trainer.upstream_sets(trainer.SEEDS["train"], args.batch_size))
+    _, trainer_flags = parser.parse_known_args()
+    args = trainer.parse_flags(["--preset", "paper", "--silent", *trainer_flags])
+    hardware = select_hardware(args)
+    sets = list(ahgp_sets.generate(SEEDS["train"], args.batch_size))
 
-    plain = copy.deepcopy(model := trainer.build_model(exact).to(where))
-    trainer.Learner(model, sets, exact).step(sets[:8], rate=0)
-    padded_loss(plain, sets[:8]).backward()
-    torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
-    torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (model, plain)), rtol=1e-2, atol=1e-4)
+    def new_learner(**changes: float) -> trainer.Learner:
+        model = trainer.build_model(vars(args) | changes).to(hardware.device)
+        return trainer.Learner(model, cli.pick(trainer.Recipe, args), hardware)
 
-    learner = trainer.Learner(trainer.build_model(args).to(where), sets, args)
-    optimizer = torch.optim.Adam((plain := copy.deepcopy(learner.model)).parameters(), args.lr)
+    check_gradients(new_learner(dropout=0, block_dropout=0), sets[:CHECKED_SETS])
+    learner = new_learner()
+    plain = copy.deepcopy(learner.model)
+    optimizer = torch.optim.Adam(plain.parameters(), args.lr)
 
     def plain_step() -> None:
         optimizer.zero_grad()

@@ -1,16 +1,21 @@
-"""The tables that people give to --fit."""
+"""The tables that people give to --fit, and the kernel's shortcuts."""
 
 import math
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import train_gp as trainer
 from benchmarks.timing import peak_bytes
-from tests.helpers import column, runner, table, write
+from common.regression import kernel as kernels
+from common.regression.kernel import Kernel
+from common.regression.process import cholesky, nmll
+from tests.helpers import column, load, runner, table, write
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "network")
 run = runner(trainer)
@@ -29,108 +34,218 @@ def network(trained, in_empty_folder):
     shutil.copytree(trained, "out")
 
 
+def true_function(x):
+    return 100 + 10 * np.sin(5 * x[:, 0])
+
+
 def rows(count, seed=0, noise=0.1, columns=2):
+    """The lines of a table whose target is the true function plus a noise of deviation 10 * `noise`."""
     random = np.random.default_rng(seed)
     x = random.random((count, columns))
-    y = 100 + 10 * (np.sin(5 * x[:, 0]) + random.normal(0, noise, count))
-    return [",".join([*(f"x{k}" for k in range(columns)), "y"]), *(",".join(map(str, r)) for r in np.c_[x, y].round(4))]
+    y = true_function(x) + 10 * random.normal(0, noise, count)
+    names = [f"x{k}" for k in range(columns)]
+    lines = [",".join([*names, "y"])]
+    for row in np.column_stack([x, y]).round(4):
+        lines.append(",".join(map(str, row)))
+    return lines
+
+
+def arrays(lines):
+    values = np.loadtxt(lines[1:], delimiter=",")
+    return values[:, :-1], values[:, -1]
 
 
 def predict(train, new, flags=""):
+    """The means and the deviations, as the two rows of an array."""
     run(f"--fit {write('a.csv', train)} --predict {write('new.csv', new)} {flags}")
     return np.array([column(name, "new.predictions.csv") for name in ("prediction", "std")])
+
+
+def logged(name, text):
+    """The first value of `name=` in a log."""
+    return float(re.search(rf"\b{name}=(\S+)", text)[1])
+
+
+def rms(values):
+    return np.square(values).mean() ** 0.5
 
 
 @pytest.mark.parametrize("noise, flags", [(0.05, ""), (2.0, ""), (0.5, "--refine 15")])
 @pytest.mark.parametrize("copies", [1, 3])
 def test_error_bars_are_honest_whatever_the_noise_or_repeats(noise, flags, copies):
-    train, new = rows(300, 0, noise), rows(600, 1, noise)
-    mean, deviation = predict(train + train[1:] * (copies - 1), new, flags)
-    errors = np.loadtxt(new[1:], delimiter=",")[:, -1] - mean
-    assert 0.9 <= (abs(errors) <= 1.96 * deviation).mean() <= 0.99 and errors.std() < 15 * noise
+    header, *train = rows(300, 0, noise)
+    new = rows(600, 1, noise)
+    mean, deviation = predict([header, *train * copies], new, flags)
+    _, y = arrays(new)
+    errors = y - mean
+    assert 0.9 <= (abs(errors) <= 1.96 * deviation).mean() <= 0.99
+    assert rms(errors) == pytest.approx(10 * noise, rel=0.2)
 
 
 def test_equal_outcomes_at_the_same_inputs_are_separate_observations():
-    lines = ["level,hit", *(f"{n % 2},{int(n % 20 in (0, 3, 5, 7, 9, 11, 13, 15, 17, 19))}" for n in range(400))]
-    mean, deviation = predict(lines, ["id,level", "a,0", "b,1"])
-    assert mean == pytest.approx([0.1, 0.9], abs=0.02) and deviation.max() < 0.5
+    hits = {0, 3, 5, 7, 9, 11, 13, 15, 17, 19}  # one even number in ten, and nine odd ones
+    lines = [f"{n % 2},{int(n % 20 in hits)}" for n in range(400)]
+    mean, deviation = predict(["level,hit", *lines], ["id,level", "a,0", "b,1"])
+    assert mean == pytest.approx([0.1, 0.9], abs=0.02)
+    assert deviation == pytest.approx(0.9 / 1.96, abs=0.02)  # one row in ten is 0.9 off, so the interval must reach it
     assert table("new.predictions.csv")[1]["id"] == "b"
 
 
 def test_refining_raises_the_likelihood_and_learns_the_noise():
-    data = np.loadtxt(rows(200, noise=0.3, columns=4)[1:], delimiter=",")
-    model, found = trainer.model_of(torch.load("out/best.pt")["model"]), []
-    for steps in (0, 30):
-        gp = trainer.Regression(model, data[:, :-1], data[:, -1], steps)
-        y = gp.tensor((data[:, -1] - gp.y_mean) / gp.y_deviation)
-        found.append(trainer.nmll(gp.posterior.kernel, gp.scaled(data[:, :-1])[None], y[None], gp.noise, True))
-    assert found[1] < found[0] and gp.y_deviation * gp.amplitude * gp.noise**0.5 == pytest.approx(3, rel=0.25)
+    x, y = arrays(rows(200, noise=0.3, columns=4))
+    model = trainer.model_of(load()["model"])
+
+    def nmll_of(gp):
+        targets = gp.tensor((y - gp.y_mean) / gp.y_deviation)
+        return nmll(gp.posterior.kernel, gp.scaled(x)[None], targets[None], gp.noise, free_scale=True)
+
+    refined = trainer.Regression(model, x, y, refine=30)
+    assert nmll_of(refined) < nmll_of(trainer.Regression(model, x, y))
+    assert refined.y_deviation * refined.amplitude * refined.noise**0.5 == pytest.approx(3, rel=0.25)
 
 
 def test_the_report_finds_the_column_that_matters_and_writes_nothing(capsys):
     before = {path: path.read_bytes() for path in Path("out").iterdir()}
     run(f"--fit {write('a.csv', rows(150, columns=3))}")
     scores, _, *ranking = capsys.readouterr().out.partition("folds:\n")[2].splitlines()
-    assert "rows=150 rmse=1." in scores and "coverage=0.9" in scores and "log_likelihood" in scores
+    assert logged("rows", scores) == 150
+    assert 1 <= logged("rmse", scores) < 1.4  # the noise alone gives 1
+    assert 0.9 <= logged("coverage", scores) < 1
+    best_possible = -math.log(2 * math.pi * math.e) / 2
+    assert logged("log_likelihood", scores) == pytest.approx(best_possible, abs=0.3)
     moves = [float(line.split()[1]) for line in ranking]
-    assert ranking[0].startswith("  x0") and moves[0] > 5 * moves[1]
+    assert ranking[0].startswith("  x0")
+    assert moves[0] > 5 * moves[1]
     predict(rows(20), rows(5))
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
 
 
 def test_results_do_not_vary_with_the_run_the_row_order_or_a_constant_column():
-    train, new = rows(500), rows(9, 1)
-    expected = predict(train, new, "--refine 3")
-    assert predict(train[:1] + train[:0:-1], new, "--refine 3 --seed 5") == pytest.approx(expected, rel=1e-5)
-    assert (predict([f"{7 if n else 'c'},{row}" for n, row in enumerate(train)], new, "--refine 3") == expected).all()
+    header, *train = rows(500)
+    new = rows(9, 1)
+    expected = predict([header, *train], new, "--refine 3")
+    assert predict([header, *reversed(train)], new, "--refine 3 --seed 5") == pytest.approx(expected, rel=1e-5)
+    with_constant = [f"c,{header}", *(f"7,{row}" for row in train)]
+    assert (predict(with_constant, new, "--refine 3") == expected).all()
 
 
-@pytest.mark.parametrize("columns", [1, 60])
-def test_any_number_of_columns(columns):
-    mean, deviation = predict(rows(200, columns=columns), rows(50, 1, columns=columns))
-    assert np.isfinite(mean).all() and (deviation > 0).all() and 85 < mean.mean() < 115
+@pytest.mark.parametrize("columns, largest_error", [(1, 0.3), (60, 1.2)])
+def test_any_number_of_columns(columns, largest_error):
+    """Predicting the mean would be off by about 7."""
+    new = rows(50, 1, columns=columns)
+    mean, deviation = predict(rows(200, columns=columns), new)
+    x, y = arrays(new)
+    assert rms(mean - true_function(x)) < largest_error
+    assert rms((y - mean) / deviation) == pytest.approx(1, abs=0.3)
 
 
 def test_text_gaps_and_ids_are_handled_and_told(capsys):
-    lines = ["id,y,colour,remark,x,skip"] + [
-        f"r{n},{10 * (n % 2) + n / 50},{'ab'[n % 2]},note {n},{n},1.{n}" for n in range(60)
-    ]
+    lines = ["id,y,colour,remark,x,skip"]
+    for n in range(60):
+        y = 10 * (n % 2) + n / 50
+        lines.append(f"r{n},{y},{'ab'[n % 2]},note {n},{n},1.{n}")
     lines += ["r60,,a,n,1,1", "r61,1,a,n,NA,1"]
-    mean, _ = predict(lines, ["x,colour,id", "30,b,first", ",a,second", "30,c,third"], "--target y --ignore skip")
+    new = ["x,colour,id", "30,b,first", ",a,second", "30,c,third"]
+    mean, _ = predict(lines, new, "--target y --ignore skip")
+    assert mean[:2] == pytest.approx([10.6, 0.6], abs=0.5)
+    assert table("new.predictions.csv")[2]["id"] == "third"
     out, err = capsys.readouterr()
-    assert mean[:2] == pytest.approx([10.6, 0.6], abs=0.5) and table("new.predictions.csv")[2]["id"] == "third"
-    assert all(line in out for line in ("categories: colour", "ignored: skip", "row ids: id"))
-    assert all(
-        words in err
-        for words in (
-            "left out: remark",
-            "a.csv: 1 missing cells",
-            "1 rows without a target",
-            "new.csv: 1 cells have a",
-        )
-    )
+    for words in ("categories: colour", "ignored: skip", "row ids: id"):
+        assert words in out
+    for words in ("left out: remark", "a.csv: 1 missing cells", "1 rows without a target", "new.csv: 1 cells have a"):
+        assert words in err
 
 
-def test_a_constant_target():
+def test_a_constant_target(capsys):
     lines = ["x,y", *(f"{n},0.1" for n in range(30))]
     assert predict(lines, ["x", "3", "99"]).tolist() == [[0.1, 0.1], [0, 0]]
+    assert "the target is constant" in capsys.readouterr().err
     run("--fit a.csv --refine 2")
+    assert "rows=30 rmse=0 coverage=1 " in capsys.readouterr().out
+
+
+class EditedNet(trainer.KernelNet):
+    """It has a layer and an argument that the shapes of upstream's weights do not tell of."""
+
+    def __init__(self, mixtures):
+        super().__init__(8, (1, 1), {"var": [4], "weights": [4]}, mixtures)
+        self.added = nn.Sequential(nn.Dropout(0.5), nn.Linear(mixtures, mixtures))
+
+    def forward(self, x, y, columns):
+        outputs = super().forward(x, y, columns)
+        return outputs | {"var": self.added(outputs["var"].log()).exp()}
+
+
+def test_fit_applies_the_network_that_build_model_makes(monkeypatch):
+    monkeypatch.setattr(trainer, "build_model", lambda settings: EditedNet(settings["num_mix"]))
+    run("--restart --max_epoch 1 --num_sets 4 --subsample_size 4 --num_mix 3")
+    model = EditedNet(3)
+    model.load_state_dict(load()["model"])
+    train = rows(40)
+    new = rows(5, 1)
+    expected = trainer.Regression(model, *arrays(train)).predict(arrays(new)[0])
+    assert predict(train, new) == pytest.approx(np.array(expected), rel=1e-6)
+
+
+def test_fitting_has_no_dropout_and_leaves_each_module_in_its_mode():
+    model = EditedNet(3)
+    model.self_attentions1.eval()
+    modes = [module.training for module in model.modules()]
+    x, y = arrays(rows(40))
+    first = trainer.Regression(model, x, y).posterior.kernel
+    second = trainer.Regression(model, x, y).posterior.kernel
+    assert torch.equal(first.var, second.var)
+    assert [module.training for module in model.modules()] == modes
+
+    loaded, _ = trainer.load_model(trainer.parse_flags(["--output_dir", "out", "--fit", "a.csv"]))
+    assert not loaded.training
+    assert not trainer.model_of(load()["model"]).training
 
 
 def test_a_failed_cholesky_is_retried():
     singular = torch.ones(50, 50) - 1e-5 * torch.eye(50)
-    factor = trainer.cholesky(singular, 0.0)
+    factor = cholesky(singular, 0.0)
     torch.testing.assert_close(factor @ factor.T, singular, rtol=0, atol=1e-3)
-    assert math.isnan(trainer.cholesky(-singular, 0.0).sum())
+    assert cholesky(-singular, 0.0).isnan().all()
+
+
+def plain_factors(kernel, a, b):
+    t = (a[:, :, None] - b[:, None])[..., None]  # (B, rows, others, D, 1)
+    var, weights, mu = (field[:, None, None] for field in kernel)
+    terms = (-2 * math.pi**2 * var * t**2).exp() * (2 * math.pi * mu * t).cos()
+    return (weights * terms).sum(4).permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize("scale", [0.1, 5, 1e12], ids=["none clamped", "many clamped", "huge distances"])
+def test_the_factors_and_their_gradients_are_those_of_the_plain_formula(scale):
+    """At huge distances, a clamp that autograd does not see would give gradients of about 0.01 in place of 0."""
+    torch.manual_seed(0)
+    kernel = Kernel(*torch.rand(3, 2, 3, 4, dtype=torch.float64))
+    a = scale * torch.rand(2, 5, 3, dtype=torch.float64)
+    b = scale * torch.rand(2, 6, 3, dtype=torch.float64)
+    inputs = [tensor.requires_grad_() for tensor in (*kernel, a, b)]
+    found = kernel.factors(a, b)
+    expected = plain_factors(kernel, a, b)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
+    direction = torch.randn_like(found)
+    torch.testing.assert_close(
+        torch.autograd.grad(found, inputs, direction),
+        torch.autograd.grad(expected, inputs, direction),
+        rtol=1e-9,
+        atol=1e-12,
+    )
 
 
 def test_blocks_that_are_computed_again_give_the_same_gradient(monkeypatch):
-    x, var, gradients = torch.rand(1, 40, 3), torch.rand(1, 3, 2).requires_grad_(), []
-    for values in (trainer.BLOCK_VALUES, 300):
-        monkeypatch.setattr(trainer, "BLOCK_VALUES", values)
-        loss = trainer.nmll(trainer.Kernel(var, torch.full((1, 3, 2), 0.5)), x, x[..., 0], 0.1)
-        gradients += torch.autograd.grad(loss, var)
-    torch.testing.assert_close(*gradients)
+    x = torch.rand(1, 40, 3)
+    kernel = Kernel(torch.rand(1, 3, 2, requires_grad=True), torch.full((1, 3, 2), 0.5))
+
+    def gradient():
+        return torch.autograd.grad(nmll(kernel, x, x[..., 0], 0.1), kernel.var)
+
+    with_kept_blocks = gradient()
+    monkeypatch.setattr(kernels, "BLOCK_VALUES", 300)
+    torch.testing.assert_close(gradient(), with_kept_blocks)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +256,7 @@ def test_blocks_that_are_computed_again_give_the_same_gradient(monkeypatch):
         (["x,y", "1,1", "2,2"], "", "at least 3 rows"),
         (rows(9), "--target z", "x0, x1, y"),
         (rows(9), "--predict a.csv --predictions_path a.csv", "overwrite"),
+        (rows(9), "--predict new.csv --predictions_path a.csv", "overwrite"),
         (rows(9), "--train_data a.csv", "generated data"),
     ],
 )
@@ -151,8 +267,10 @@ def test_bad_input_is_named(lines, flags, message, capsys):
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads its memory from /proc")
 def test_5000_rows_of_20_columns_fit_in_2_gb():
-    new, root = write("new.csv", rows(9, 1, columns=20)), str(Path(trainer.__file__).parent)
-    flags = f"--output_dir out --silent --fit {write('a.csv', rows(5000, columns=20))} --predict {new}".split()
+    write("a.csv", rows(5000, columns=20))
+    write("new.csv", rows(9, 1, columns=20))
+    flags = ["--output_dir", "out", "--silent", "--fit", "a.csv", "--predict", "new.csv"]
+    root = str(Path(trainer.__file__).parent)
     code = f"import sys; sys.path.insert(0, {root!r}); import train_gp; assert not train_gp.main()"
     assert peak_bytes(code, flags) < 2e9
 
@@ -161,4 +279,6 @@ def test_5000_rows_of_20_columns_fit_in_2_gb():
 def test_public_tables(real_data, name, count, capsys):
     run(f"--fit {real_data}/uci/{name}.data")
     out = capsys.readouterr().out
-    assert f"{count} rows" in out and 0.88 <= float(out.partition("coverage=")[2].split()[0]) <= 0.99
+    assert f"{count} rows" in out
+    assert 0.88 <= logged("coverage", out) <= 0.99
+    assert logged("rmse", out) < 0.5 * logged("rmse", out.partition("baseline")[2])

@@ -10,6 +10,14 @@ import pytest
 import torch
 
 import train_gp as trainer
+from common import cli
+from common.hardware import Hardware
+from common.regression.batches import pieces
+from common.regression.kernel import Kernel
+from common.regression.process import Posterior, nmll
+from common.regression.sets import SEEDS
+from common.tables.options import ReadOptions
+from common.upstream import ahgp_protocol, ahgp_sets
 from tests import helpers
 from tests.helpers import DEVICES, load, runner, table
 
@@ -17,93 +25,132 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 run = runner(trainer)
 GOLDEN = helpers.GOLDEN / "gp"
 MODELS = {key: torch.tensor(value) for key, value in np.load(GOLDEN / "models.npz").items()}
-CONFIG, SNAPSHOT = f"-c {GOLDEN}/config.yaml", GOLDEN / "model_snapshot_final.pth"
+CONFIG = f"-c {GOLDEN}/config.yaml"
+SNAPSHOT = GOLDEN / "model_snapshot_final.pth"
 PROTOCOL = f"{CONFIG} -t --test_model {SNAPSHOT} --test.data_path {GOLDEN}"
+NOISE = 0.01
 
 
 def under(prefix):
     return {key.removeprefix(prefix): value for key, value in MODELS.items() if key.startswith(prefix)}
 
 
+def golden_set(number, where="cpu", dtype=torch.float32):
+    return {key: value.to(where, dtype) for key, value in under(f"set{number}/").items()}
+
+
+def unpickled(path):
+    return pickle.loads(Path(path).read_bytes())
+
+
+def outputs_for(model, one):
+    """What upstream stored for each set, under its names."""
+    kernel = model.kernel(one["X"], one["f"])
+    found = {name: value[0].T for name, value in kernel._asdict().items() if value is not None}
+    found["K"] = kernel.matrix(one["X"][None])[0]
+    posterior = Posterior(kernel, one["X"], one["f"], NOISE)
+    found["post_mean"], found["post_var"] = posterior(one["X_2"])
+    return found
+
+
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-9), (torch.float32, 2e-4)])
 @pytest.mark.parametrize("kind", ["mu", "nomu"])
 def test_kernels_posteriors_losses_and_gradients(kind, dtype, tolerance, where):
-    model, found = trainer.model_of(under(f"{kind}/w/")).to(where, dtype), {}
-    assert list(model.state_dict()) == list(under(f"{kind}/w/"))
-    sets = [{key: value.to(where, dtype) for key, value in under(f"set{k}/").items()} for k in range(3)]
-    for k, one in enumerate(sets):
-        kernel = model.kernel(one["X"], one["f"])
-        found |= {f"set{k}/{name}": value[0].T for name, value in kernel._asdict().items() if value is not None}
-        found[f"set{k}/K"] = kernel.matrix(one["X"][None])[0]
-        found[f"set{k}/post_mean"], found[f"set{k}/post_var"] = trainer.Posterior(kernel, one["X"], one["f"], 0.01)(
-            one["X_2"]
-        )
-        tested = trainer.nmll(kernel, one["X_2"][None], one["f_2"][None], 0.01)
-        found["nmll_test"] = torch.cat([found.get("nmll_test", tested[:0]), tested])
-    learner = trainer.Learner(model, [], trainer.parse_flags(["--preset", "paper"]))
-    stats = learner.step([one | {"nmll": torch.zeros(())} for one in sets], rate=0)
-    unclipped = max(1, stats["grad_norm"] + 1e-6)
-    found |= {
-        f"grad/{name}": p.grad * unclipped for name, p in model.named_parameters() if f"{kind}/grad/{name}" in MODELS
-    }
-    assert stats["train_loss"] == pytest.approx(MODELS[f"{kind}/nmll"].mean().item(), rel=tolerance)
-    assert stats["grad_norm"] == pytest.approx(MODELS[f"{kind}/grad_norm"].item(), rel=tolerance)
-    for name, value in found.items():
+    def check(name, value):
         expected = MODELS[f"{kind}/{name}"]
-        assert ((value.cpu().view_as(expected) - expected).abs() <= tolerance * expected.abs().clamp(min=1)).all(), name
+        errors = (value.cpu().view_as(expected) - expected).abs()
+        assert (errors <= tolerance * expected.abs().clamp(min=1)).all(), name
+
+    weights = under(f"{kind}/w/")
+    model = trainer.model_of(weights).to(where, dtype)
+    assert list(model.state_dict()) == list(weights)
+    sets = [golden_set(k, where, dtype) for k in range(3)]
+    unseen_losses = []
+    for k, one in enumerate(sets):
+        for name, value in outputs_for(model, one).items():
+            check(f"set{k}/{name}", value)
+        kernel = model.kernel(one["X"], one["f"])
+        unseen_losses.append(nmll(kernel, one["X_2"][None], one["f_2"][None], NOISE))
+    check("nmll_test", torch.cat(unseen_losses))
+
+    recipe = cli.pick(trainer.Recipe, trainer.parse_flags(["--preset", "paper"]))
+    learner = trainer.Learner(model.train(), recipe, Hardware(torch.device(where)))
+    stepped = learner.step([one | {"nmll": torch.zeros(())} for one in sets], rate=0)
+    assert stepped.loss == pytest.approx(MODELS[f"{kind}/nmll"].mean().item(), rel=tolerance)
+    assert stepped.grad_norm == pytest.approx(MODELS[f"{kind}/grad_norm"].item(), rel=tolerance)
+    clipped_by = max(1, stepped.grad_norm + 1e-6)
+    stored_gradients = under(f"{kind}/grad/")
+    assert stored_gradients
+    for name in stored_gradients:
+        check(f"grad/{name}", model.get_parameter(name).grad * clipped_by)
 
 
 def test_padded_columns_and_data_parallels_split_change_nothing():
-    model, one = trainer.model_of(under("mu/w/")).eval(), {k: v.float() for k, v in under("set0/").items()}
-    sets = [one | {"X": one["X"][:, :d], "X_2": one["X_2"][:, :d]} for d in (3, 1, 2)]
-    ((_, batch),) = trainer.pieces(sets, torch.device("cpu"))
-    inputs = [batch[key] for key in ("X", "f", "columns")]
-    together = trainer.nmll(trainer.Kernel(**model(*inputs)), *inputs[:2], 0.01)
-    alone = [trainer.nmll(model.kernel(s["X"], s["f"]), s["X"][None], s["f"][None], 0.01) for s in sets]
-    torch.testing.assert_close(together, torch.cat(alone), rtol=1e-4, atol=1e-4)
-    split = [model(*part)["var"] for part in zip(*(tensor.chunk(2) for tensor in inputs), strict=True)]
-    torch.testing.assert_close(torch.cat(split), model(*inputs)["var"])
+    model = trainer.model_of(under("mu/w/"))
+    whole = golden_set(0)
+    sets = [{"X": whole["X"][:, :width], "f": whole["f"]} for width in (3, 1, 2)]
+    (piece,) = pieces(sets, torch.device("cpu"))
+    x = piece.stacked["X"]
+    y = piece.stacked["f"]
+    kernel = Kernel(**model(x, y, piece.columns))
+    alone = []
+    for one in sets:
+        own_kernel = model.kernel(one["X"], one["f"])
+        alone.append(nmll(own_kernel, one["X"][None], one["f"][None], NOISE))
+    torch.testing.assert_close(nmll(kernel, x, y, NOISE), torch.cat(alone), rtol=1e-4, atol=1e-4)
+
+    halves = zip(x.chunk(2), y.chunk(2), piece.columns.chunk(2), strict=True)
+    split = [model(*half)["var"] for half in halves]
+    torch.testing.assert_close(torch.cat(split), kernel.var)
 
 
 def test_the_attention_with_dropout_is_the_fused_one_when_nothing_drops():
-    block, z = trainer.Block(8, 1e-9), torch.randn(3, 5, 8)
+    block = trainer.Block(8, 1e-9)
+    z = torch.randn(3, 5, 8)
     torch.testing.assert_close(block.train()(z), block.eval()(z))
 
 
 def test_the_default_model_has_the_published_size():
     with torch.device("meta"):
-        assert (
-            sum(p.numel() for p in trainer.build_model(trainer.parse_flags(["--preset", "paper"])).parameters())
-            == 5_455_636
-        )
+        model = trainer.build_model(vars(trainer.parse_flags(["--preset", "paper"])))
+    assert sum(parameter.numel() for parameter in model.parameters()) == 5_455_636
 
 
 def test_the_generator():
     golden = np.load(GOLDEN / "generator.npz")
-    for k, one in enumerate(trainer.upstream_sets(5, 3, (2, 5), 9)):
-        for key, value in one.items():
-            np.testing.assert_allclose(value, golden[f"{k}/{key}"].squeeze(), rtol=1e-4, atol=1e-4, err_msg=key)
+    sets = list(ahgp_sets.generate(5, 3, (2, 5), 9))
+    for k in range(3):
+        for key in ("X", "f", "nmll", "X_2", "f_2", "nmll_test"):
+            expected = golden[f"{k}/{key}"].squeeze()
+            np.testing.assert_allclose(sets[k][key], expected, rtol=1e-4, atol=1e-4, err_msg=key)
 
 
 def test_the_regression_protocol():
-    golden, rows = np.load(GOLDEN / "regression.npz"), np.loadtxt(GOLDEN / "table.data")
-    for k, (train, test) in enumerate(trainer.protocol_splits(trainer.parse_flags(PROTOCOL.split()))):
-        assert (train == rows[golden["train_rows"][k]]).all() and (test == rows[golden["test_rows"][k]]).all()
+    golden = np.load(GOLDEN / "regression.npz")
+    rows = np.loadtxt(GOLDEN / "table.data")
+    protocol = cli.pick(ahgp_protocol.Protocol, trainer.parse_flags(PROTOCOL.split()))
+    train, test = zip(*ahgp_protocol.splits(protocol, ReadOptions()), strict=True)
+    np.testing.assert_array_equal(train, rows[golden["train_rows"]])
+    np.testing.assert_array_equal(test, rows[golden["test_rows"]])
+
     run(PROTOCOL)
-    results = pickle.loads(Path("exp/results/table33False_Adam_results.p").read_bytes())
+    results = unpickled("exp/results/table33False_Adam_results.p")
     for name in ("rmse_ai", "nmll_ai", "nmll_ai_test"):
         np.testing.assert_allclose(results[name], golden[name], rtol=1e-4, atol=1e-4)
-    assert "rmse_opt" not in results and not Path("out").exists()
+    assert "rmse_opt" not in results
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(
-    "flags, name", [("--test.is_no_mu false --train_iter 60", "Adam"), ("--opt_is_lbfgs", "lbfgs")]
+    "flags, name",
+    [("--test.is_no_mu false --train_iter 60", "Adam"), ("--opt_is_lbfgs", "lbfgs")],
 )
 def test_the_baseline_and_the_warm_start_raise_the_likelihood(flags, name):
     run(f"{PROTOCOL} --add_noise --mll_opt --warm_start --lr_warmstart 0.1 {flags}")
-    results = pickle.loads(Path(f"exp/results/table33True_{name}_results.p").read_bytes())
-    assert all((results[f"nmll_{method}_train"] < results["nmll_ai"]).all() for method in ("opt", "warm"))
+    results = unpickled(f"exp/results/table33True_{name}_results.p")
+    assert (results["nmll_opt_train"] < results["nmll_ai"]).all()
+    assert (results["nmll_warm_train"] < results["nmll_ai"]).all()
 
 
 @pytest.fixture
@@ -111,40 +158,56 @@ def stored(monkeypatch):
     """A folder in upstream's layout, whose pickles name a package that is not installed."""
     module = types.ModuleType("easydict")
     module.EasyDict = type("EasyDict", (dict,), {"__module__": "easydict"})
-    Path("data/tiny_synthetic").mkdir(parents=True)
+    folder = Path("data/tiny_synthetic")
+    folder.mkdir(parents=True)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "easydict", module)
-        for split, seed in trainer.SEEDS.items():
-            for k, one in enumerate(trainer.upstream_sets(seed, 3, (2, 5), 9)):
+        for split, seed in SEEDS.items():
+            for k, one in enumerate(ahgp_sets.generate(seed, 3, (2, 5), 9)):
                 content = {key: np.atleast_1d(value.double().numpy()) for key, value in one.items()}
                 content |= {"nmll_opt_sm": content["nmll"], "nmll_opt_sm_test": content["nmll_test"]}
                 content["sm_params_orig"] = module.EasyDict(var=torch.ones(2))
                 content["sm_params_orig"].var = torch.ones(2)
-                Path(f"data/tiny_synthetic/synthetic_{split}_{k:07d}.p").write_bytes(pickle.dumps(content, 2 + k))
+                (folder / f"synthetic_{split}_{k:07d}.p").write_bytes(pickle.dumps(content, protocol=2 + k))
 
 
 def test_upstreams_training_command(stored, capsys):
-    summary, out = run(CONFIG), capsys.readouterr().out
-    assert summary["steps"] == 12 and "Loss @ epoch 0001 iteration 00000002 = " in out and "LR = 3.33e-03" in out
-    assert "NMLL_test_orig" in out and "_opt" not in out
+    summary = run(CONFIG)
+    out = capsys.readouterr().out
+    assert summary["steps"] == 12
+    for words in ("Loss @ epoch 0001 iteration 00000002 = ", "LR = 3.33e-03", "NMLL_test_orig"):
+        assert words in out
+    assert "_opt" not in out
     assert [row["epoch"] for row in table("out/metrics.csv")] == ["0", "2", "5", "6"]
-    assert {path.stem[15:]: load(path.name)["step"] for path in Path("out").glob("*.pth")} == {
-        "final": 6, "0000004": 4, "best": summary["best_step"] // 2,
-    }  # fmt: skip
-    lengths = {name: len(values) for name, values in pickle.loads(Path("out/train_stats.p").read_bytes()).items()}
-    assert sorted(lengths.values()) == [1] * 5 + [4] * 7 + [12] * 6
-    run(f"{CONFIG} -v")
-    assert f"Avg. Validation Loss = {summary['valid']['nmll']:.4f}" in capsys.readouterr().out
+
+    epochs = {path.name: load(path.name)["step"] for path in Path("out").glob("*.pth")}
+    assert epochs == {
+        "model_snapshot_final.pth": 6,
+        "model_snapshot_0000004.pth": 4,
+        "model_snapshot_best.pth": summary["best_step"] // 2,
+    }
+    stats = unpickled("out/train_stats.p")
+    assert sorted(map(len, stats.values())) == [1] * 5 + [4] * 7 + [12] * 6
+    assert stats["best_val_loss"] == [summary["valid"]["nmll"]]
+
+    for flags in ("-v", "-v --resume_model None"):  # upstream's configs spell it so
+        run(f"{CONFIG} {flags}")
+        assert f"Avg. Validation Loss = {summary['valid']['nmll']:.4f}" in capsys.readouterr().out
 
 
 def test_pretraining_takes_the_weights_that_match(stored, capsys):
     flags = f"{CONFIG} --model GpSMDoubleAtt --is_resume --resume_model {SNAPSHOT} --lr 0"
     run(flags, 2)
+    assert "another kind of model" in capsys.readouterr().err
     run(f"{flags} --pretrain")
     assert "skipped: filter_mu.0" in capsys.readouterr().out
-    assert all(torch.equal(load()["model"][name], tensor) for name, tensor in torch.load(SNAPSHOT)["model"].items())
+    weights = load()["model"]
+    for name, tensor in torch.load(SNAPSHOT)["model"].items():
+        assert torch.equal(weights[name], tensor)
 
 
 def test_without_the_folder_the_sets_are_generated(capsys):
-    assert run(f"{CONFIG} --num_sets 4 --max_epoch 1")["steps"] == 2 and "generated" in capsys.readouterr().err
+    assert run(f"{CONFIG} --num_sets 4 --max_epoch 1")["steps"] == 2
+    assert "generated" in capsys.readouterr().err
     run(f"{CONFIG} --data_path absent --restart", 2)
+    assert "absent has no files named like" in capsys.readouterr().err

@@ -1,0 +1,3 @@
+"""Gaussian-process regression: kernels, generated data sets, and the tables that a trained network is applied to."""
+
+__all__: list[str] = []

@@ -1,0 +1,142 @@
+"""A Gaussian process with a given kernel: its marginal likelihood, its posterior, and fitting the kernel by steps."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import log, stop
+from common.regression.kernel import Kernel
+
+__all__ = ["Posterior", "cholesky", "log_density", "nmll", "nmll_by_factor", "optimise"]
+
+JITTERS = (0, 1e-8, 1e-6, 1e-4, 1e-2)
+PREDICTED_TOGETHER = 1000  # rows
+LOG_PARAMETER_RANGE = (-20, 20)
+LOG_NOISE_RANGE = (-11.5, 5)  # from about 1e-5 to 150
+
+
+def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
+    """The factor of matrix + diag(noise), or NaN if it has none.
+
+    Rounding may leave the sum indefinite. It is then tried again in float64, with growing jitter.
+    """
+    noise = torch.as_tensor(noise, dtype=matrix.dtype, device=matrix.device)
+    for jitter in JITTERS:
+        noisy = matrix.to(torch.float64 if jitter else matrix.dtype, copy=True)
+        noisy.diagonal(0, -2, -1).add_(noise + jitter)
+        factor, failures = torch.linalg.cholesky_ex(noisy)
+        if not failures.any():
+            return factor.to(matrix.dtype)
+    return matrix * math.nan
+
+
+def nmll(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float, free_scale: bool = False) -> Tensor:
+    """(B, N, D), (B, N) -> (B,), the negative log marginal likelihood per point.
+
+    With `free_scale`, kernel and noise are multiplied by the amplitude that makes y most likely.
+    """
+    factor = cholesky(kernel.matrix(x), noise)
+    return nmll_by_factor(factor, y, free_scale)
+
+
+def nmll_by_factor(factor: Tensor, y: Tensor, free_scale: bool) -> Tensor:
+    whitened = torch.linalg.solve_triangular(factor, y[..., None], upper=False)
+    misfit = whitened.square().mean((1, 2))
+    if free_scale:  # the best amplitude is the misfit itself
+        misfit = 1 + (misfit + 1e-9).log()
+    data_term = (misfit + math.log(2 * math.pi)) / 2
+    return data_term + factor.diagonal(0, 1, 2).log().mean(1)
+
+
+def log_density(y: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The log density of each y under a normal distribution."""
+    misfit = np.square(y - mean) / variance
+    return -(misfit + np.log(2 * math.pi * variance)) / 2
+
+
+class Posterior:
+    """The posterior for one data set. A is the kernel matrix plus the noise, and alpha is A^-1 y.
+
+    The factor of A is in float64, since a small noise leaves A close to singular.
+    """
+
+    def __init__(self, kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float) -> None:
+        self.kernel = kernel
+        self.x = x
+        self.factor = cholesky(kernel.matrix(x[None])[0].double(), noise)
+        self.alpha = torch.cholesky_solve(y.double()[:, None], self.factor)[:, 0]
+
+    def whitened_squares(self, columns: Tensor) -> Tensor:
+        """c^T A^-1 c for each column c."""
+        return torch.linalg.solve_triangular(self.factor, columns, upper=False).square().sum(0)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of the function at each row, without the noise."""
+        means = []
+        variances = []
+        for part in x.split(PREDICTED_TOGETHER):
+            stop.check()
+            k = self.kernel.between(part[None], self.x[None])[0].double()
+            means.append(k @ self.alpha)
+            variances.append((1 - self.whitened_squares(k.T)).clamp(min=0))
+        return torch.cat(means), torch.cat(variances)
+
+
+def optimise(
+    start: Kernel,
+    x: Tensor,
+    y: Tensor,
+    noise: float,
+    *,
+    steps: int,
+    rate: float,
+    lbfgs: bool = False,
+    free: bool = False,
+) -> tuple[Kernel, float]:
+    """The kernel and the noise after steps on one data set's NMLL, in the logarithms of the parameters.
+
+    `free` also frees the noise and the amplitude. It adds a unit normal prior around the start, without which a small
+    table is overfitted.
+    """
+    origins = {}
+    for name, value in start._asdict().items():
+        if value is not None:
+            origins[name] = value.detach().clamp(min=1e-8).log().contiguous()
+    logs = {name: origin.clone().requires_grad_() for name, origin in origins.items()}
+    log_noise = x.new_tensor(math.log(noise), requires_grad=free)
+    parameters = list(logs.values())
+    if free:
+        parameters.append(log_noise)
+    optimizer: torch.optim.Optimizer
+    if lbfgs:
+        optimizer = torch.optim.LBFGS(parameters, rate, max_iter=10, tolerance_grad=2e-4)
+    else:
+        optimizer = torch.optim.Adam(parameters, rate)
+
+    def current_kernel() -> Kernel:
+        fields = {}
+        for name, value in logs.items():
+            bounded = value.clamp(*LOG_PARAMETER_RANGE)
+            fields[name] = bounded.softmax(2) if name == "weights" else bounded.exp()
+        return Kernel(**fields)
+
+    def current_noise() -> Tensor:
+        return log_noise.clamp(*LOG_NOISE_RANGE).exp()
+
+    @torch.enable_grad()
+    def closure() -> Any:
+        optimizer.zero_grad()
+        loss = nmll(current_kernel(), x[None], y[None], current_noise(), free)[0]
+        if free:
+            distances = [(logs[name] - origins[name]).square().sum() for name in logs]
+            loss = loss + sum(distances) / 2 / len(y)
+        loss.backward()
+        return loss
+
+    for _ in log.counted(range(steps), "optimising", "steps"):
+        optimizer.step(closure)
+    with torch.no_grad():
+        return current_kernel(), float(current_noise())

@@ -1,0 +1,180 @@
+"""From the table of --fit to arrays: which column is the target, and how the others become inputs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from common import log
+from common.errors import InputError
+from common.tables.cells import Chunk
+from common.tables.columns import Roles, find_column, name_key
+from common.tables.numbers import MISSING, numeric_share
+from common.tables.options import ReadOptions
+from common.tables.table import Table
+
+__all__ = ["MAX_ROWS", "Columns", "Data", "is_id", "numbers", "read_table", "report_counts"]
+
+MAX_ROWS = 10_000
+MIN_ROWS = 3
+MAX_INPUTS = 200
+MAX_CATEGORIES = 10
+ID_NAMES = ["id", "index", "rowid"]
+FREE_TEXT = f"text of more than {MAX_CATEGORIES} values, so left out"
+
+
+@dataclass
+class Columns:
+    """How the columns of the --fit table become inputs. A file to predict is read the same way."""
+
+    names: list[str]
+    target: int
+    means: dict[int, float] = field(default_factory=dict)  # of numeric columns, to fill in their missing cells
+    categories: dict[int, list[str]] = field(default_factory=dict)  # of text columns, which give an input for each
+
+    def name(self, column: int) -> str:
+        return self.names[column] or f"column {column + 1}"
+
+    def groups(self) -> dict[int, list[int]]:
+        """The inputs that each column gives."""
+        groups = {column: [place] for place, column in enumerate(self.means)}
+        start = len(groups)
+        for column, values in self.categories.items():
+            groups[column] = list(range(start, start + len(values)))
+            start += len(values)
+        return groups
+
+    def encode(self, chunk: Chunk, tally: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs, and the targets with NaN where there is none. `tally` counts the cells that needed a fallback."""
+        inputs = []
+        for column, mean in self.means.items():
+            values = numbers(chunk, column)
+            missing = np.isnan(values)
+            inputs.append(np.where(missing, mean, values))
+            tally["missing cells were filled in with their column's mean"] += int(missing.sum())
+        for column, known in self.categories.items():
+            cells = np.array(chunk.texts(column), object)
+            matches = np.array(known, object)[:, None] == cells  # (categories, rows)
+            inputs.extend(matches)
+            unmatched = ~matches.any(0)
+            tally["cells have a category that --fit has not, and match none"] += int(unmatched.sum())
+        x = np.array(inputs, float).T
+        if self.target not in chunk.places:
+            return x, np.full(len(chunk), np.nan)
+        return x, numbers(chunk, self.target)
+
+
+class Data(NamedTuple):
+    columns: Columns
+    x: np.ndarray  # (rows, inputs)
+    y: np.ndarray  # (rows,)
+
+
+def is_id(name: str) -> bool:
+    return name_key(name) in ID_NAMES
+
+
+def numbers(chunk: Chunk, column: int) -> np.ndarray:
+    values = chunk.numbers(column, "or see --ignore and --target")
+    sizes = abs(values)
+    if (sizes > 1e100).any():
+        raise chunk.error(int(np.nanargmax(sizes)), column, "is above the limit of 1e100; rescale the column")
+    return values
+
+
+def report_counts(tally: Counter[str], path: str) -> None:
+    for what, count in tally.items():
+        if count:
+            log.warn(f"{path}: {count:,} {what}")
+
+
+def read_table(path: str, options: ReadOptions, target: str | None = None, ignore: str | None = None) -> Data:
+    """The rows that have a target. `target` and `ignore` are the values of the flags of those names."""
+    ignored = [name.strip() for name in (ignore or "").split(",") if name.strip()]
+    table = Table(path, options, [*ID_NAMES, target or "", *ignored])
+    chunks = _read_rows(table)
+    columns = _choose_columns(table, chunks, target, ignored)
+
+    tally = Counter[str]()
+    encoded = [columns.encode(chunk, tally) for chunk in chunks]
+    x, y = map(np.concatenate, zip(*encoded, strict=True))
+    known = ~np.isnan(y)
+    tally["rows without a target were skipped"] = int((~known).sum())
+    report_counts(tally, path)
+    if known.sum() < MIN_ROWS:
+        raise InputError(f"{path} needs at least {MIN_ROWS} rows with a target")
+    if not np.ptp(y[known]):
+        log.warn("the target is constant, so every prediction is that value, with a deviation of 0")
+    return Data(columns, x[known], y[known])
+
+
+def _read_rows(table: Table) -> list[Chunk]:
+    chunks = []
+    rows = 0
+    for chunk in table.chunks(table.names, range(len(table.names))):
+        rows += len(chunk)
+        if rows > MAX_ROWS:
+            raise InputError(f"{table.path} has more than {MAX_ROWS:,} rows, the limit of an exact GP; give a sample")
+        chunks.append(chunk)
+    return chunks
+
+
+def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, ignored: Sequence[str]) -> Columns:
+    """Decide, and log, how each column is treated. Each role is named as the log calls it."""
+    names = table.names
+    cells = [_cells_of(chunks, column) for column in range(len(names))]
+    left_out = {find_column(names, name, "--ignore", table.path) for name in ignored}
+    roles = Roles(names, table.path)
+    roles.by_flag("target", target, "--target")
+    if "target" not in roles:
+        not_blank = [column for column in roles.free() if names[column] or any(cells[column])]
+        usable = [column for column in not_blank if column not in left_out and not is_id(names[column])]
+        roles.give("target", [max(usable, default=0)])
+
+    columns = Columns(names, roles.columns["target"][0])
+    for column in roles.free():
+        distinct = sorted(set(cells[column]))
+        has_content = any(cell.lower() not in MISSING for cell in distinct)
+        values = None
+        if column not in left_out and _is_numeric(cells[column], len(distinct)):
+            values = np.concatenate([numbers(chunk, column) for chunk in chunks])
+        is_unnamed_index = any(names) and not names[column] and has_content  # as pandas and R write it
+        is_one_number = values is not None and np.nanmin(values) == np.nanmax(values)
+
+        if is_id(names[column]) or is_unnamed_index:
+            roles.give("row ids", [column])
+        elif column in left_out:
+            roles.give("ignored", [column])
+        elif len(distinct) == 1 or not has_content or is_one_number:
+            roles.give("constant, so left out", [column])
+        elif values is not None:
+            roles.give("numbers", [column])
+            columns.means[column] = float(np.nanmean(values))
+        elif len(distinct) <= MAX_CATEGORIES:
+            roles.give("categories", [column])
+            columns.categories[column] = distinct
+        else:
+            roles.give(FREE_TEXT, [column])
+
+    for role, own in roles.columns.items():
+        say = log.warn if role == FREE_TEXT else log.info
+        say(f"{role}: {', '.join(map(columns.name, own))}")
+    inputs = sum(map(len, columns.groups().values()))
+    if not 0 < inputs <= MAX_INPUTS:
+        raise InputError(f"{table.path} must give 1 to {MAX_INPUTS} inputs. Check the columns above, and see --ignore")
+    return columns
+
+
+def _cells_of(chunks: Sequence[Chunk], column: int) -> list[str]:
+    cells = []
+    for chunk in chunks:
+        cells += chunk.texts(column)
+    return cells
+
+
+def _is_numeric(cells: Sequence[str], distinct: int) -> bool:
+    """A column of few values may be categories such as 2, 4 and `more`, so it needs a larger share of numbers."""
+    needed = 0.9 if distinct <= MAX_CATEGORIES else 0.5
+    return numeric_share(cells) > needed
