@@ -4,6 +4,7 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -11,30 +12,45 @@ from sklearn.linear_model import LogisticRegression
 import train_textnas as trainer
 from benchmarks.runs import ours
 from benchmarks.splits import sst_trees
-from common.text import TextFile
+from common.sentences.labels import BINARY
+from common.sentences.lines import read_trees
+from common.tables.text import TextFile
 
 __all__ = ["main"]
 
 
-def examples(path: Path, binary: bool, phrases: bool) -> tuple[list[str], list[str]]:
-    trees = trainer.read_trees(path, TextFile(path).lines())
-    found = [
-        (" ".join(tree.leaves[first : first + length]), trainer.BINARY[label] if binary else label)
-        for tree in trees
-        for first, length, label in (tree.phrases if phrases else tree.phrases[-1:])
-    ]
-    kept = [pair for pair in (dict.fromkeys(found) if phrases else found) if pair[1]]
-    return [text for text, _ in kept], [label for _, label in kept]
+class Examples(NamedTuple):
+    texts: list[str]
+    labels: list[str]
+
+
+def examples(path: Path, binary: bool, phrases: bool = False) -> Examples:
+    """The whole sentences, or else the distinct phrases."""
+    pairs = []
+    for tree in read_trees(path, TextFile(path).lines()):
+        for node in tree.phrases if phrases else tree.phrases[-1:]:
+            words = tree.leaves[node.first_word : node.first_word + node.length]
+            label = BINARY[node.label] if binary else node.label
+            if label:
+                pairs.append((" ".join(words), label))
+    if phrases:
+        pairs = list(dict.fromkeys(pairs))
+    return Examples([text for text, _ in pairs], [label for _, label in pairs])
 
 
 def peer(paths: dict[str, Path], binary: bool) -> None:
     """Words and word pairs of the distinct training phrases, with C chosen on the validation sentences."""
-    started, words = time.perf_counter(), TfidfVectorizer(token_pattern=r"\S+", ngram_range=(1, 2), sublinear_tf=True)
-    train, valid, test = (examples(path, binary, part == "train") for part, path in paths.items())
-    x = words.fit_transform(train[0])
-    models = [LogisticRegression(C=c, solver="saga", tol=1e-3, random_state=0).fit(x, train[1]) for c in (1, 3, 10)]
-    best = max(models, key=lambda model: model.score(words.transform(valid[0]), valid[1]))
-    accuracy = best.score(words.transform(test[0]), test[1])
+    started = time.perf_counter()
+    train = examples(paths["train"], binary, phrases=True)
+    valid = examples(paths["valid"], binary)
+    test = examples(paths["test"], binary)
+    words = TfidfVectorizer(token_pattern=r"\S+", ngram_range=(1, 2), sublinear_tf=True)
+    x = words.fit_transform(train.texts)
+    models = [LogisticRegression(C=c, solver="saga", tol=1e-3, random_state=0) for c in (1, 3, 10)]
+    for model in models:
+        model.fit(x, train.labels)
+    best = max(models, key=lambda model: model.score(words.transform(valid.texts), valid.labels))
+    accuracy = best.score(words.transform(test.texts), test.labels)
     print(f"TF-IDF, C={best.C}: accuracy={accuracy:.4f}, {time.perf_counter() - started:.0f} s", flush=True)
 
 

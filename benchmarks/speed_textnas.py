@@ -14,35 +14,59 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import train_textnas as trainer
 from benchmarks.splits import sst_trees
 from benchmarks.timing import compare
-from common import device
+from common import cli
+from common.hardware import select_hardware
 
 __all__ = ["main"]
+
+ROUNDS = 6
+RATE = 0.002
+
+
+def padded_gru(op: trainer.Recurrent, x: Tensor, mask: Tensor) -> Tensor:
+    lengths = mask.sum((1, 2)).cpu()
+    packed, _ = op.bid_rnn(pack_padded_sequence(x.mT, lengths, batch_first=True, enforce_sorted=False))
+    both_ways, _ = pad_packed_sequence(packed, batch_first=True, total_length=x.shape[2])
+    summed = both_ways.unflatten(2, (2, -1)).sum(2)
+    return F.dropout(summed.mT, op.drop_prob)
+
+
+def padded_attention(op: trainer.Attention, x: Tensor, mask: Tensor) -> Tensor:
+    def by_head(linear: torch.nn.Linear) -> Tensor:
+        return linear(x.mT).relu().unflatten(2, (trainer.HEADS, -1)).transpose(1, 2)  # (B, heads, L, C / heads)
+
+    q, k, v = map(by_head, (op.linear_q, op.linear_k, op.linear_v))
+    similarities = q @ k.mT / q.shape[3] ** 0.5
+    weights = similarities.masked_fill(~mask[:, None], -np.inf).softmax(3)
+    attended = F.dropout(weights, op.drop_prob) @ v
+    return op.bn.bn(attended.mT.flatten(1, 2) * mask) * mask
 
 
 def padded_operation(op: Any, x: Tensor, mask: Tensor) -> Tensor:
     """(B, C, L) -> (B, C, L), zero at the padding."""
     if isinstance(op, trainer.Convolution):
         x = F.conv1d(x, op.conv.weight, op.conv.bias, padding="same") * mask
-        return F.dropout(op.bn.bn(x).relu() * mask, op.dropout)
+        return F.dropout(op.bn.bn(x).relu() * mask, op.drop_prob)
     if isinstance(op, trainer.Recurrent):
-        packed = pack_padded_sequence(x.mT, mask.sum((1, 2)).cpu(), batch_first=True, enforce_sorted=False)
-        both = pad_packed_sequence(op.bid_rnn(packed)[0], batch_first=True, total_length=x.shape[2])[0]
-        return F.dropout(both.unflatten(2, (2, -1)).sum(2).mT, op.dropout)
+        return padded_gru(op, x, mask)
     if isinstance(op, trainer.Attention):
-        linears = op.linear_q, op.linear_k, op.linear_v
-        q, k, v = (linear(x.mT).relu().unflatten(2, (trainer.HEADS, -1)).transpose(1, 2) for linear in linears)
-        weights = (q @ k.mT / q.shape[3] ** 0.5).masked_fill(~mask[:, None], -np.inf).softmax(3)
-        return op.bn.bn((F.dropout(weights, op.dropout) @ v).mT.flatten(1, 2) * mask) * mask
-    return (F.max_pool1d if isinstance(op, trainer.MaxPool) else F.avg_pool1d)(x, 3, 1, 1) * mask
+        return padded_attention(op, x, mask)
+    pool = F.max_pool1d if isinstance(op, trainer.MaxPool) else F.avg_pool1d
+    return pool(x, 3, 1, 1) * mask
 
 
-def padded_forward(model: Any, ids: Tensor) -> Tensor:
+def padded_forward(model: Any, pieces: Tensor) -> Tensor:
+    """The model's forward as upstream computes it, with every text padded to the length limit."""
+    ids = pieces[..., 0].long()
     ids = F.pad(ids, (0, model.limit - ids.shape[1]))
-    mask, outputs = (ids != 0)[:, None], list[Tensor]()
-    stem = padded_operation(model.init_conv, F.dropout(model.embedding(ids), model.dropouts["embed"]).mT, mask)
+    mask = (ids != 0)[:, None]  # (B, 1, L)
+    embedded = F.dropout(model.embedding(ids), model.dropouts["embed"])
+    stem = padded_operation(model.init_conv, embedded.mT, mask)
+    outputs: list[Tensor] = []
     for layer, (_, source, skips) in zip(model.layers, model.architecture, strict=True):
         x = padded_operation(layer.op, outputs[source] if outputs else stem, mask)
-        outputs.append(layer.bn.bn(sum((outputs[j] for j in skips), x)) * mask)
+        x = sum((outputs[skip] for skip in skips), x)
+        outputs.append(layer.bn.bn(x) * mask)
     blend = (model.linear_combine.w.softmax(0) * torch.stack(outputs)).sum(0)
     return model.linear_out(blend.sum(2) / mask.sum(2))
 
@@ -53,28 +77,40 @@ def main() -> None:
     known, flags = parser.parse_known_args()
     train = sst_trees(known.data)["train"]
     args = trainer.parse_flags(["--preset", "upstream", "--train_data", str(train), "--silent", *flags])
-    where, data = device.select(args), trainer.load_data(args, {})
-    encoder = data.encoder | {"architecture": trainer.PUBLISHED}
-    batches = np.random.default_rng(0).permutation(len(data.train))[: 7 * args.batch_size].reshape(7, -1)
+    hardware = select_hardware(args)
+    device = hardware.device
+    data = trainer.load_data(args, {})
+    encoders = data.encoders | {"architecture": trainer.PUBLISHED}
+    order = np.random.default_rng(0).permutation(len(data.train))
+    batches = order[: (ROUNDS + 1) * args.batch_size].reshape(ROUNDS + 1, -1)  # the first is not timed
 
     no_dropout = {name: 1.0 for name in vars(args) if name.endswith("_keep_prob")}
-    model, ids = trainer.build_model(vars(args) | no_dropout, encoder).to(where), data.train.batch(batches[0]).to(where)
+    model = trainer.build_model(vars(args) | no_dropout, encoders).to(device)
+    pieces = data.train.batch(batches[0]).to(device)
     with torch.no_grad():
-        torch.testing.assert_close(model(ids), padded_forward(model, ids[..., 0].long()), rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(model(pieces), padded_forward(model, pieces), rtol=1e-3, atol=1e-3)
 
-    learner = trainer.Learner(trainer.build_model(vars(args), encoder).to(where), args, per_epoch=1)
-    plain, plain_rows, tuned_rows = copy.deepcopy(learner.model), iter(batches), iter(batches)
-    optimizer = torch.optim.Adam(plain.parameters(), 0.002, eps=args.adam_eps, weight_decay=args.child_l2_reg)
+    model = trainer.build_model(vars(args), encoders).to(device)
+    learner = trainer.Learner(model, cli.pick(trainer.Recipe, args), hardware, per_epoch=1)
+    learner.optimizer.param_groups[0]["lr"] = RATE
+    plain = copy.deepcopy(model)
+    optimizer = torch.optim.Adam(plain.parameters(), RATE, eps=args.adam_eps, weight_decay=args.child_l2_reg)
+    plain_batches = iter(batches)
+    tuned_batches = iter(batches)
 
     def plain_step() -> None:
-        logits = padded_forward(plain, data.train.batch(rows := next(plain_rows))[..., 0].long().to(where))
+        rows = next(plain_batches)
+        logits = padded_forward(plain, data.train.batch(rows).to(device))
         optimizer.zero_grad()
-        F.cross_entropy(logits, data.train.labels[rows].to(where)).backward()
+        F.cross_entropy(logits, data.train.labels[rows].to(device)).backward()
         for parameter in plain.parameters():
             torch.nn.utils.clip_grad_norm_(parameter, args.child_grad_bound)
         optimizer.step()
 
-    compare("TextNAS step", plain_step, lambda: learner.step(data.train, next(tuned_rows), 0.002), rounds=6)
+    def tuned_step() -> None:
+        learner.step(data.train, next(tuned_batches))
+
+    compare("TextNAS step", plain_step, tuned_step, rounds=ROUNDS)
 
 
 if __name__ == "__main__":

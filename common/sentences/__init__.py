@@ -1,0 +1,3 @@
+"""Labelled texts: reading, tokenising and splitting them, batches of token ids, scores and prediction files."""
+
+__all__: list[str] = []

@@ -1,0 +1,86 @@
+"""The file of predictions: a row for each new text, with its label and the probability of each class."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common import log, predictions
+from common.errors import InputError
+from common.sentences import scores
+from common.sentences.encoding import NO_LABEL, Encoded, Encoding
+from common.sentences.lines import Sentence
+from common.sentences.reading import Reader
+from common.sentences.texts import Texts
+
+__all__ = ["Classifier", "write_predictions"]
+
+BLOCK_TEXTS = 20_000  # held in memory at a time
+
+
+class Classifier(NamedTuple):
+    """A trained model, and all that is needed to give it new texts."""
+
+    model: nn.Module
+    encoders: Mapping[str, Any]
+    encoding: Encoding
+
+    def encode(self, sentences: Sequence[Sentence]) -> Encoded:
+        texts = Texts.of(sentences, lowercase=self.encoding.lowercase, is_binary=self.encoding.is_binary)
+        return Encoded(texts, self.encoders, self.encoding)
+
+
+def write_predictions(path: Path, classifier: Classifier, source: str, reader: Reader, batch_size: int) -> None:
+    """Classify the texts of the file `source`. Those that have a label are scored too."""
+    sentences = reader.read(source, classifier.encoders["schema"], needs_labels=False)
+    block = list(islice(sentences, BLOCK_TEXTS))
+    if not block:
+        raise InputError(f"{source} has no text")
+    id_names = list(block[0].ids)
+    probability_names = [f"p_{name}" for name in classifier.encoders["classes"]]
+    header = [*id_names, "text", "prediction", *probability_names, "note"]
+
+    limit = classifier.encoding.max_input_length
+    empty = cut = 0
+    labelled_logits = []
+    labels = []
+    with predictions.writer(path, header) as write:
+        while block:
+            encoded = classifier.encode(block)
+            logits = scores.logits_of(classifier.model, encoded, batch_size)
+            write(_rows(block, id_names, encoded, logits.softmax(1).numpy()))
+            has_label = encoded.labels != NO_LABEL
+            labelled_logits.append(logits[has_label])
+            labels.append(encoded.labels[has_label])
+            empty += (encoded.texts.lengths == 0).sum()
+            cut += (encoded.texts.lengths > limit).sum()
+            block = list(islice(sentences, BLOCK_TEXTS))
+    log.info(f"{empty:,} texts were empty, and {cut:,} were cut to {limit} tokens")
+    _report_scores(torch.cat(labelled_logits), torch.cat(labels), classifier.encoders)
+
+
+def _rows(
+    block: Sequence[Sentence],
+    id_names: Sequence[str],
+    encoded: Encoded,
+    probabilities: np.ndarray,
+) -> Iterator[list[Any]]:
+    no_answer = [None] * (1 + len(encoded.classes))
+    for sentence, length, own in zip(block, encoded.texts.lengths, probabilities, strict=True):
+        given = [*map(sentence.ids.get, id_names), sentence.text]
+        if length:
+            note = f"cut to {encoded.limit} tokens" if length > encoded.limit else None
+            yield [*given, encoded.classes[own.argmax()], *own, note]
+        else:
+            yield [*given, *no_answer, "empty text"]
+
+
+def _report_scores(logits: Tensor, labels: Tensor, encoders: Mapping[str, Any]) -> None:
+    found = scores.score(logits, labels)
+    if found:
+        scores.report_classes(logits, labels, encoders["classes"])
+        log.scores(found, scores.BASELINE_NAME, scores.baseline(labels, encoders["counts"]))

@@ -1,0 +1,36 @@
+"""Generated reviews for the demo. The verdict is in the last clause, and "not" reverses it, so word order decides."""
+
+from pathlib import Path
+
+import numpy as np
+
+from common import files
+
+__all__ = ["write_demo"]
+
+THINGS = ["film", "plot", "cast", "music", "ending", "script"]
+LABELS = ["negative", "positive"]
+ADJECTIVES = [["dull", "weak", "awful", "flat"], ["great", "fine", "moving", "clever"]]  # for each label
+TRAINING_REVIEWS = 2000
+TEST_REVIEWS = 500
+
+
+def write_demo(train_path: Path, test_path: Path) -> None:
+    random = np.random.default_rng(0)
+    for path, count in ((train_path, TRAINING_REVIEWS), (test_path, TEST_REVIEWS)):
+        rows = [_review(random) for _ in range(count)]
+        files.write_text(path, "text,label\n" + "".join(rows))
+
+
+def _review(random: np.random.Generator) -> str:
+    """A line of the table."""
+    distraction, verdict = random.integers(0, 2, 2)
+    negated = random.random() < 0.3
+    opening = f"the {random.choice(THINGS)} is {random.choice(ADJECTIVES[distraction])} but "
+    if not random.integers(2):
+        opening = ""
+    thing = random.choice(THINGS)
+    judgement = random.choice(ADJECTIVES[verdict ^ negated])
+    if negated:
+        judgement = f"not {judgement}"
+    return f"{opening}the {thing} is {judgement},{LABELS[verdict]}\n"

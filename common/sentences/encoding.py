@@ -1,0 +1,96 @@
+"""The vocabulary, and texts as batches of its row numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.sentences.labels import GRADES, to_binary
+from common.sentences.texts import Texts
+from common.sentences.tokens import ngrams
+
+__all__ = ["NO_LABEL", "PAD", "UNKNOWN", "UNSEEN_LABEL", "Encoded", "Encoding", "build_vocabulary"]
+
+PAD = 0  # the first two rows of the vocabulary
+UNKNOWN = 1
+UNSEEN_LABEL = -1  # in place of a class number: training did not have this label
+NO_LABEL = -2
+MAX_NGRAMS = 30_000
+MIN_WORDS_PER_NGRAM = 3
+NGRAMS_PER_WORD = 23
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The flags that a model and its input must agree on. `cli.pick` fills each field from the flag of its name."""
+
+    max_input_length: int
+    lowercase: bool
+    subwords: bool
+    is_binary: bool
+
+
+def build_vocabulary(parts: Iterable[Texts], min_count: int, subwords: bool) -> list[str]:
+    """The two special rows, the words in alphabetical order, and then the n-grams that most words share."""
+    counts: Counter[str] = Counter()
+    for part in parts:
+        counts += part.word_counts()
+    words = sorted(word for word, uses in counts.items() if uses >= min_count)
+    shared: Counter[str] = Counter()
+    if subwords:
+        for word in sorted(counts):
+            shared.update(ngrams(word))
+    grams = [gram for gram, uses in shared.most_common(MAX_NGRAMS) if uses >= MIN_WORDS_PER_NGRAM]
+    return ["<pad>", "<unknown>", *words, *grams]
+
+
+class Encoded:
+    """Texts as rows of the embedding table, and their labels as class numbers, or with `graded` as grades."""
+
+    def __init__(self, texts: Texts, encoders: Mapping[str, Any], encoding: Encoding, graded: bool = False) -> None:
+        self.texts = texts
+        self.classes = encoders["classes"]
+        self.graded = graded
+        self.limit = encoding.max_input_length
+        self.pieces = _pieces(texts.words, encoders["vocabulary"], encoding.subwords)
+        if graded:
+            self.labels = _numbered(texts.labels, GRADES)
+        elif encoding.is_binary:
+            self.labels = _numbered(to_binary(texts.labels), self.classes)
+        else:
+            self.labels = _numbered(texts.labels, self.classes)
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def batch(self, rows: np.ndarray) -> Tensor:
+        """(B, longest, G): each token's word and then its n-grams, filled up with PAD."""
+        starts = self.texts.starts[rows, None]  # (B, 1)
+        lengths = self.texts.lengths[rows, None].clip(max=self.limit)
+        places = np.arange(lengths.max())
+        words = self.texts.tokens.take(starts + places, mode="clip")  # (B, longest)
+        words = np.where(places < lengths, words, -1)  # the last row of `pieces` is the padding's
+        return torch.from_numpy(self.pieces.take(words, axis=0))
+
+
+def _pieces(words: Sequence[str], vocabulary: Sequence[str], subwords: bool) -> np.ndarray:
+    """(words + 1, G): each word's row in the vocabulary, and then those of its n-grams. The last row is all PAD."""
+    rows = {piece: row for row, piece in enumerate(vocabulary) if row > UNKNOWN}
+    width = 1 + NGRAMS_PER_WORD if subwords else 1
+    pieces = np.full((len(words) + 1, width), PAD, np.int32)
+    for index, word in enumerate(words):
+        own = [rows.get(word, UNKNOWN)]
+        if subwords:
+            own += [rows[gram] for gram in ngrams(word) if gram in rows][:NGRAMS_PER_WORD]
+        pieces[index, : len(own)] = own
+    return pieces
+
+
+def _numbered(labels: Iterable[str], classes: Sequence[str]) -> Tensor:
+    numbers = {name: number for number, name in enumerate(classes)}
+    numbers[""] = NO_LABEL
+    return torch.tensor([numbers.get(label, UNSEEN_LABEL) for label in labels], dtype=torch.long)
