@@ -14,49 +14,65 @@ from torch import Tensor
 import train_graph as trainer
 from benchmarks.splits import write_molecules
 from benchmarks.timing import compare
-from common import device
+from common import cli
+from common.graphs.batches import Batch
+from common.graphs.operators import channel_operators
+from common.graphs.splits import epoch_batches
+from common.hardware import select_hardware
 
 __all__ = ["main"]
 
 
-def plain_forward(model: Any, batch: trainer.Batch) -> Tensor:
+def plain_forward(model: Any, batch: Batch) -> Tensor:
     """A product for each message, with all K eigenpairs, in a batch padded to its largest graph."""
-    missing, real = model.s.num_eig_vec - batch["eigenvalues"].shape[1], batch["real"][..., None]
-    values, v = (F.pad(batch[name], (0, missing)) for name in ("eigenvalues", "eigenvectors"))
-    h, operators = model.embedding(batch["atoms"]), trainer.channels(batch["adjacency"], batch["real"])
-    powers = torch.stack([values**s for s in model.s.long_diffusion_dist], 2)
-    for t in range(model.s.num_layer):
+    arch = model.arch
+    missing = arch.num_eig_vec - batch["eigenvalues"].shape[1]
+    values = F.pad(batch["eigenvalues"], (0, missing))
+    v = F.pad(batch["eigenvectors"], (0, missing))
+    powers = torch.stack([values**exponent for exponent in arch.long_diffusion_dist], 2)
+    channels = channel_operators(batch["adjacency"], batch["real"]).unbind(1)
+    h = model.embedding(batch["atoms"])
+    for t in range(arch.num_layer):
         long_range = [v @ u.diag_embed() @ v.mT for u in model.spectral_filter[t](powers).unbind(2)]
-        h = model.filter[str(t)](torch.cat([m @ h for m in [*long_range, *operators.unbind(1)]], 2)).relu()
-    return (model.att_func(h).sigmoid() * model.filter[str(model.s.num_layer)](h) * real).sum(1) / real.sum(1)
+        messages = [operator @ h for operator in [*long_range, *channels]]
+        h = model.filter[str(t)](torch.cat(messages, 2)).relu()
+    real = batch["real"][..., None]
+    gated = model.att_func(h).sigmoid() * model.filter[str(arch.num_layer)](h)
+    return (gated * real).sum(1) / real.sum(1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=f"{__doc__} Other flags, such as --forcecuda, go to the trainer.")
-    parser.add_argument("data", type=Path, help="the folder that holds qm8/")
+    parser.add_argument("data", type=Path, help="The folder that holds qm8/.")
     known, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         sample = write_molecules(known.data / "qm8/qm8.csv", Path(folder))["valid"]
-        args = trainer.parse_flags([*"--preset paper --target all --silent --train_data".split(), str(sample), *flags])
-        where, data = device.select(args), trainer.load_data(args, None, {})
-    learner, train = trainer.Learner(trainer.new_model(args, data.encoder, where), data, args), data.parts["training"]
-    plain, order = copy.deepcopy(learner.model), np.random.default_rng(0).permutation(len(train))
+        args = trainer.parse_flags(["--preset=paper", "--target=all", "--silent", f"--train_data={sample}", *flags])
+        hardware = select_hardware(args)
+        data = trainer.load_data(args, None, {})
+    train = data.parts["training"]
+    model = trainer.new_model(vars(args), data.encoder, hardware)
+    learner = trainer.Learner(model, train, cli.pick(trainer.Recipe, args), hardware)
+    plain = copy.deepcopy(model)
     optimizer = torch.optim.Adam(plain.parameters(), args.lr)
 
     def plain_step(rows: np.ndarray) -> float:
-        batch = {name: tensor.to(where) for name, tensor in train.batch(rows).items()}
+        outputs = plain_forward(plain, train.batch(rows, device=hardware.device))
+        loss = F.mse_loss(outputs, train.targets[rows].to(hardware.device))
         optimizer.zero_grad()
-        (loss := F.mse_loss(plain_forward(plain, batch), train.targets[rows].to(where))).backward()
+        loss.backward()
         optimizer.step()
         return loss.item()
 
+    order = np.random.default_rng(0).permutation(len(train))
     for rows in order[:192].reshape(3, -1):
         np.testing.assert_allclose(learner.step(rows, args.lr, 0), plain_step(rows), rtol=1e-4)
-    tuned = trainer.epoch_batches(train.sizes, args, 0)
+    mixed = np.split(order, range(args.batch_size, len(order), args.batch_size))
+    by_size = epoch_batches(train.sizes, args.batch_size, [args.seed, 0], args.shuffle, args.bucket)
     compare(
-        f"LanczosNet, an epoch of {len(tuned)} steps",
-        lambda: [plain_step(rows) for rows in np.split(order, range(args.batch_size, len(order), args.batch_size))],
-        lambda: [learner.step(rows, args.lr, 0) for rows in tuned],
+        f"LanczosNet, an epoch of {len(by_size)} steps",
+        lambda: [plain_step(rows) for rows in mixed],
+        lambda: [learner.step(rows, args.lr, 0) for rows in by_size],
         rounds=2,
     )
 

@@ -9,10 +9,15 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from torch.nn.utils.rnn import pad_sequence
 
 import train_graph as trainer
-from common import graphs
-from common.graphs import Graph, Graphs
+from common import cli
+from common.graphs.arrays import BONDS, Graph, Graphs
+from common.graphs.data import Part
+from common.graphs.encoder import atom_names, fit_encoder
+from common.graphs.scores import outputs_of
+from common.hardware import Hardware
 from tests import helpers
 from tests.helpers import DEVICES, column, load, runner, same_weights, table, write
 
@@ -25,48 +30,78 @@ CONFIG = f"-c {GOLDEN}/tiny_lanczos_net.yaml --data_path {FOLDER} --meta_data_pa
 
 
 def weights(golden):
-    seeded = json.loads(str(golden["seeded"])).items()
-    arrays = {name: np.random.RandomState(seed).uniform(-b, b, shape) for name, (seed, b, shape) in seeded}
-    arrays |= {key[2:]: golden[key] for key in golden if key.startswith("w/")}
+    """The large ones are stored as the seed of their values."""
+    arrays = {}
+    for name, (seed, bound, shape) in json.loads(str(golden["seeded"])).items():
+        arrays[name] = np.random.RandomState(seed).uniform(-bound, bound, shape)
+    arrays |= {key.removeprefix("w/"): golden[key] for key in golden if key.startswith("w/")}
     return {name: torch.tensor(array, dtype=torch.float32) for name, array in arrays.items()}
+
+
+def by_graph(golden, name):
+    """An array with a row for each node, cut into its graphs."""
+    return np.split(golden[name], golden["num_nodes"].cumsum())
+
+
+def graphs_of(golden, num_atom):
+    graphs = []
+    for g, size in enumerate(golden["num_nodes"]):
+        edges = [(i, j, BONDS[kind]) for owner, i, j, kind in golden["edges"].tolist() if owner == g]
+        graph = Graph({}, golden["labels"][g], [""] * size, edges)
+        if "atoms" in golden:
+            graph = graph._replace(nodes=[atom_names(num_atom)[atom] for atom in by_graph(golden, "atoms")[g]])
+        if "features" in golden:
+            graph = graph._replace(features=by_graph(golden, "features")[g])
+        graphs.append(graph)
+    header = {"targets": list("abc"), "classes": [None] * 3, "edge_kinds": BONDS}
+    if "atoms" in golden:
+        header["features"] = "elements"
+    return Graphs.of(graphs, header)
+
+
+def use_random_inputs(data, golden):
+    """Make the batches hold upstream's draws in place of our own."""
+    own_batch = data.batch
+
+    def batch(rows, draw=0, device="cpu"):
+        tensors = own_batch(rows, draw, device)
+        for name in golden.keys() & {"start", "partition", "neighbours"}:
+            drawn = [torch.tensor(by_graph(golden, name)[g]) for g in rows]
+            tensors[name] = pad_sequence(drawn, batch_first=True).to(device)
+        return tensors
+
+    data.batch = batch
 
 
 def learner_for(golden, where):
     """With the golden's weights, graphs and random inputs."""
-    args = trainer.parse_flags(["-c", write("c.yaml", [str(golden["config"])]), "--train_data", "x", "--lr", "0"])
-    sizes, made = golden["num_nodes"], []
-    parts = {name: np.split(golden[name], sizes.cumsum()) for name in golden if golden[name].shape[:1] == (33,)}
-    for g, size in enumerate(sizes):
-        edges = [(i, j, graphs.BONDS[c]) for owner, i, j, c in golden["edges"].tolist() if owner == g]
-        kinds = [trainer.atom_names(args)[atom] for atom in parts["atoms"][g]] if "atoms" in parts else [""] * size
-        made.append(Graph({}, golden["labels"][g], kinds, edges, parts["features"][g] if "features" in parts else None))
-    header = {"targets": list("abc"), "classes": [None] * 3, "edge_kinds": graphs.BONDS}
-    source = Graphs.of(made, header | ({"features": "elements"} if "atoms" in parts else {}))
-    encoder = trainer.fit_encoder(source, None, args) | {"mean": [0] * 3, "deviation": [1] * 3}
-    data, model = trainer.Encoded(source, encoder, args), trainer.build_model(vars(args), encoder)
+    config = write("c.yaml", [str(golden["config"])])
+    args = trainer.parse_flags(["-c", config, "--train_data", "x"])
+    graphs = graphs_of(golden, args.num_atom)
+    encoder = fit_encoder(graphs, None, args.num_atom, standardise=False)
+    encoder |= {"mean": [0] * 3, "deviation": [1] * 3}
+    data = trainer.encode(args, Part(graphs), encoder)
+    use_random_inputs(data, golden)
+    model = trainer.build_model(vars(args), encoder)
     trainer.copy_weights(model, encoder, {"model": weights(golden)})
-    drawn, plain = {name: parts[name] for name in ("start", "partition", "neighbours") if name in parts}, data.batch
-    data.batch = lambda rows, *_: (
-        plain(rows)
-        | {
-            name: torch.nn.utils.rnn.pad_sequence([torch.tensor(own[g]) for g in rows], batch_first=True)
-            for name, own in drawn.items()
-        }
-    )
-    return trainer.Learner(model.to(where), trainer.Data(encoder, {"training": data}), args)
+    return trainer.Learner(model.to(where), data, cli.pick(trainer.Recipe, args), Hardware(torch.device(where)))
 
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_predictions_loss_and_gradients(name, where):
     golden = dict(np.load(GOLDEN / f"{name}.npz"))
-    learner, prefix = learner_for(golden, where), "fixed/" if "fixed/pred" in golden else ""
-    for learner.args.test_batch_size in (1, 4):
-        found = trainer.outputs_of(learner.model, learner.train)
+    learner = learner_for(golden, where)
+    prefix = "fixed/" if "fixed/pred" in golden else ""  # the numbers of upstream with its fault repaired
+    for batch_size in (1, 4):
+        found = outputs_of(learner.model, learner.train, batch_size)
         np.testing.assert_allclose(found, golden[f"{prefix}pred"], rtol=0, atol=2e-5)
-    assert learner.step(np.arange(4), 0, 0) == pytest.approx(golden[f"{prefix}loss"], abs=2e-5)
-    for key in [key for key in golden if key.startswith(f"{prefix}grad/")]:
-        gradient = learner.model.get_parameter(key.partition("grad/")[2]).grad.cpu()
+    loss = learner.step(np.arange(4), rate=0, epoch=0)
+    assert loss == pytest.approx(golden[f"{prefix}loss"], abs=2e-5)
+    keys = [key for key in golden if key.startswith(f"{prefix}grad/")]
+    assert keys
+    for key in keys:
+        gradient = learner.model.get_parameter(key.removeprefix(f"{prefix}grad/")).grad.cpu()
         np.testing.assert_allclose(gradient, golden[key], rtol=0, atol=2e-5, err_msg=key)
 
 
@@ -84,7 +119,8 @@ def test_the_training_loop(capsys):
         np.testing.assert_allclose(found, golden[name], rtol=1e-4, err_msg=name)
     assert load("model_snapshot_best.pth")["step"] == golden["best_step"]
     assert summary["test"]["mae"] == pytest.approx(golden["test_mae"], rel=1e-4)
-    assert {path.stem[15:] for path in Path("out").glob("*.pth")} == {"best", "last", "0000002", "0000004"}
+    written = {path.stem.removeprefix("model_snapshot_") for path in Path("out").glob("*.pth")}
+    assert written == {"best", "last", "0000002", "0000004"}
     torch.save({key: load("model_snapshot_best.pth")[key] for key in ("model", "optimizer", "step")}, "theirs.pth")
     for flags in (f"{CONFIG} --test_model theirs.pth", "-c out/config.yaml"):
         capsys.readouterr()
@@ -94,18 +130,20 @@ def test_the_training_loop(capsys):
 
 def test_a_snapshot_of_ours_resumes_exactly():
     run(f"{CONFIG} --shuffle --dropout 0.1")
-    expected = load("checkpoint.pt")["model"], column("valid_mae", "out/metrics.csv")
+    expected_weights = load("checkpoint.pt")["model"]
+    expected_scores = column("valid_mae", "out/metrics.csv")
     shutil.move("out", "first")
     run(f"{CONFIG} --shuffle --dropout 0.1 --is_resume --resume_model first/model_snapshot_0000002.pth")
-    assert same_weights(load("checkpoint.pt")["model"], expected[0])
-    assert column("valid_mae", "out/metrics.csv") == expected[1]
+    assert same_weights(load("checkpoint.pt")["model"], expected_weights)
+    assert column("valid_mae", "out/metrics.csv") == expected_scores
 
 
 @pytest.mark.parametrize("flags, validations", [("", 10), ("--patience 3", 4)])
 def test_early_stopping(flags, validations, capsys):
     for _ in range(2):
         assert run(f"{CONFIG} --lr 0 --max_epoch 50 {flags}")["status"] == "finished"
-    assert len(table("out/metrics.csv")) == validations and "has finished" in capsys.readouterr().out
+    assert len(table("out/metrics.csv")) == validations
+    assert "has finished" in capsys.readouterr().out
 
 
 def test_upstreams_gat_only_gives_starting_weights(capsys):
@@ -134,25 +172,28 @@ def test_the_float_feature_layout_is_scored_by_mse():
 
 
 @pytest.mark.parametrize(
-    "flags",
+    "flags, message",
     [
-        "--update_func MLP",
-        "--model GGNN --num_layer 1 --msg_func embedding",
-        "--long_diffusion_dist 2,inf",
-        "--loss CrossEntropy",
-        "--short_diffusion_dist 2,2",
-        "--optimizer RMSprop",
-        "--output_dim 4",
-        "--num_atom 3",
+        ("--update_func MLP", "--update_func: invalid choice"),
+        ("--model GGNN --num_layer 1 --msg_func embedding", "GGNN takes only --msg_func MLP"),
+        ("--long_diffusion_dist 2,inf", "--long_diffusion_dist: expected a comma-separated list"),
+        ("--loss CrossEntropy", "--loss: invalid choice"),
+        ("--short_diffusion_dist 2,2", "--short_diffusion_dist repeats a distance"),
+        ("--optimizer RMSprop", "--optimizer: invalid choice"),
+        ("--output_dim 4", "output_dim is 4, but the data has 3"),
+        ("--num_atom 3", "is not one of upstream's graphs for these settings"),
     ],
 )
-def test_what_would_crash_upstream_is_refused(flags, capsys):
+def test_what_would_crash_upstream_is_refused(flags, message, capsys):
     run(f"{CONFIG} {flags}", 2)
-    assert capsys.readouterr().err.count("error:") == 1
+    err = capsys.readouterr().err
+    assert err.count("error:") == 1
+    assert message in err
 
 
 def test_a_pickle_cannot_run_code(capsys):
     shutil.copytree(FOLDER, "data")
     Path("data/QM8_preprocess_train_0000003.p").write_bytes(b"cos\nmkdir\n(Vran\ntR.")
     run(f"{CONFIG} --data_path data", 2)
-    assert "could run code" in capsys.readouterr().err and not Path("ran").exists()
+    assert "could run code" in capsys.readouterr().err
+    assert not Path("ran").exists()

@@ -1,0 +1,181 @@
+"""All that turns a file into a network's inputs, and its outputs into labels. It is fitted on the training graphs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.errors import InputError
+from common.graphs.arrays import ELEMENTS, Graphs
+from common.tables.columns import name_key
+
+__all__ = [
+    "Encoder",
+    "LabelScale",
+    "Sizes",
+    "atom_names",
+    "choose_classes",
+    "decode",
+    "fit_encoder",
+    "labels_of",
+    "sizes_of",
+]
+
+MAX_CLASSES = 10_000
+Classes = list[list[str]] | None  # the class names of each target, or None for regression
+
+# A dict of plain values, since it is stored in checkpoints:
+#   header, classes               the training data's header, and its Classes
+#   node_kinds, seen              the rows of the embedding, and those among them that training has met
+#   edge_kinds                    the kinds that have a channel
+#   feature_mean, feature_scale   what is subtracted from a node's float features, and the factor on the rest
+#   mean, deviation               what standardises each target
+#   trivial                       the outputs of the baseline, which ignores the graph
+Encoder = dict[str, Any]
+
+
+class LabelScale(NamedTuple):
+    """Each is one number, or one for each target."""
+
+    mean: Any = 0
+    deviation: Any = 1
+
+
+class Sizes(NamedTuple):
+    """The widths that the data gives a network."""
+
+    node_kinds: int  # 0 if the nodes have only float features
+    features: int
+    channels: int  # one for all edges together, and one for each kind
+    outputs: int
+
+
+def sizes_of(encoder: Encoder) -> Sizes:
+    return Sizes(
+        node_kinds=len(encoder["node_kinds"]),
+        features=len(encoder["feature_mean"]),
+        channels=len(encoder["edge_kinds"]) + 1,
+        outputs=len(encoder["trivial"]),
+    )
+
+
+def atom_names(num_atom: int) -> list[str]:
+    """The rows of upstream's embedding. Those beyond the elements are named by their numbers."""
+    spare = [str(number) for number in range(len(ELEMENTS), num_atom)]
+    return ELEMENTS[:num_atom] + spare
+
+
+def _class_name(value: float) -> str:
+    return f"{value:.15g}"
+
+
+def choose_classes(train: Graphs, task: str | None, may_guess: bool = True) -> Classes:
+    """Without a `task`, it is classification if every target is text or has two values."""
+    named = train.header["classes"]
+    values = [np.unique(column[~np.isnan(column)]) for column in train.labels.T]
+    for target, found in zip(train.header["targets"], values, strict=True):
+        if not len(found):
+            raise InputError(f"the training data has no value for {target}; leave it out with --target")
+    if any(len(found) == 2 for found in values):  # beside other assays, one without a hit is still of two classes
+        values = [np.arange(2.0) if set(found) <= {0, 1} else found for found in values]
+    targets = list(zip(named, values, strict=True))
+    if not task and may_guess and all(names or len(found) == 2 for names, found in targets):
+        task = "classification"
+    if task != "classification":
+        if any(named):
+            raise InputError("regression needs numbers, but a target has classes; choose some with --target")
+        return None
+
+    classes = [names or list(map(_class_name, found)) for names, found in targets]
+    all_binary = all(len(names) == 2 for names in classes)
+    one_of_many = len(classes) == 1 and 2 < len(classes[0]) <= MAX_CLASSES
+    if not (all_binary or one_of_many):
+        raise InputError("classification takes one target of 2 to 10,000 classes, or several of 2; see --target")
+    return classes
+
+
+def fit_encoder(
+    train: Graphs,
+    classes: Classes,
+    num_atom: int,
+    standardise: bool,
+    upstreams_scale: LabelScale | None = None,
+) -> Encoder:
+    """Upstream's pickled data brings the scale of its labels, and every atom then counts as seen."""
+    header = train.header
+    kinds = atom_names(num_atom) if header.get("features") == "elements" else header["node_kinds"]
+    seen = sorted({header["node_kinds"][kind] for kind in np.unique(train.nodes)})
+    encoder = {
+        "header": header,
+        "classes": classes,
+        "node_kinds": [] if kinds == [""] else kinds,
+        "seen": kinds if upstreams_scale else seen,
+        "edge_kinds": header["edge_kinds"] or ["edge"],
+    }
+    encoder |= _fit_features(train.features.astype(float), standardise)
+
+    labels = np.ma.masked_invalid(labels_of(train, encoder))
+    own_scale = LabelScale(labels.mean(0).filled(0), labels.std(0).filled(1))
+    scale = LabelScale() if classes else upstreams_scale or own_scale
+    mean = np.broadcast_to(scale.mean, labels.shape[1])
+    deviation = np.broadcast_to(scale.deviation, labels.shape[1])
+    deviation = np.where(deviation > 1e-12 * abs(mean), deviation, 1)  # a constant target has only rounding errors
+    trivial = _class_logits(labels, len(classes[0])) if classes else (own_scale.mean - mean) / deviation
+    return encoder | {"mean": mean.tolist(), "deviation": deviation.tolist(), "trivial": trivial.tolist()}
+
+
+def _fit_features(features: np.ndarray, standardise: bool) -> dict[str, list[float]]:
+    mean = features.mean(0)
+    if standardise:
+        spread = np.maximum(features.std(0), np.ptp(features, axis=0) / 8)  # a rare 0/1 feature must not become huge
+        scale = 1 / np.where(spread > 1e-9, spread, np.inf)  # a constant feature is left out
+    else:
+        mean = np.copysign(0.0, mean)  # the sign of a zero counts in the data's fingerprint
+        scale = np.ones_like(mean)
+    return {"feature_mean": mean.tolist(), "feature_scale": scale.tolist()}
+
+
+def _class_logits(labels: np.ma.MaskedArray, classes: int) -> np.ndarray:
+    """The outputs that predict the shares of the classes. Half a graph is added to each class."""
+    counts = [np.bincount(column.compressed().astype(int), minlength=classes) for column in labels.T]
+    logs = np.log(np.array(counts) + 0.5)  # (P, classes)
+    return logs[0] if classes > 2 else logs[:, 1] - logs[:, 0]
+
+
+def labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
+    """(graphs, P) the labels of the training data's targets, found by name. Classes get the training data's numbers."""
+    wanted = encoder["header"]["targets"]
+    own = graphs.header["targets"]
+    if len(set(map(name_key, wanted))) == len(wanted):  # else they differ only in case or punctuation
+        wanted = list(map(name_key, wanted))
+        own = list(map(name_key, own))
+    labels = np.full((len(graphs), len(wanted)), np.nan)
+    for p, target in enumerate(wanted):
+        if target not in own:
+            continue
+        labels[:, p] = graphs.labels[:, own.index(target)]
+        own_classes = graphs.header["classes"][own.index(target)]
+        classes = encoder["classes"][p] if encoder["classes"] else []
+        if classes or own_classes:
+            known = ~np.isnan(labels[:, p])
+            labels[known, p] = _renumbered(labels[known, p], own_classes, classes, target)
+    return labels
+
+
+def _renumbered(values: np.ndarray, own_classes: list[str] | None, classes: list[str], target: str) -> list[int]:
+    found = [own_classes[int(value)] if own_classes else _class_name(value) for value in values]
+    numbers = {name: number for number, name in enumerate(classes)}
+    strangers = set(found) - numbers.keys()
+    if strangers:
+        raise InputError(f"{target} has the class {min(strangers)!r}, which the training data does not have")
+    return [numbers[name] for name in found]
+
+
+def decode(outputs: Tensor, encoder: Encoder) -> np.ndarray:
+    """(graphs, P) values in the labels' units, or (graphs, P, classes) probabilities."""
+    if not encoder["classes"]:
+        return outputs.double().numpy() * encoder["deviation"] + encoder["mean"]
+    is_binary = len(encoder["classes"][0]) == 2  # then there is one output a target, and the first class's logit is 0
+    logits = F.pad(outputs[..., None], (1, 0)) if is_binary else outputs[:, None]
+    return logits.double().softmax(2).numpy()

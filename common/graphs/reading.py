@@ -1,0 +1,90 @@
+"""Any supported file as graphs. `like` is the training data's header, whose columns and features a file follows."""
+
+import re
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from common import files, folder, log
+from common.errors import InputError
+from common.graphs import npz
+from common.graphs.arrays import BONDS, ELEMENTS, Graphs, Header, report_unusable
+from common.graphs.options import FLAGS, SUFFIXES, GraphOptions
+from common.graphs.records import json_records, sdf_records
+from common.graphs.smiles import read_smiles
+from common.graphs.targets import graphs_of_records
+from common.graphs.tu import tu_records
+from common.tables import text
+from common.tables.columns import name_key
+from common.tables.options import FLAGS as TABLE_FLAGS
+
+__all__ = ["convert", "read_graphs", "usable"]
+
+FOLLOWED_KEYS = ["features", "columns", "targets", "classes"]
+START_BYTES = 1 << 16  # by which a format is recognised
+JSON_START = re.compile(rb'\s*\{\s*"')
+SDF_COUNTS_LINE = re.compile(rb" V[23]000 *\n")
+
+
+def convert(path: Path, options: GraphOptions, like: Header | None = None) -> Graphs:
+    """A TU folder, JSON Lines, an SDF file or a table of SMILES, whichever the content shows."""
+    header = {key: like[key] for key in FOLLOWED_KEYS if like and key in like}
+    indices = sorted(path.glob("*_graph_indicator.txt"))
+    if indices:
+        header["source"] = "TU"
+        return graphs_of_records(indices[0], tu_records(indices[0]), options.target, header)
+
+    parts = text.parts(path, SUFFIXES)
+    start = next(text.TextFile(parts[0], options.encoding).blocks(START_BYTES), b"")
+    if JSON_START.match(start):
+        records = chain.from_iterable(json_records(part, options.encoding) for part in parts)
+        return graphs_of_records(path, records, options.target, header)
+
+    header = {"features": options.features, **header, "node_kinds": ELEMENTS, "edge_kinds": BONDS}
+    if SDF_COUNTS_LINE.search(start):
+        records = chain.from_iterable(sdf_records(part, options.encoding, header["features"]) for part in parts)
+        return graphs_of_records(path, records, options.target, header)
+    return read_smiles(path, options, header)
+
+
+def read_graphs(path: str, options: GraphOptions, like: Header | None = None, cache: Path | None = None) -> Graphs:
+    """A prepared file as it is. Any other is converted, and only once if there is a `cache` file to keep it in."""
+    if path.endswith(".npz"):
+        return npz.load(Path(path))
+    key = _cache_key(path, options, like)
+    if cache:
+        with suppress(InputError):  # it is missing or damaged
+            saved = npz.load(cache)
+            if saved.header.get("key") == key:
+                log.info(f"{path}: reusing {cache}")
+                return saved
+    graphs = convert(Path(path), options, like)
+    graphs.header = {"format_version": npz.FORMAT_VERSION, **graphs.header, "key": key}
+    if cache:
+        npz.save(cache, graphs)
+    return graphs
+
+
+def _cache_key(path: str, options: GraphOptions, like: Header | None) -> str:
+    flags = [getattr(options, name) for name in FLAGS + TABLE_FLAGS]
+    if like:
+        like = like | {"key": None}  # the training file may change, as long as its header does not
+    return folder.fingerprint(repr((files.stamps([path]), flags, like)).encode())
+
+
+def usable(graphs: Graphs, path: str, like: Header | None = None) -> Graphs:
+    """The graphs that have nodes and a label."""
+    own_targets = set(map(name_key, graphs.header["targets"]))
+    if like and own_targets.isdisjoint(map(name_key, like["targets"])):
+        raise InputError(f"{path} has none of the training data's targets: {', '.join(like['targets'][:8])}")
+    report_unusable(graphs, path, "skipped")
+    has_nodes = graphs.num_nodes > 0
+    has_label = ~np.isnan(graphs.labels).all(1)
+    if not (has_nodes & has_label).any():
+        raise InputError(f"{path} has no graph with a label. Check --target; --predict takes files without labels")
+    unlabelled = np.count_nonzero(has_nodes & ~has_label)
+    if unlabelled:
+        log.warn(f"{path}: skipped {unlabelled:,} graphs without a label")
+    return graphs[has_nodes & has_label]
