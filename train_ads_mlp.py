@@ -13,35 +13,42 @@ Every flag also works with one dash, as upstream writes them.
 """
 
 import copy
-import json
 import math
-import multiprocessing
-import os
 import re
-import signal
 import sys
-import time
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, click_columns, click_io, click_scores, click_training, clicks, device, files, log
-from common import ranks, stop
-from common.click_rows import Arrays, Data, Encoder, Rows
-from common.errors import Diverged, Failure, InputError
+from common import checkpoint, cli, files, log, predictions, ranks
+from common.clicks import answers, columns, hogwild, scores
+from common.clicks.cache import Data
+from common.clicks.columns import ColumnFlags
+from common.clicks.data import load_log
+from common.clicks.demo import write_demo
+from common.clicks.encoder import Encoder, copy_weights
+from common.clicks.order import Order
+from common.clicks.penalties import L2_EMBEDDINGS, L2_LAYERS, add_penalty, penalty_rates
+from common.clicks.rows import Arrays, Rows, to_tensors
+from common.errors import Diverged, InputError
+from common.hardware import Hardware, select_hardware
+from common.kernels import hand_sgd
+from common.kernels.linear import csr_linear
+from common.kernels.sparse_updates import let_any_optimizer_take_sparse_gradients
 from common.run import Run
-from common.tables import Table
+from common.tables.options import ReadOptions, Sources
+from common.upstream import ads_loader, ads_reports
 
 __all__ = ["AdsMLP", "main"]
 
@@ -50,14 +57,30 @@ TRAINER = "train_ads_mlp"
 # ---------------------------------------------------------------------------------------------- flags and presets
 
 MODEL_TYPES = {  # the kind of hidden layer; "sparse" types also read the categories, and "debug" types report more
-    "mlp": "plain", "mlp_decomp": "low rank", "mlp_prune": "pruned", "sparse_mlp": "plain", "debug_sparse_mlp": "plain",
-    "debug_sparse_mlp_decomposition": "low rank", "debug_sparse_mlp_prune": "pruned",
-}  # fmt: skip
+    "mlp": "plain",
+    "mlp_decomp": "low rank",
+    "mlp_prune": "pruned",
+    "sparse_mlp": "plain",
+    "debug_sparse_mlp": "plain",
+    "debug_sparse_mlp_decomposition": "low rank",
+    "debug_sparse_mlp_prune": "pruned",
+}
 TUNED = {
-    "model_type": "sparse_mlp", "hidden": [128, 64], "sparse_dim": 8, "wide": True, "optimizer": "adagrad",
-    "rateOfLearning": 0.06, "learnRatePower": 1.0, "l2": 16.0, "shuffle": True, "negDownsampleRate": 1.0,
-    **dict.fromkeys(["batchSize", "epochSize", "maxEpoch", "learnRateDecay"], "auto"),  # see size_to_data
-}  # fmt: skip
+    "model_type": "sparse_mlp",
+    "hidden": [128, 64],
+    "sparse_dim": 8,
+    "wide": True,
+    "batchSize": "auto",  # size_to_data settles each "auto"
+    "epochSize": "auto",
+    "maxEpoch": "auto",
+    "shuffle": True,
+    "optimizer": "adagrad",
+    "rateOfLearning": 0.06,
+    "learnRateDecay": "auto",
+    "learnRatePower": 1.0,
+    "l2": 16.0,
+    "negDownsampleRate": 1.0,
+}
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED,
     "tuned": TUNED,
@@ -66,69 +89,85 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 ALIASES = {"--output_dir": "--output", "--forcecuda": "--gpu"}
 MODEL_FLAGS = ["model_type", "hidden", "rank", "sparse_dim", "wide", "prune_to"]
-NO_EFFECT_ON_WEIGHTS = "loaderConfig numThreads net_type num_workers meta meta2json".split() + click_columns.FLAGS
+NO_EFFECT_ON_WEIGHTS = ["loaderConfig", "numThreads", "net_type", "num_workers", "meta", "meta2json", *columns.FLAGS]
+MAX_WORKERS = 256
 
 
 def build_parser() -> cli.Parser:
     parser = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES)
     parser.set_defaults(split="last")  # logs are in time order
-    click_columns.add_flags(parser)
+    columns.add_flags(parser)
 
     add = parser.group("model")
-    add("--model_type", choices=list(MODEL_TYPES), default="mlp", metavar="TYPE", help=", ".join(MODEL_TYPES))
-    add("--hidden", type=cli.integers(1), default=[128, 64, 32], help="hidden widths, such as 128-64-32")
-    add("--sparse_dim", type=cli.positive, default=16, help="width of the embeddings")
-    add("--wide", **cli.OFF, help="each category also adds a weight of its own to the logit")
-    add("--rank", type=cli.positive, default=5, help="inner width of low-rank layers")
-    add("--prune_to", type=cli.fraction, default=0.0, metavar="DENSITY", help="prune by magnitude to this; 0: do not")
-    add("--prune_thres", type=cli.nonnegative, default=1e-5, help="upstream's rule: prune below this summed gradient")
-    add("--compress_lb", type=cli.fraction, default=0.05, help="the density at which upstream's rule stops")
+    add(
+        "--model_type",
+        choices=list(MODEL_TYPES),
+        default="mlp",
+        metavar="TYPE",
+        help=f"One of {', '.join(MODEL_TYPES)}. Only the sparse types read the categories.",
+    )
+    add("--hidden", type=cli.integers(1), default=[128, 64, 32], help="The hidden layers' widths, such as 128-64-32.")
+    add("--sparse_dim", type=cli.positive, default=16, help="The width of the embeddings.")
+    add("--wide", **cli.OFF, help="Also give each category a weight that is added straight to the logit.")
+    add("--rank", type=cli.positive, default=5, help="The inner width of low-rank layers.")
+    add("--prune_to", type=cli.fraction, default=0.0, metavar="DENSITY", help="Prune to this density. 0 means do not.")
+    add("--prune_thres", type=cli.nonnegative, default=1e-5, help="The prune types drop weights with less gradient.")
+    add("--compress_lb", type=cli.fraction, default=0.05, help="The density at which the prune types stop pruning.")
 
     add = parser.group("training")
-    add("--batchSize", type=cli.positive, default=100, help="rows per step")
-    add("--epochSize", type=cli.positive, default=1_000_000, help="rows between reports; an epoch is not a pass")
-    add("--maxEpoch", type=cli.positive, help="epochs, over which the data repeats (default: one pass)")
-    add("--shuffle", **cli.OFF, help="take the rows in random order")
-    add("--optimizer", choices=["sgd", "adagrad"], default="sgd", help="how gradients become updates")
-    add("--rateOfLearning", type=cli.nonnegative, default=0.02, help="r in the rate r (1 + d t)^-p of update t")
-    add("--learnRateDecay", type=cli.nonnegative, default=1e-6, help="d")
-    add("--learnRatePower", type=cli.nonnegative, default=0.5, help="p")
-    add("--l2", type=cli.nonnegative, default=0.0, help="strength of the L2 penalty, against the summed loss")
-    add("--numThreads", type=cli.positive, default=1, help="above 1: that many processes update without locks")
+    add("--batchSize", type=cli.positive, default=100, help="The number of rows in a step, over all devices.")
+    add("--epochSize", type=cli.positive, default=1_000_000, help="The rows in an epoch, which need not be one pass.")
+    add("--maxEpoch", type=cli.positive, help="The number of epochs. With none, the run is one pass over the data.")
+    add("--shuffle", **cli.OFF, help="Take the rows in random order.")
+    add("--optimizer", choices=["sgd", "adagrad"], default="sgd", help="The optimizer.")
+    add(
+        "--rateOfLearning",
+        type=cli.nonnegative,
+        default=0.02,
+        help="The learning rate at step t is r (1 + d t)^-p. This is r.",
+    )
+    add("--learnRateDecay", type=cli.nonnegative, default=1e-6, help="This is d in that learning rate.")
+    add("--learnRatePower", type=cli.nonnegative, default=0.5, help="This is p in that learning rate.")
+    add("--l2", type=cli.nonnegative, default=0.0, help="The strength of the L2 penalty, against the summed loss.")
+    add("--numThreads", type=cli.positive, default=1, help="Train with this many processes that share the weights.")
 
     add = parser.group("upstream's other flags")
-    add("--negDownsampleRate", type=cli.share, default=0.1, help="share of non-clicks kept in the data")
-    add("--last_n_stats", type=cli.count, default=0, help="also score the latest N training rows; 0: do not")
-    add("--loaderConfig", metavar="FILE", help="JSON that names the files, numeric columns and hashed segments")
-    add("--benchmark", **cli.OFF, help="train on upstream's one random batch; no files unless --output is given")
-    add("--input_dim", type=cli.positive, default=1500, help="width of that batch")
-    add("--net_type", choices=["simple", "dag", "async_scheduling"], help="the last two set --threads to --num_workers")
-    add("--num_workers", type=cli.positive, default=4, help="see --net_type")
-    add("--meta", help="does nothing")
-    add("--meta2json", help="does nothing")
+    add("--negDownsampleRate", type=cli.share, default=0.1, help="The share of non-clicks that the data has kept.")
+    add("--last_n_stats", type=cli.count, default=0, help="Also score the latest N training rows. 0 means do not.")
+    add("--loaderConfig", metavar="FILE", help="A JSON file that names the data, its numbers and its hashed segments.")
+    add("--benchmark", **cli.OFF, help="Train on one random batch. No files are written unless --output is given.")
+    add("--input_dim", type=cli.positive, default=1500, help="The width of that random batch.")
+    add("--net_type", choices=["simple", "dag", "async_scheduling"], help="The last two use --num_workers threads.")
+    add("--num_workers", type=cli.positive, default=4, help="The number of threads under those two net types.")
+    add("--meta", help="This is accepted, and does nothing.")
+    add("--meta2json", help="This is accepted, and does nothing.")
     return parser
 
 
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
-    parser, words = build_parser(), sys.argv[1:] if argv is None else argv
-    args = parser.parse([f"-{word}" if re.fullmatch(r"-[A-Za-z]\w+(=.*)?", word) else word for word in words])
+    parser = build_parser()
+    words = sys.argv[1:] if argv is None else argv
+    args = parser.parse([re.sub(r"^(-[A-Za-z]\w+(=.*)?)$", r"-\1", word) for word in words])  # -name is --name
     if sum(map(bool, (args.train_data, args.loaderConfig, args.benchmark))) > 1:
         parser.error("give only one of --train_data, --loaderConfig and --benchmark")
-    args.benchmark |= args.preset == "upstream" and not (args.train_data or args.loaderConfig or args.predict)
-    upstream, named_folder = args.loaderConfig or args.benchmark, args.output_dir
-    parser.apply_preset(args, "upstream" if upstream else parser.implied_by_data(args))
+    if args.preset == "upstream" and not (args.train_data or args.loaderConfig or args.predict):
+        args.benchmark = True
+    named_folder = args.output_dir
+    parser.apply_preset(args, "upstream" if args.loaderConfig or args.benchmark else parser.implied_by_data(args))
     if args.preset == "upstream" and not (named_folder or args.predict):
         args.output_dir = None
     if args.train_data and "negDownsampleRate" not in args.typed:
         args.negDownsampleRate = 1.0
     if args.net_type in ("dag", "async_scheduling") and not args.threads:
-        args.threads = min(args.num_workers, 1024)
+        args.threads = min(args.num_workers, cli.MAX_THREADS)
     parser.check_data_flags(args, args.loaderConfig)
-    if args.numThreads > 1 and (args.forcecuda or args.numThreads > 256 or ranks.count() > 1):
-        parser.error("--numThreads is for up to 256 processes on a CPU, and goes with neither --gpu nor torchrun")
-    if (kind := MODEL_TYPES[args.model_type]) == "low rank" and args.prune_to:
+    if args.numThreads > 1:
+        if args.forcecuda or args.numThreads > MAX_WORKERS or ranks.count() > 1:
+            parser.error(f"--numThreads is for up to {MAX_WORKERS} processes on a CPU, without --gpu or torchrun")
+        args.forcecpu = True
+    kind = MODEL_TYPES[args.model_type]
+    if kind == "low rank" and args.prune_to:
         parser.error("--prune_to does not go with low-rank layers")
-    args.forcecpu |= args.numThreads > 1
     cli.warn_unused(args, "meta meta2json")
     cli.warn_unused(args, "input_dim", not args.benchmark, "without --benchmark")
     cli.warn_unused(args, "num_workers", args.net_type in (None, "simple"), "with this --net_type")
@@ -139,104 +178,82 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
 
 def size_to_data(args: Namespace, rows: int, inherited: Mapping[str, Any]) -> None:
     """Settle the flags that a preset leaves at `auto`: many passes over a small log, and two over a large one."""
-    cli.settle(args, inherited, batchSize=int(np.clip(rows // 64, 32, 256 if rows < 2_000_000 else 1024)))
-    steps = math.ceil(np.clip(2_000_000 / rows, 2, 30) * rows / args.batchSize)
-    cli.settle(args, inherited, epochSize=args.batchSize * math.ceil(steps / 20), maxEpoch=20)
+    largest_batch = 256 if rows < 2_000_000 else 1024
+    cli.settle(args, inherited, batchSize=int(np.clip(rows // 64, 32, largest_batch)))
+    passes = np.clip(2_000_000 / rows, 2, 30)
+    steps = math.ceil(passes * rows / args.batchSize)
+    epochs = 20
+    cli.settle(args, inherited, epochSize=args.batchSize * math.ceil(steps / epochs), maxEpoch=epochs)
     cli.settle(args, inherited, learnRateDecay=round(10 / steps, 9))
 
 
-# ----------------------------------------------------------------------------------------------------------- data
-
-LOADER_KEYS = {
-    "train": (str, list), "eval": (str, list), "delimiter": str, "label": str, "weight": str, "prod_pred": str,
-    "denseFeatureNames": list, "sparseSegments": list, "skipSparse": bool,
-}  # fmt: skip
-
-
-def read_loader_config(args: Namespace) -> click_columns.Schema:
-    """Point the data flags at the config's files, and return its columns as a schema."""
-    path = Path(args.loaderConfig)
-    try:
-        config = {key: value for key, value in json.loads(path.read_bytes()).items() if value is not None}
-        for key, value in config.items():
-            if not isinstance(value, LOADER_KEYS.get(key, ())):  # type: ignore[arg-type]
-                raise ValueError(f"{key!r} is unknown or has the wrong type; the keys are {', '.join(LOADER_KEYS)}")
-        for key, flag in (("train", "train_data"), ("eval", "valid_data")):
-            if names := config[key] if key == "train" else config.get(key):
-                listed = [str(path.parent / name) for name in ([names] if isinstance(names, str) else names)]
-                setattr(args, flag, getattr(args, flag) or listed)
-        args.delimiter, args.header = args.delimiter or config.get("delimiter", ","), True
-        if not (args.train_data and len(args.delimiter) == 1 and args.delimiter.isascii()):
-            raise ValueError("it needs a file under 'train', and a delimiter of one character")
-        return loader_schema(config, Table(args.train_data, args).names, path)
-    except KeyError as error:
-        raise InputError(f"{path}: the key {error} is missing") from error
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is not a usable loader config: {error}") from error
-
-
-def loader_schema(config: Mapping[str, Any], names: list[str], path: Path) -> click_columns.Schema:
-    def find(name: str) -> int:
-        if name not in names:
-            raise InputError(f"{path}: the training data has no column {name!r}, only {', '.join(names)}")
-        return names.index(name)
-
-    segments = []
-    for segment in [] if config.get("skipSparse") else config.get("sparseSegments", []):
-        inputs, end = [], 0
-        for part in segment["inputs"]:
-            mod, offset = part["mod"], part.get("offset", end)
-            if not (isinstance(mod, int) and isinstance(offset, int) and mod > 0 <= offset < 2**40 - mod):
-                raise ValueError("mod must be a whole number from 1, and offset from 0")
-            inputs.append([find(part["name"]), mod, offset])
-            end = offset + mod
-        segments += [inputs] if inputs else []
-    keys, named = {"label": "label", "weight": "weight", "yardstick": "prod_pred"}, {"label": "label", **config}
-    roles = {role: find(named[key]) for role, key in keys.items() if key in named}
-    numeric = [find(name) for name in config.get("denseFeatureNames", [])]
-    return click_columns.new_schema(names, numeric=numeric, segments=segments, **roles)
-
-
-def random_batch(args: Namespace) -> Data:
-    """Upstream's fake data: one batch, with nothing to learn but the batch itself."""
-    random, size = np.random.default_rng(args.seed), args.batchSize
-    arrays: Arrays = {
-        "label": random.integers(0, 2, size).astype(np.float32),
-        "weight": np.ones(size, np.float32),
-        "dense": random.standard_normal((size, args.input_dim), np.float32),
-        "ids": np.zeros((size, 0), np.int32),
-    }
-    schema = click_columns.new_schema([], numeric=[*range(args.input_dim)])
-    if "sparse" in args.model_type:
-        schema["segments"] = [[[0, 100, 0]]]
-        arrays |= {"ends0": np.arange(size) + 1, "keys0": random.integers(0, 100, size), "values0": arrays["weight"]}
-    return Data({"schema": schema, "sizes": [], "values": [], "edges": [], "clicks": [1, 1]}, {}, Rows(arrays))
-
-
 def load_data(args: Namespace, folder: Path) -> Data:
+    """The data that the flags name. They are pointed at any files that the demo or a loader config gives."""
     if args.benchmark:
-        return random_batch(args)
+        return ads_loader.random_batch(args.batchSize, args.input_dim, "sparse" in args.model_type, args.seed)
+    schema = None
     if args.loaderConfig:
-        return clicks.load(folder / "cache", args, read_loader_config(args))
-    if not args.train_data:
-        click_io.use_demo_data(args, folder)
-    return clicks.load(folder / "cache", args)
+        loader = ads_loader.read_loader_config(
+            Path(args.loaderConfig), cli.pick(Sources, args), cli.pick(ReadOptions, args)
+        )
+        vars(args).update(**vars(loader.sources), **vars(loader.reading))
+        schema = loader.schema
+    elif not args.train_data:
+        args.train_data, args.test_data = write_demo(folder)
+    return load_log(
+        folder / "cache",
+        cli.pick(Sources, args),
+        cli.pick(ReadOptions, args),
+        cli.pick(ColumnFlags, args),
+        min_count=args.min_count,
+        buckets=args.buckets,
+        given=schema,
+    )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The flags that the step and the loop use. `cli.pick` fills each field from the flag of its name."""
+
+    preset: str
+    seed: int
+    model_type: str
+    batchSize: int
+    epochSize: int
+    maxEpoch: int | None
+    shuffle: bool
+    optimizer: str
+    rateOfLearning: float
+    learnRateDecay: float
+    learnRatePower: float
+    l2: float
+    prune_to: float
+    prune_thres: float
+    compress_lb: float
+    numThreads: int
+    negDownsampleRate: float
+    last_n_stats: int
+    benchmark: bool
 
 
 # ---------------------------------------------------------------------------------------------------------- model
 # B rows in a batch, D numeric columns, F fields with one id each, K the width of an embedding.
 
-Batch = dict[str, Tensor]
+Batch = Mapping[str, Tensor]
+GRADIENT_ROUND = 100  # steps between two prunings by upstream's rule
 
 
-def uniform(outputs: int, inputs: int, fan: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(outputs, inputs).uniform_(-math.sqrt(3 / fan), math.sqrt(3 / fan)))
+def uniform(rows: int, width: int, inputs: int) -> nn.Parameter:
+    """A matrix with variance 1 / inputs."""
+    bound = math.sqrt(3 / inputs)
+    return nn.Parameter(torch.empty(rows, width).uniform_(-bound, bound))
 
 
 class Plain(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.w, self.b = uniform(outputs, inputs, inputs), nn.Parameter(torch.zeros(outputs))
+        self.w = uniform(outputs, inputs, inputs)
+        self.b = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.w, self.b)
@@ -245,7 +262,8 @@ class Plain(nn.Module):
 class LowRank(nn.Module):
     def __init__(self, inputs: int, outputs: int, rank: int) -> None:
         super().__init__()
-        self.u, self.v = uniform(outputs, rank, rank), uniform(inputs, rank, inputs)
+        self.u = uniform(outputs, rank, rank)
+        self.v = uniform(inputs, rank, inputs)
         self.b = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -271,22 +289,30 @@ class Pruned(Plain):
     def density(self) -> float:
         return int(self.mask.count_nonzero()) / self.mask.numel()
 
+    def spare(self, density: float) -> int:
+        """How many more weights may go before the layer is down to this density."""
+        return int(self.mask.count_nonzero()) - math.ceil(round(density * self.mask.numel(), 6))
+
     @torch.no_grad()
-    def prune(self, scores: Tensor, threshold: float, floor: float) -> None:
-        """Drop the live weights that score below the threshold, lowest first, but not to a density below `floor`."""
-        scores = scores.masked_fill(self.mask == 0, math.inf).flatten()
-        spare = int(self.mask.count_nonzero()) - math.ceil(round(floor * len(scores), 6))
-        dropped = scores.topk(max(0, min(spare, int((scores < threshold).sum()))), largest=False).indices
+    def prune(self, merits: Tensor, threshold: float, floor: float) -> None:
+        """Drop the live weights whose merit is below the threshold, lowest first, down to a density of `floor`."""
+        merits = merits.masked_fill(self.mask == 0, math.inf).flatten()
+        count = min(self.spare(floor), int((merits < threshold).sum()))
+        dropped = merits.topk(max(0, count), largest=False).indices
         for tensor in (self.mask, self.w, self.w.grad):
             if tensor is not None:
                 tensor.view(-1)[dropped] = 0
 
+    def prune_by_magnitude(self, density: float) -> None:
+        if self.density() > density:
+            self.prune(self.w.detach().abs(), math.inf, density)
+
     def prune_by_gradient(self, threshold: float, floor: float) -> None:
-        """Upstream's rule: every 100 steps, drop the weights whose summed gradient is small but not 0."""
-        if self.w.grad is None or self.mask.count_nonzero() <= math.ceil(round(floor * self.mask.numel(), 6)):
+        """Upstream's rule: after each round, drop the weights whose summed gradient is small but not 0."""
+        if self.w.grad is None or self.spare(floor) <= 0:
             return
         self.count += 1
-        if self.count % 100:
+        if self.count % GRADIENT_ROUND:
             self.ag_dw += self.w.grad
         else:
             self.prune(self.ag_dw.abs().masked_fill(self.ag_dw == 0, math.inf), threshold, floor)
@@ -294,7 +320,7 @@ class Pruned(Plain):
 
 
 class Compressed(nn.Module):
-    """A pruned layer in CSR form, for inference."""
+    """A pruned layer in compressed sparse rows (CSR), for inference."""
 
     values: Tensor
     starts: Tensor
@@ -303,26 +329,15 @@ class Compressed(nn.Module):
 
     def __init__(self, layer: Pruned) -> None:
         super().__init__()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the layout is in beta
+        with warnings.catch_warnings(action="ignore"):  # that the layout is in beta
             w = (layer.w * layer.mask).detach().to_sparse_csr()
-        parts = {"values": w.values(), "starts": w.crow_indices(), "columns": w.col_indices(), "b": layer.b.detach()}
-        for name, tensor in parts.items():
-            self.register_buffer(name, tensor.clone())
+        self.register_buffer("values", w.values().clone())
+        self.register_buffer("starts", w.crow_indices().clone())
+        self.register_buffer("columns", w.col_indices().clone())
+        self.register_buffer("b", layer.b.detach().clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        """An output is a weighted sum of a few input columns: an embedding bag over the rows of x.T. It is done 128
-        rows at a time, so that transposing them and reading them again stay within the cache."""
-        options: dict[str, Any] = {"mode": "sum", "per_sample_weights": self.values, "include_last_offset": True}
-        parts = [F.embedding_bag(self.columns, transposed(part), self.starts, **options) for part in x.split(128)]
-        return torch.cat(parts, 1).add_(self.b[:, None]).T
-
-
-def transposed(x: Tensor) -> Tensor:
-    """x.T.contiguous(). As the channel shuffle of a single pixel, it gets a vectorised kernel."""
-    if x.stride(0) == 1 or not x.is_cpu:
-        return x.T.contiguous()
-    return F.channel_shuffle(x.reshape(1, 1, 1, -1).permute(0, 3, 1, 2), len(x)).view(-1, len(x))
+        return csr_linear(x, self.starts, self.columns, self.values, self.b)
 
 
 class Segment(nn.Module):
@@ -336,9 +351,11 @@ class Segment(nn.Module):
     def forward(self, keys: Tensor, values: Tensor) -> Tensor:
         """(B, longest bag) each, filled up with value 0 -> (B, K)."""
         present = values != 0
-        starts = F.pad(present.sum(1).cumsum(0), (1, 0))[:-1]
-        options: dict[str, Any] = {"mode": "sum", "sparse": True, "per_sample_weights": values[present]}
-        return F.embedding_bag(keys[present], self.table, starts, **options) + self.bias
+        sizes = present.sum(1)
+        starts = sizes.cumsum(0) - sizes
+        weights = values[present]
+        sums = F.embedding_bag(keys[present], self.table, starts, mode="sum", sparse=True, per_sample_weights=weights)
+        return sums + self.bias
 
 
 class AdsMLP(nn.Module):
@@ -358,241 +375,203 @@ class AdsMLP(nn.Module):
     ) -> None:
         super().__init__()
         self.wide = wide and bool(fields)
+        layer_kinds: dict[str, Any] = {"plain": Plain, "pruned": Pruned, "low rank": partial(LowRank, rank=rank)}
         widths = [dense + (len(fields) + len(segments)) * sparse_dim, *hidden]
-        makers: dict[str, Any] = {"plain": Plain, "pruned": Pruned, "low rank": partial(LowRank, rank=rank)}
-        self.fc = nn.ModuleList([*(makers[kind](*shape) for shape in pairwise(widths)), Plain(widths[-1], 2)])
+        self.fc = nn.ModuleList(layer_kinds[kind](inputs, outputs) for inputs, outputs in pairwise(widths))
+        self.fc.append(Plain(widths[-1], 2))
         self.seg = nn.ModuleList(Segment(size, sparse_dim) for size in segments)
-        # The wide weight is the table's last column, so that one look-up and one update serve both.
-        self.fields = nn.Embedding(sum(fields), sparse_dim + self.wide, sparse=True) if fields else None
-        if self.fields:
+        self.fields = None
+        if fields:  # the wide weight is the table's last column, so that one look-up and one update serve both
+            self.fields = nn.Embedding(sum(fields), sparse_dim + self.wide, sparse=True)
             nn.init.normal_(self.fields.weight, std=0.01)
+        let_any_optimizer_take_sparse_gradients()
 
     def forward(self, batch: Batch) -> Tensor:
         """(B,) logits. Every tensor of the batch has a row per example, so DataParallel can split it."""
-        inputs, wide = [batch["dense"]], None
+        inputs = [batch["dense"]]
         if self.fields:
             embedded = self.fields(batch["ids"])  # (B, F, K)
             if self.wide:
-                embedded, wide = embedded[..., :-1], embedded[..., -1].sum(1)
+                wide_logits = embedded[..., -1].sum(1)
+                embedded = embedded[..., :-1]
             inputs.append(embedded.flatten(1))
-        inputs += [segment(batch[f"keys{s}"], batch[f"values{s}"]) for s, segment in enumerate(self.seg)]
-        x, (*hidden, output) = torch.cat(inputs, 1) if len(inputs) > 1 else inputs[0], self.fc
+        for number, segment in enumerate(self.seg):
+            inputs.append(segment(batch[f"keys{number}"], batch[f"values{number}"]))
+        x = torch.cat(inputs, 1) if len(inputs) > 1 else inputs[0]
+        *hidden, output = self.fc
         for layer in hidden:
             x = layer(x).relu_()
         logits = output(x).diff()[:, 0]  # softmax(z)[1] = sigmoid(z1 - z0)
-        return logits if wide is None else logits + wide
+        return logits + wide_logits if self.wide else logits
 
     def pruned_layers(self) -> list[Pruned]:
         return [layer for layer in self.fc if isinstance(layer, Pruned)]
 
 
 def build_model(settings: Mapping[str, Any], encoder: Encoder) -> AdsMLP:
-    sparse, schema = "sparse" in settings["model_type"], encoder["schema"]
-    segments = [max(mod + offset for _, mod, offset in inputs) for inputs in schema["segments"]]
-    if not (schema["numeric"] or (sparse and (segments or encoder["sizes"]))):
+    """`settings` are the flags, either as typed or as a checkpoint has stored them."""
+    schema = encoder["schema"]
+    fields = []
+    segments = []
+    if "sparse" in settings["model_type"]:
+        fields = encoder["sizes"]
+        segments = [max(mod + offset for _, mod, offset in inputs) for inputs in schema["segments"]]
+    if not (schema["numeric"] or fields or segments):
         raise InputError(f"{settings['model_type']} has no input here: name numeric columns, or use sparse_mlp")
-    kind = "pruned" if settings["prune_to"] else MODEL_TYPES[settings["model_type"]]
-    options = {name: settings[name] for name in ("sparse_dim", "rank", "wide")}
-    tables = {"fields": encoder["sizes"], "segments": segments} if sparse else {}
-    return AdsMLP(len(schema["numeric"]), settings["hidden"], kind, **tables, **options)
+    return AdsMLP(
+        len(schema["numeric"]),
+        settings["hidden"],
+        "pruned" if settings["prune_to"] else MODEL_TYPES[settings["model_type"]],
+        fields=fields,
+        segments=segments,
+        sparse_dim=settings["sparse_dim"],
+        rank=settings["rank"],
+        wide=settings["wide"],
+    )
 
 
-def to_batch(arrays: Arrays, where: torch.device) -> Batch:
-    """Tensors, with each segment's entries laid out in a row per example."""
-    batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    for name in [name for name in arrays if name.startswith("rows")]:
-        rows, size = batch.pop(name), len(arrays["label"])
-        places = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
-        for kind in (f"keys{name[4:]}", f"values{name[4:]}"):
-            empty = batch[kind].new_zeros(size, int(places.max()) + 1 if len(rows) else 1)
-            batch[kind] = empty.index_put_((rows, places), batch[kind])
-    return batch if where.type == "cpu" else {name: tensor.to(where) for name, tensor in batch.items()}
+def new_model(settings: Mapping[str, Any], encoder: Encoder, hardware: Hardware) -> AdsMLP:
+    model = hardware.build(partial(build_model, settings, encoder), "Lower --hidden, --sparse_dim or mod")
+    schema = encoder["schema"]
+    if "sparse" not in settings["model_type"] and (encoder["values"] or schema["segments"]):
+        log.warn(f"{settings['model_type']} reads only the numeric columns; the sparse types read the categories too")
+    if settings["wide"]:  # start at the click rate, or the wide weights would all have to carry it
+        model.fc[-1].get_parameter("b").data[1] = scores.prior_logit(encoder)
+    log.info(f"layers: {ads_reports.describe(model, len(schema['numeric']))}")
+    return model
 
 
 def compress(model: AdsMLP, only_where_faster: bool = False) -> AdsMLP:
     """A copy with its pruned layers in CSR form. That form wins when it spares each input many multiplications."""
     result = copy.deepcopy(model)
     for k, layer in enumerate(result.fc):
-        if isinstance(layer, Pruned) and (not only_where_faster or (layer.density() <= 0.15 and len(layer.b) >= 128)):
-            result.fc[k] = Compressed(layer)
+        if isinstance(layer, Pruned):
+            is_faster = layer.density() <= 0.15 and len(layer.b) >= 128
+            if is_faster or not only_where_faster:
+                result.fc[k] = Compressed(layer)
     return result
 
 
-def describe(model: AdsMLP, dense: int) -> dict[str, str]:
-    """A line about each input and layer."""
-    nodes = {"dense": f"input {dense}"} if dense else {}
-    nodes |= {"fields": f"table {list(model.fields.weight.shape)}"} if model.fields else {}
-    nodes |= {f"seg.{s}": f"table {list(segment.get_parameter('table').shape)}" for s, segment in enumerate(model.seg)}
-    for k, layer in enumerate(model.fc):
-        shapes = [str(list(weight.shape)) for name, weight in layer.named_parameters() if name != "b"]
-        detail = f"{len(layer.values):,} non-zeros" if isinstance(layer, Compressed) else " ".join(shapes)
-        nodes[f"fc.{k}"] = f"{type(layer).__name__} {detail}"
-    return nodes
+@torch.no_grad()
+def logits_of(model: AdsMLP, arrays: Arrays) -> np.ndarray:
+    """For scoring and predicting."""
+    model.eval()
+    batch = to_tensors(arrays, next(model.parameters()).device)
+    return model(batch).cpu().numpy()
 
 
-def graphviz(model: AdsMLP, dense: int) -> str:
-    nodes, layers = describe(model, dense), [f"fc.{k}" for k in range(len(model.fc))]
-    edges = [(name, "fc.0") for name in nodes if name not in layers] + [*pairwise([*layers, "logit"])]
-    lines = [f'"{name}" [shape=box, label="{name}\\n{text}"];' for name, text in nodes.items()]
-    lines += [f'"{a}" -> "{b}";' for a, b in edges + [("fields", "logit")] * model.wide]
-    return "digraph net {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+# ----------------------------------------------------------------------------------------------------------- step
 
-
-# ----------------------------------------------------------------------------------------------------- evaluation
-
-
-def logits_of(model: AdsMLP, where: torch.device) -> click_scores.Logits:
-    return torch.no_grad()(lambda arrays: model(to_batch(arrays, where)).cpu().numpy())
-
-
-def evaluate(model: AdsMLP, rows: Rows | None, where: torch.device, args: Namespace) -> dict[str, Any]:
-    return click_scores.evaluate(logits_of(model, where), rows, args.negDownsampleRate) if rows else {}
-
-
-class Observer:
-    """What the debug types add: a check of every activation and gradient, and statistics. It changes nothing."""
-
-    def __init__(self, model: AdsMLP) -> None:
-        self.model = model
-        self.seen: dict[str, Tensor] = {}
-        for name, module in model.named_modules():
-            if isinstance(module, Plain | LowRank | Segment | nn.Embedding):
-                module.register_forward_hook(lambda _, __, y, name=name: self.note(name, y))
-
-    def note(self, name: str, output: Tensor) -> None:
-        self.seen[name] = output.detach().clone()  # before ReLU overwrites it
-
-    def check(self, batch: Batch, step: int) -> None:
-        tensors: dict[str, Any] = {f"the input {name}": tensor for name, tensor in batch.items()}
-        tensors |= {f"the output of {name}": y for name, y in self.seen.items()}
-        tensors |= {f"the gradient of {name}": p.grad for name, p in self.model.named_parameters()}
-        for what, tensor in tensors.items():
-            if not (tensor.coalesce().values() if tensor.is_sparse else tensor).isfinite().all():
-                raise Diverged(f"{what} is not finite at step {step}")
-
-    def report(self, batch: Batch) -> None:
-        """Of one pass over a batch, which updates nothing."""
-        self.model.zero_grad()
-        F.binary_cross_entropy_with_logits(self.model(batch), batch["label"], batch["weight"]).backward()
-        for k, layer in enumerate(self.model.fc):
-            y = self.seen[f"fc.{k}"].relu() if k < len(self.model.fc) - 1 else self.seen[f"fc.{k}"]
-            weights = [p for name, p in layer.named_parameters() if name != "b"]
-            values = {"mean": y.mean(), "deviation": y.std(correction=0), "zeros": (y == 0).float().mean()}
-            values["weight_norm"] = torch.cat([p.detach().flatten() for p in weights]).norm()
-            values["gradient_norm"] = torch.cat([p.grad.flatten() for p in weights if p.grad is not None]).norm()
-            density = layer.density() if isinstance(layer, Pruned) else 1.0
-            log.info(f"  fc.{k}: {log.fields({name: float(v) for name, v in values.items()} | {'density': density})}")
-        bags = {f"seg.{s}": batch[f"keys{s}"][batch[f"values{s}"] != 0] for s in range(len(self.model.seg))}
-        for name, keys in (bags | ({"fields": batch["ids"]} if self.model.fields else {})).items():
-            log.info(f"  {name}: entries_per_row={keys.numel() / len(batch['label']):.4g} keys={len(keys.unique())}")
-
-
-# ------------------------------------------------------------------------------------------------------- training
-
-PRUNING_SPAN = (0.1, 0.6)  # the part of the run over which --prune_to takes effect; the rest recovers from it
+PRUNING_START = 0.1  # --prune_to takes effect over this part of the run, and the rest recovers from it
+PRUNING_END = 0.6
+PRUNINGS = 200  # over the whole run
 PENALTY_RAMP = 4  # passes. At full strength from the start, --l2 shrinks the embeddings to 0 before they can learn
-LOGGED = ["logloss", "auc", "ne", "calibration"]
-OWN_FILES = ["net.dot", "sparse.pt"]
 
 
-def learning_rate(args: Namespace, t: int) -> float:
-    return args.rateOfLearning * (1 + args.learnRateDecay * t) ** -args.learnRatePower
+def learning_rate(recipe: Recipe, t: int) -> float:
+    return recipe.rateOfLearning * (1 + recipe.learnRateDecay * t) ** -recipe.learnRatePower
 
 
 def scheduled_density(final: float, progress: float) -> float:
-    """The cubic schedule of Zhu and Gupta 2017: fast while there is much to spare."""
-    start, end = PRUNING_SPAN
-    return final + (1 - final) * (1 - min(max((progress - start) / (end - start), 0), 1)) ** 3
+    """The cubic schedule of Zhu and Gupta 2017, which is fast while there is much to spare."""
+    done = (progress - PRUNING_START) / (PRUNING_END - PRUNING_START)
+    done = min(max(done, 0), 1)
+    return final + (1 - final) * (1 - done) ** 3
 
 
-def sgd_by_hand(layers: Sequence[tuple[Tensor, Tensor]], batch: Batch, rate: float) -> Tensor:
-    """A whole step of the plain dense net, whose layers are so small that autograd's bookkeeping and separate
-    gradients take a third of the time. Returns the logits from before the update."""
-    inputs = [batch["dense"]]
-    for w, b in layers[:-1]:
-        inputs.append(F.linear(inputs[-1], w, b).relu_())
-    logits = F.linear(inputs[-1], *layers[-1]).diff()[:, 0]
-    move = (batch["label"] - logits.sigmoid()) * batch["weight"] * (rate / len(logits))  # -rate x dloss/dlogit
-    dy = torch.stack([-move, move], 1)
-    for (w, b), x in zip(reversed(layers), reversed(inputs), strict=True):
-        dx = dy if x is inputs[0] else (dy @ w).mul_(x.sign())  # through the ReLU that made x
-        w.addmm_(dy.T, x)
-        b += dy.sum(0)
-        dy = dx
-    return logits
+def compute_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Summed over the rows. All three are (B,)."""
+    return F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
 
 
 class Learner:
-    """A model, its data and its optimizer. The same object does the steps in every hogwild worker."""
+    """A model, its training rows and its optimizer. The same object does the steps in every hogwild worker."""
 
-    def __init__(self, model: AdsMLP, data: Data, args: Namespace, where: torch.device) -> None:
-        rows = data.train
-        self.model, self.net, self.rows, self.args, self.device = model, device.parallel(model, args), rows, args, where
-        self.order = click_training.Order(len(rows), args.batchSize, args.seed, args.shuffle)
-        self.per_epoch = max(1, args.epochSize // args.batchSize)
-        self.steps = self.per_epoch * (args.maxEpoch or 1) if args.maxEpoch or args.benchmark else self.order.per_pass
-        self.parameters, self.pruned = list(model.parameters()), model.pruned_layers()
+    def __init__(self, model: AdsMLP, data: Data, recipe: Recipe, hardware: Hardware) -> None:
+        self.model = model
+        self.net = hardware.parallel(model)
+        self.rows = data.train
+        self.recipe = recipe
+        self.hardware = hardware
+        self.order = Order(len(self.rows), recipe.batchSize, recipe.seed, recipe.shuffle)
+        self.per_epoch = max(1, recipe.epochSize // recipe.batchSize)
+        self.steps = self.order.per_pass
+        if recipe.maxEpoch or recipe.benchmark:
+            self.steps = self.per_epoch * (recipe.maxEpoch or 1)
+
+        self.parameters = list(model.parameters())
+        self.pruned = [layer for layer in model.pruned_layers() if layer.w.requires_grad]
         self.optimizers = []  # plain SGD has no state, and needs none of torch.optim's overhead
-        if args.optimizer == "adagrad":
+        if recipe.optimizer == "adagrad":
             self.optimizers.append(torch.optim.Adagrad(self.parameters, initial_accumulator_value=1e-7))
-        self.observer = Observer(model) if args.model_type.startswith("debug") else None
-        simple = args.model_type == "mlp" and not (self.optimizers or self.pruned or args.l2)
-        simple &= where.type == "cpu" and ranks.count() == 1
-        self.plain_layers = [(layer.w.data, layer.b.data) for layer in cast(list[Plain], model.fc) if simple]
-        self.matrices = [p for p in model.fc.parameters() if p.dim() == 2]
-        self.decay = args.l2 * click_training.L2_LAYERS / len(rows)
-        if model.fields and args.l2:
-            rates = click_training.penalty_rates(data.encoder["counts"], len(rows), args.batchSize)
-            factors = torch.tensor([click_training.L2_EMBEDDINGS] * args.sparse_dim + [1.0] * model.wide)
-            self.penalty = (args.l2 * rates * factors).to(where)
+        self.observer = ads_reports.Observer(model) if recipe.model_type.startswith("debug") else None
+        if model.fields and recipe.l2:
+            rates = penalty_rates(data.encoder["counts"], len(self.rows), recipe.batchSize)
+            factors = torch.full((model.fields.embedding_dim,), L2_EMBEDDINGS)
+            if model.wide:
+                factors[-1] = 1
+            self.table_penalty = (recipe.l2 * rates * factors).to(hardware.device)
+        self.shortcut = hand_sgd.HandSGD(model, list(model.fc)) if self.can_skip_autograd() else None
 
-    def step(self, step: int, may_prune: bool = True) -> np.ndarray:
-        """One update. Returns the batch's table for scoring, with the logits from before it."""
-        arrays, rate = self.rows.take(self.order[step]), learning_rate(self.args, step + 1)
-        batch = to_batch(arrays, self.device)
-        if self.plain_layers:
-            logits = sgd_by_hand(self.plain_layers, batch, rate)
-        else:
-            logits = self.learn(batch, rate, step, may_prune)
-        if not np.isfinite(scored := logits.detach().cpu().numpy()).all():
-            raise Diverged(f"the loss is not finite at step {step}")
-        return click_scores.table(scored, arrays)
+    def can_skip_autograd(self) -> bool:
+        """Only upstream's default net and optimizer can, and only while the model, loss and step are unedited."""
+        recipe = self.recipe
+        is_default = recipe.model_type == "mlp" and recipe.optimizer == "sgd" and not (recipe.prune_to or recipe.l2)
+        if not (is_default and self.hardware.device.type == "cpu" and ranks.count() == 1):
+            return False
+        return hand_sgd.stands_in_for(self.step, list(self.model.fc), self.batch(0))
 
-    def learn(self, batch: Batch, rate: float, step: int, may_prune: bool) -> Tensor:
-        rows, batch = len(batch["label"]), {name: ranks.share(tensor) for name, tensor in batch.items()}
-        with device.autocast(self.device, self.args):
+    def batch(self, number: int) -> Batch:
+        return to_tensors(self.rows.take(self.order[number]), self.hardware.device)
+
+    def step(self, batch: Batch, rate: float, number: int = 0, may_prune: bool = True) -> Tensor:
+        """Update number `number`. Returns this rank's logits from before it."""
+        rows = len(batch["label"])
+        batch = {name: ranks.share(tensor) for name, tensor in batch.items()}
+        with self.hardware.autocast():
             logits = self.net(batch).float()
-        loss = F.binary_cross_entropy_with_logits(logits, batch["label"], batch["weight"], reduction="sum") / rows
-        for parameter in self.parameters:
-            parameter.grad = None
+        loss = compute_loss(logits, batch["label"], batch["weight"]) / rows
+        self.model.zero_grad()
         loss.backward()
         ranks.sum_gradients(self.parameters)
-        if self.args.l2:
-            self.add_penalties(min(1, step / (PENALTY_RAMP * self.order.per_pass)))
+        if self.recipe.l2:
+            self.add_penalties(min(1, number / (PENALTY_RAMP * self.order.per_pass)))
         if self.observer:
-            self.observer.check(batch, step)
+            self.observer.check(batch, number)
         if may_prune:
-            self.prune(step)
+            self.prune(number)
         self.update(rate)
-        return ranks.joined(logits, rows)
+        return logits
+
+    def learn_from(self, number: int, may_prune: bool = True) -> np.ndarray:
+        """Take a step on the batch of this number, and return its table for scoring."""
+        arrays = self.rows.take(self.order[number])
+        batch = to_tensors(arrays, self.hardware.device)
+        rate = learning_rate(self.recipe, number + 1)
+        own = self.shortcut.step(batch, rate) if self.shortcut else self.step(batch, rate, number, may_prune)
+        logits = ranks.joined(own, len(arrays["label"])).numpy()
+        if not np.isfinite(logits).all():
+            raise Diverged(f"the loss is not finite at step {number}")
+        return scores.table(logits, arrays)
 
     @torch.no_grad()
     def add_penalties(self, share: float) -> None:
         if self.model.fields:
-            click_training.add_penalty(self.model.fields.weight, self.penalty, share)
-        for matrix in self.matrices:
-            cast(Tensor, matrix.grad).add_(matrix, alpha=share * self.decay)
+            add_penalty(self.model.fields.weight, self.table_penalty, share)
+        decay = self.recipe.l2 * L2_LAYERS / len(self.rows)
+        for weight in self.model.fc.parameters():
+            if weight.dim() == 2 and weight.grad is not None:
+                weight.grad.add_(weight, alpha=share * decay)
 
-    def prune(self, step: int) -> None:
+    def prune(self, number: int) -> None:
+        recipe = self.recipe
+        own_steps = number // recipe.numThreads  # under hogwild, only the first worker prunes
+        period = max(1, self.steps // (PRUNINGS * recipe.numThreads))
         for layer in self.pruned:
-            if not self.args.prune_to:
-                layer.prune_by_gradient(self.args.prune_thres, self.args.compress_lb)
-            elif (step // self.args.numThreads) % max(1, self.steps // (200 * self.args.numThreads)) == 0:
-                self.prune_by_magnitude(layer, step)
-
-    def prune_by_magnitude(self, layer: Pruned, step: int) -> None:
-        if layer.density() > (density := scheduled_density(self.args.prune_to, step / self.steps)):
-            layer.prune(layer.w.detach().abs(), math.inf, density)
+            if not recipe.prune_to:
+                layer.prune_by_gradient(recipe.prune_thres, recipe.compress_lb)
+            elif own_steps % period == 0:
+                layer.prune_by_magnitude(scheduled_density(recipe.prune_to, number / self.steps))
 
     @torch.no_grad()
     def update(self, rate: float) -> None:
@@ -601,189 +580,181 @@ class Learner:
             optimizer.param_groups[0]["lr"] = rate
             with torch.sparse.check_sparse_tensor_invariants(False):
                 optimizer.step()
-        for parameter in self.parameters if not self.optimizers else ():
-            parameter.add_(cast(Tensor, parameter.grad), alpha=-rate)
+        if self.optimizers:
+            return
+        for parameter in self.parameters:
+            gradient = parameter.grad
+            if gradient is not None:
+                parameter.add_(gradient, alpha=-rate)
+
+    def start_workers(self) -> AbstractContextManager[hogwild.Workers | None]:
+        if self.recipe.numThreads == 1:
+            return nullcontext()
+        self.model.share_memory()
+        for optimizer in self.optimizers:
+            optimizer.share_memory()
+        return hogwild.start_workers(self.learn_from, self.recipe.numThreads)
 
 
-def hogwild_worker(learner: Learner, number: int, pipe: Connection, parent_ends: list[Connection]) -> None:
-    """Does its share of each range of steps that the parent sends, and ends when the parent does."""
-    torch.set_num_threads(1)  # first, or a forked process hangs in its first threaded operation
-    parent = os.getppid()
-    for end in parent_ends:
-        end.close()
-    for signal_number in stop.SIGNALS:  # a scheduler signals every process; saving is the parent's job
-        signal.signal(signal_number, signal.SIG_IGN)
-    with suppress(EOFError, OSError):
-        while True:
-            steps = pipe.recv()[number :: learner.args.numThreads]
-            try:
-                pipe.send([learner.step(step, may_prune=number == 0) for step in steps if os.getppid() == parent])
-            except Diverged as error:
-                pipe.send(error)
+# ----------------------------------------------------------------------------------------------------------- loop
+
+LOGGED = ["logloss", "auc", "ne", "calibration"]
+OWN_FILES = ["net.dot", "sparse.pt"]
 
 
-@contextmanager
-def hogwild_workers(learner: Learner) -> Iterator[list[Connection]]:
-    """Pipes to processes that share the weights and the optimizer's sums, and write to them without locks."""
-    learner.model.share_memory()
-    for optimizer in learner.optimizers:
-        optimizer.share_memory()
-    context, pipes = multiprocessing.get_context("fork"), []
-    with ExitStack() as cleanup:
-        for number in range(learner.args.numThreads):
-            ours, theirs = context.Pipe()
-            pipes.append(ours)
-            worker = context.Process(target=hogwild_worker, args=(learner, number, theirs, pipes), daemon=True)
-            worker.start()
-            theirs.close()
-            cleanup.callback(worker.join)
-            cleanup.callback(worker.kill)
-        yield pipes
+def train_epochs(run: Run, learner: Learner, valid: Rows | None, workers: hogwild.Workers | None) -> None:
+    recipe = learner.recipe
+    tally = scores.Tally(run.state.setdefault("tally", {}), recipe.negDownsampleRate, recipe.last_n_stats)
+    for epoch in range(run.state.setdefault("epoch", 0), math.ceil(learner.steps / learner.per_epoch)):
+        first = run.step
+        end = min((epoch + 1) * learner.per_epoch, learner.steps)
+        learner.model.train()
+        while run.step < end:
+            run.stop_if_asked()
+            run.save_if_due()
+            count = min(workers.round_size, run.steps_allowed(), end - run.step) if workers else 1
+            steps = range(run.step, run.step + count)
+            with run.timed(sum(map(learner.order.size_of, steps)), count):
+                table = workers.do(steps) if workers else learner.learn_from(run.step)
+                tally.add(table, count)
+            run.step += count
+        validate(run, learner, tally, valid, end - first)
+        tally.reset()
+        run.state["epoch"] = epoch + 1
 
 
-def hogwild_steps(pipes: list[Connection], steps: range) -> np.ndarray:
-    """Have the workers do these steps. They are idle again on return, so that a checkpoint is of one moment."""
-    results: dict[Any, Any] = {}
-    try:
-        for pipe in pipes:
-            pipe.send(steps)
-        while waiting := [pipe for pipe in pipes if pipe not in results]:
-            results |= {pipe: pipe.recv() for pipe in wait(waiting) if isinstance(pipe, Connection)}
-    except (EOFError, OSError):
-        raise Failure("a hogwild worker died. Run the same command to go on from the last checkpoint") from None
-    for result in results.values():
-        if isinstance(result, Diverged):
-            raise result
-    return np.concatenate([results[pipes[k % len(pipes)]][k // len(pipes)] for k in range(len(steps))], axis=1)
+def evaluate(model: AdsMLP, rows: Rows | None, rate: float) -> dict[str, Any]:
+    return scores.evaluate(partial(logits_of, model), rows, rate) if rows else {}
 
 
-def new_model(args: Namespace, encoder: Encoder, where: torch.device) -> AdsMLP:
-    model = device.build(lambda: build_model(vars(args), encoder), where, "Lower --hidden, --sparse_dim or mod")
-    if "sparse" not in args.model_type and (encoder["values"] or encoder["schema"]["segments"]):
-        log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
-    if args.wide:  # start at the click rate, or the wide weights would all have to carry it
-        with torch.no_grad():
-            model.get_parameter(f"fc.{len(args.hidden)}.b")[1] = click_scores.prior_logit(encoder)
-    log.info(f"layers: {'; '.join(map(' '.join, describe(model, len(encoder['schema']['numeric'])).items()))}")
-    return model
+def validate(run: Run, learner: Learner, tally: scores.Tally, valid: Rows | None, steps: int) -> None:
+    """`steps` are those that this invocation has taken in the epoch."""
+    recipe = learner.recipe
+    still_pruning = recipe.prune_to and run.step < PRUNING_END * learner.steps
+    if recipe.prune_to and not still_pruning:
+        for layer in learner.pruned:
+            layer.prune_by_magnitude(recipe.prune_to)
+    found = evaluate(learner.model, valid, recipe.negDownsampleRate)
+    if not still_pruning:  # a model that is too dense must not become the best
+        run.keep_if_best(found, "logloss")
+
+    trained = tally.scores()
+    seconds = run.seconds
+    row = {"epoch": run.state["epoch"], "examples": tally.rows()}
+    row |= {"lr": learning_rate(recipe, run.step), "loss": tally.loss()}
+    row |= scores.side_by_side(trained, found, LOGGED)
+    if learner.pruned:
+        live = sum(int(layer.mask.count_nonzero()) for layer in learner.pruned)
+        row["density"] = live / sum(layer.mask.numel() for layer in learner.pruned)
+    run.record(row)
+
+    if recipe.preset in ("upstream", "paper") or recipe.last_n_stats:
+        more = scores.side_by_side(trained, found, ["ctr", "prod_ne"])
+        more |= {f"last_{name}": value for name, value in tally.latest().items()}
+        more |= {f"density_{k}": layer.density() for k, layer in enumerate(learner.pruned)}
+        if steps:
+            more["examples_per_second"] = round(steps * recipe.batchSize / seconds)
+        log.info(f"  {log.fields(more)}")
+    if learner.observer:  # it reports on one more pass over the last batch, which updates nothing
+        batch = learner.batch(run.step - 1)
+        learner.model.eval().zero_grad()
+        loss = compute_loss(learner.model(batch), batch["label"], batch["weight"]) / len(batch["label"])
+        loss.backward()
+        learner.observer.report(batch)
+
+
+def finish(run: Run, recipe: Recipe, data: Data) -> None:
+    best = run.best_model()
+    rate = recipe.negDownsampleRate
+    test = evaluate(best, data.test, rate)
+    run.save()
+    dense = len(data.encoder["schema"]["numeric"])
+    if best.pruned_layers():
+        sparse = compress(best)
+        arrays = data.train.take(slice(0, recipe.batchSize))
+        difference = abs(logits_of(sparse, arrays) - logits_of(best, arrays)).max()
+        log.info(f"CSR form: {ads_reports.describe(sparse, dense)}; differs by {difference:.2g}")
+        if min(layer.density() for layer in best.pruned_layers()) > 0.99:
+            log.warn("almost nothing was pruned. Raise --prune_thres, or use --prune_to DENSITY")
+        if run.folder:
+            checkpoint.save(run.folder / "sparse.pt", run.best_checkpoint() | {"model": checkpoint.snapshot(sparse)})
+    if run.folder:
+        files.write_text(run.folder / "net.dot", ads_reports.graphviz(best, dense))
+    baseline_valid = scores.baseline(data.valid, data.encoder, rate)
+    baseline_test = scores.baseline(data.test, data.encoder, rate)
+    run.finish(run.best["valid"], test, baseline_valid, baseline_test)
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=bool(args.output_dir)) as run:
-        where, source = device.select(args), run.starting_weights()
+        hardware = select_hardware(args)
+        source = run.starting_weights()
         data = load_data(args, run.workspace())
         size_to_data(args, len(data.train), run.saved_settings)
-        model = new_model(args, data.encoder, where)
+        recipe = cli.pick(Recipe, args)
+        model = new_model(vars(args), data.encoder, hardware)
         if source:
-            click_training.copy_weights(model, data.encoder, source, ["fields.weight"])
-        learner = Learner(model, data, args, where)
+            copy_weights(model, data.encoder, source, ["fields.weight"])
+        learner = Learner(model, data, recipe, hardware)
+
+        may_change = list(NO_EFFECT_ON_WEIGHTS)
+        if not args.prune_to:  # whose schedule depends on the run's length
+            may_change.append("maxEpoch")
         run.begin(
             model,
             learner.optimizers,
             steps=learner.steps,
             encoders=data.encoder,
             data=data.fingerprints,
-            columns=["epoch", "examples", "lr", "loss", *click_scores.side_by_side({}, {}, LOGGED), "density"],
-            may_change=NO_EFFECT_ON_WEIGHTS + ["maxEpoch"] * (not args.prune_to),
+            columns=["epoch", "examples", "lr", "loss", *scores.side_by_side({}, {}, LOGGED), "density"],
+            may_change=may_change,
         )
         if not run.finished:
             log.settings(args, "batchSize", "epochSize", "maxEpoch", "learnRateDecay", "negDownsampleRate")
-            with ExitStack() as cleanup:
-                pipes = cleanup.enter_context(hogwild_workers(learner)) if args.numThreads > 1 else []
-                train_epochs(run, learner, data.valid, pipes)
-            finish(run, learner, data)
+            with learner.start_workers() as workers:
+                train_epochs(run, learner, data.valid, workers)
+            finish(run, recipe, data)
         run.report("logloss", "constant", [] if args.benchmark else None)
-
-
-def train_epochs(run: Run, learner: Learner, valid: Rows | None, pipes: list[Connection]) -> None:
-    args, span = run.args, 4 * len(pipes)
-    tally = click_scores.Tally(run.state.setdefault("tally", {}), args.negDownsampleRate, args.last_n_stats)
-    for epoch in range(run.state.setdefault("epoch", 0), math.ceil(learner.steps / learner.per_epoch)):
-        first, end = run.step, min((epoch + 1) * learner.per_epoch, learner.steps)
-        while run.step < end and not pipes:
-            with run.training_step(learner.order.size_of(run.step)):
-                tally.add(learner.step(run.step))
-        while run.step < end:
-            steps, began = range(run.step, min(end, run.step + min(span, run.steps_allowed()))), time.perf_counter()
-            with run.training_step(sum(map(learner.order.size_of, steps)), len(steps)):
-                tally.add(hogwild_steps(pipes, steps), len(steps))
-            # About half a second's worth: long enough to hide the pause between two, short enough to stop promptly.
-            span = len(pipes) * math.ceil(0.5 / (time.perf_counter() - began) * len(steps) / len(pipes) + 1e-9)
-        validate(run, learner, tally, valid, end - first)
-
-
-def validate(run: Run, learner: Learner, tally: click_scores.Tally, valid: Rows | None, steps: int) -> None:
-    args, model, epoch, seconds = run.args, learner.model, run.state["epoch"], run.seconds
-    complete = not args.prune_to or run.step >= PRUNING_SPAN[1] * learner.steps
-    for layer in learner.pruned if args.prune_to and complete else ():
-        learner.prune_by_magnitude(layer, learner.steps)
-    scores = evaluate(model, valid, learner.device, args)
-    if complete:  # a model that is still too dense must not become the best
-        run.keep_if_best(scores, "logloss")
-    trained, masks = tally.scores(), [layer.mask for layer in learner.pruned]
-    row = {"epoch": epoch, "examples": tally.rows(), "lr": learning_rate(args, run.step), "loss": tally.loss()}
-    row |= click_scores.side_by_side(trained, scores, LOGGED)
-    row["density"] = sum(int(m.count_nonzero()) for m in masks) / sum(m.numel() for m in masks) if masks else None
-    run.record(row)
-    if args.preset in ("upstream", "paper") or args.last_n_stats:
-        rest = click_scores.side_by_side(trained, scores, ["ctr", "prod_ne"])
-        rest |= {f"last_{k}": value for k, value in tally.latest().items()}
-        rest |= {f"density_{k}": layer.density() for k, layer in enumerate(learner.pruned)}
-        rest["examples_per_second"] = round(steps * args.batchSize / seconds) if steps else None
-        log.info(f"  {log.fields(rest)}")
-    if learner.observer:
-        learner.observer.report(to_batch(learner.rows.take(learner.order[run.step - 1]), learner.device))
-    tally.reset()
-    run.state["epoch"] = epoch + 1
-
-
-def finish(run: Run, learner: Learner, data: Data) -> None:
-    args, best = run.args, run.best_model()
-    test = evaluate(best, data.test, learner.device, args)
-    run.save()
-    dense = len(data.encoder["schema"]["numeric"])
-    if layers := best.pruned_layers():
-        sparse, arrays = compress(best), data.train.take(slice(0, args.batchSize))
-        difference = abs(logits_of(sparse, learner.device)(arrays) - logits_of(best, learner.device)(arrays)).max()
-        log.info(f"CSR form: {'; '.join(map(' '.join, describe(sparse, dense).items()))}; differs by {difference:.2g}")
-        if min(layer.density() for layer in layers) > 0.99:
-            log.warn("almost nothing was pruned. Raise --prune_thres, or use --prune_to DENSITY")
-        if run.folder:
-            checkpoint.save(run.folder / "sparse.pt", run.best_checkpoint() | {"model": checkpoint.snapshot(sparse)})
-    if run.folder:
-        files.write_text(run.folder / "net.dot", graphviz(best, dense))
-    baselines = (click_scores.baseline(rows, data.encoder, args.negDownsampleRate) for rows in (data.valid, data.test))
-    run.finish(run.best["valid"], test, *baselines)
 
 
 # ----------------------------------------------------------------------------------------------------- prediction
 
 
-def predict(args: Namespace) -> None:
-    where, saved = device.select(args), checkpoint.load_trained(args, TRAINER)
+def load_model(args: Namespace) -> tuple[AdsMLP, dict[str, Any]]:
+    """The trained model, and the checkpoint that it came from."""
+    hardware = select_hardware(args)
+    saved = checkpoint.load_trained(args, TRAINER)
     if "encoders" not in saved or not saved["encoders"]["schema"]["names"]:
         raise InputError("these weights come without the columns of any data; use the best.pt of a run on files")
-    settings = saved["settings"]
-    cli.refuse_other_model(args, settings, MODEL_FLAGS)
-    model = build_model(settings, saved["encoders"])
-    if any(name.endswith(".starts") for name in saved["model"]):  # sparse.pt
+    cli.refuse_other_model(args, saved["settings"], MODEL_FLAGS)
+    model = build_model(saved["settings"], saved["encoders"])
+    if any(name.endswith(".starts") for name in saved["model"]):  # sparse.pt, whose tensors have their own lengths
         model = compress(model)
-        for name, tensor in saved["model"].items():
-            model.state_dict(keep_vars=True)[name].data = tensor
+        tensors = model.state_dict(keep_vars=True)
+        for name, stored in saved["model"].items():
+            tensors[name].data = stored
     else:
-        model.load_state_dict(saved["model"])
-        model = compress(model, only_where_faster=True) if where.type == "cpu" and model.pruned_layers() else model
-    rate = args.negDownsampleRate if "negDownsampleRate" in args.typed else settings["negDownsampleRate"]
+        checkpoint.copy_weights(model, saved["model"])
+        if hardware.device.type == "cpu" and model.pruned_layers():
+            model = compress(model, only_where_faster=True)
+    return model.to(hardware.device), saved
+
+
+def predict(args: Namespace) -> None:
+    model, saved = load_model(args)
+    encoder = saved["encoders"]
+    rate = args.negDownsampleRate if "negDownsampleRate" in args.typed else saved["settings"]["negDownsampleRate"]
     compressed = sum(isinstance(layer, Compressed) for layer in model.fc)
     log.info(log.fields({"negDownsampleRate": rate, "layers_in_csr_form": compressed}))
-    blocks = click_io.read_blocks(args.predict, saved["encoders"], args)
-    click_io.predict(args, saved["encoders"], blocks, logits_of(model.to(where), where), rate)
+    blocks = answers.read_blocks(args.predict, encoder, cli.pick(ReadOptions, args))
+    answers.write_predictions(predictions.output_path(args), encoder, blocks, partial(logits_of, model), rate)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
-    if not args.predict or ((args.train_data or args.loaderConfig) and not args.checkpoint):
+    has_data = args.train_data or args.loaderConfig
+    if not args.predict or (has_data and not args.checkpoint):
         train(args)
     if args.predict:
         predict(args)

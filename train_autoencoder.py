@@ -35,7 +35,7 @@ from common.kernels.sparse import with_values
 from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
 from common.ratings import answers, scores
 from common.ratings.biases import PRIOR_RATINGS
-from common.ratings.data import Data, load_data, stored_ratings
+from common.ratings.data import Data, load_ratings, stored_ratings
 from common.ratings.export import export_onnx
 from common.ratings.matrix import Ratings
 from common.ratings.network import Network
@@ -206,6 +206,11 @@ def check_against_data(args: Namespace, data: Data) -> None:
 def reader_of(args: Namespace) -> Reader:
     typed = {role: getattr(args, f"{role}_column") for role in ROLES}
     return Reader(cli.pick(ReadOptions, args), typed, as_upstream=args.preset == "upstream")
+
+
+def load_data(args: Namespace) -> Data:
+    """The data that the flags name, or without any, the demo's."""
+    return load_ratings(cli.pick(Sources, args), reader_of(args))
 
 
 @dataclass(frozen=True)
@@ -585,7 +590,7 @@ def train(args: Namespace) -> None:
         hardware = select_hardware(args)
         upstreams_start = folder / "model"
         source = run.starting_weights(upstreams_start if upstreams_start.is_file() else None)
-        data = load_data(cli.pick(Sources, args), reader_of(args))
+        data = load_data(args)
         source_shapes = {name: value for name, value in source.get("settings", {}).items() if name in MODEL_FLAGS}
         size_to_data(args, data, run.saved_settings or source_shapes)
         check_against_data(args, data)
@@ -665,7 +670,7 @@ def complete_bare_weights(weights: Mapping[str, Tensor], args: Namespace) -> dic
     settings |= deep_recommender.settings_of(weights, args.checkpoint)
     if not args.train_data:
         raise InputError(f"{args.checkpoint} holds no ids; add --path_to_train_data with the data it was trained on")
-    data = load_data(Sources(args.train_data), reader_of(args))
+    data = load_ratings(Sources(args.train_data), reader_of(args))
     learned = np.ones(len(data.column_ids(settings["major"])), bool)
     return {"model": weights, "settings": settings, "encoders": data.encoders(learned)}
 

@@ -13,12 +13,16 @@ from torch import Tensor
 
 import train_autoencoder as trainer
 from benchmarks.timing import compare, peak_bytes, seconds
-from common import device, ops
-from train_autoencoder import Ratings
+from common import cli
+from common.hardware import select_hardware
+from common.kernels.dropout import dropout
+from common.ratings.matrix import Ratings
+from common.ratings.predictor import Predictor
 
 __all__ = ["main"]
 
-ITEMS, RATINGS_PER_USER = 17_768, 125
+ITEMS = 17_768
+RATINGS_PER_USER = 125
 
 
 class Plain:
@@ -26,18 +30,20 @@ class Plain:
 
     def __init__(self, state: Mapping[str, Tensor], args: argparse.Namespace) -> None:
         self.weights = {name: tensor.contiguous().clone().requires_grad_() for name, tensor in state.items()}
-        self.optimizer, self.args = torch.optim.SGD(self.weights.values(), args.lr, momentum=0.9), args
+        self.optimizer = torch.optim.SGD(self.weights.values(), args.lr, momentum=0.9)
+        self.args = args
 
     def forward(self, x: Tensor, training: bool) -> Tensor:
         for half in ("encode", "decode"):
             for k in range(len(self.args.hidden_layers)):
                 x = F.selu(F.linear(x, self.weights[f"{half}_w.{k}"], self.weights[f"{half}_b.{k}"]))
-            x = ops.dropout(x, self.args.drop_prob if training and half == "encode" else 0)
+            x = dropout(x, self.args.drop_prob, training and half == "encode")
         return x
 
     def step(self, x: Tensor) -> None:
         for _ in range(1 + self.args.aug_step):
-            y, mask = self.forward(x, training=True), (x != 0).float()
+            y = self.forward(x, training=True)
+            mask = (x != 0).float()
             self.optimizer.zero_grad()
             (F.mse_loss(y * mask, x, reduction="sum") / mask.sum()).backward()
             self.optimizer.step()
@@ -54,7 +60,9 @@ def random_ratings(users: int, per_user: int, items: int, seed: int) -> Ratings:
 
 def published_model(flags: list[str]) -> tuple[trainer.Learner, Plain]:
     args = trainer.parse_flags(["--preset", "paper", "--silent", *flags])
-    learner = trainer.Learner(trainer.new_model(args, ITEMS, False, device.select(args)), args)
+    hardware = select_hardware(args)
+    model = trainer.new_model(vars(args), ITEMS, False, hardware)
+    learner = trainer.Learner(model, cli.pick(trainer.Recipe, args), hardware)
     return learner, Plain(learner.model.state_dict(), args)
 
 
@@ -70,37 +78,41 @@ def time_steps(aug_step: int, flags: list[str]) -> None:
             yield ratings.take(np.arange(128) + step % 8 * 128)
 
     def tuned_step(batch: Ratings) -> None:
-        output = learner.step(batch)[1]
+        output = learner.step(batch).outputs
         for _ in range(aug_step):
-            output = learner.refeed(output)[1]
+            output = learner.refeed(output).outputs
 
-    for_plain, for_tuned = batches(), batches()
+    for_plain = batches()
+    for_tuned = batches()
     compare(
         f"step with {aug_step} re-feeds",
-        lambda: plain.step(next(for_plain).tensors(learner.device, dense=True)[0]),
+        lambda: plain.step(next(for_plain).sparse().to(learner.hardware.device).to_dense()),
         lambda: tuned_step(next(for_tuned)),
         rounds=25,
     )
     for name, weight in learner.model.named_parameters():
-        difference, change = (weight - plain.weights[name]).norm(), (weight - start[name]).norm()
+        difference = (weight - plain.weights[name]).norm()
+        change = (weight - start[name]).norm()
         assert difference < 0.01 * change, f"{name} differs by {difference}, after moving by {change}"
 
 
 @torch.no_grad()
 def time_evaluation(flags: list[str]) -> None:
     learner, plain = published_model(flags)
-    known, wanted = random_ratings(1024, RATINGS_PER_USER + 5, ITEMS, 0), random_ratings(1024, 12, ITEMS, 1)
-    predictor, results = trainer.Predictor(learner.model, "user", known, np.ones(ITEMS, bool)), {}
+    known = random_ratings(1024, RATINGS_PER_USER + 5, ITEMS, 0)
+    wanted = random_ratings(1024, 12, ITEMS, 1)
+    predictor = Predictor(learner.model, "user", known, np.ones(ITEMS, bool))
+    results = {}
 
     def one_at_a_time() -> None:
         outputs = []
         for user in np.arange(1024)[:, None]:
-            x = known.take(user).tensors(learner.device, dense=True)[0]
+            x = known.take(user).sparse().to(learner.hardware.device).to_dense()
             outputs.append(plain.forward(x, training=False)[0, wanted.take(user).columns])
         results["plain"] = torch.cat(outputs).cpu().numpy()
 
     def batched() -> None:
-        results["tuned"] = predictor.predict(wanted.rows(), wanted.columns)[0]
+        results["tuned"] = predictor.predict(wanted.rows(), wanted.columns).values
 
     compare("evaluation of 1,024 users", one_at_a_time, batched, rounds=3)
     np.testing.assert_allclose(results["tuned"], results["plain"], atol=1e-4)
@@ -108,7 +120,8 @@ def time_evaluation(flags: list[str]) -> None:
 
 def write_ratings(path: Path, millions: int, shuffled: bool) -> int:
     """Upstream's layout, in the proportions of MovieLens 25M: 6,500 users a million, and 59,000 items."""
-    total, random = 0, np.random.default_rng(0)
+    random = np.random.default_rng(0)
+    total = 0
     with path.open("w") as file:
         for block in range(millions):
             ratings = random_ratings(6500, 160, 59_000, block)
@@ -128,7 +141,8 @@ def time_loading(path: Path, shuffled: bool) -> None:
 
 
 def measure_memory(path: Path, millions: int) -> None:
-    total, idle = write_ratings(path, millions, shuffled=False), peak_bytes("import train_autoencoder")
+    total = write_ratings(path, millions, shuffled=False)
+    idle = peak_bytes("import train_autoencoder")
     flags = ["--train_data", str(path), "--output_dir", str(path.with_name("run")), "--num_epochs", "1", "--onnx", "no"]
     for label, statement in (("loading", "t.load_data(t.parse_flags(None))"), ("a tuned run", "assert t.main() == 0")):
         peak = peak_bytes(f"import train_autoencoder as t; {statement}", [*flags, "--silent"])
@@ -141,12 +155,14 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "ratings.txt")
-        for aug_step in (1, 0) if args.only in (None, "steps") else ():
-            time_steps(aug_step, flags)
+        if args.only in (None, "steps"):
+            time_steps(1, flags)
+            time_steps(0, flags)
         if args.only in (None, "evaluation"):
             time_evaluation(flags)
-        for shuffled in (False, True) if args.only in (None, "loading") else ():
-            time_loading(path, shuffled)
+        if args.only in (None, "loading"):
+            time_loading(path, shuffled=False)
+            time_loading(path, shuffled=True)
         if args.only in (None, "memory"):
             measure_memory(path, 25)
 

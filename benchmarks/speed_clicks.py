@@ -5,6 +5,8 @@ import copy
 import itertools
 import tempfile
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,11 @@ from torch import Tensor, nn
 import train_ads_mlp as mlp
 import train_autofis as autofis
 from benchmarks.timing import compare, peak_bytes
-from common import click_scores, device
-from common.click_rows import Data, Rows
+from common import cli
+from common.clicks.cache import Data
+from common.clicks.rows import Rows
+from common.clicks.scores import Tally
+from common.hardware import select_hardware
 
 __all__ = ["main"]
 
@@ -25,15 +30,23 @@ MLP_STEPS = 1000
 
 def time_mlp(flags: list[str]) -> None:
     """1500-128-64-32-2 on upstream's batch of 100. Ours also assembles each batch and keeps the scores."""
-    args = mlp.parse_flags(["--benchmark", "--silent", "--rateOfLearning", "0.001", *flags])
-    where, data = device.select(args), mlp.random_batch(args)
-    learner, tally = mlp.Learner(mlp.new_model(args, data.encoder, where), data, args, where), click_scores.Tally({})
-    layers = [nn.Linear(a, b) for a, b in itertools.pairwise([args.input_dim, *args.hidden, 2])]
-    for k, layer in enumerate(layers):
-        layer.load_state_dict({name: learner.model.get_parameter(f"fc.{k}.{name[0]}") for name in ("weight", "bias")})
-    net = nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1]).to(where)
-    x, y = (torch.from_numpy(data.train.arrays[name]).to(where) for name in ("dense", "label"))
-    optimizer, labels = torch.optim.SGD(net.parameters(), args.rateOfLearning), y.long()
+    args = mlp.parse_flags(["--benchmark", "--silent", "--rateOfLearning", "0.001", "--learnRateDecay", "0", *flags])
+    hardware = select_hardware(args)
+    data = mlp.load_data(args, Path())
+    model = mlp.new_model(vars(args), data.encoder, hardware)
+    learner = mlp.Learner(model, data, cli.pick(mlp.Recipe, args), hardware)
+    tally = Tally({})
+
+    net = nn.Sequential()
+    for k, (inputs, outputs) in enumerate(itertools.pairwise([args.input_dim, *args.hidden, 2])):
+        layer = nn.Linear(inputs, outputs)
+        layer.load_state_dict({"weight": model.fc[k].w, "bias": model.fc[k].b})
+        net.extend([nn.ReLU(), layer] if k else [layer])
+    net.to(hardware.device)
+    optimizer = torch.optim.SGD(net.parameters(), args.rateOfLearning)
+    batch = learner.batch(0)
+    x = batch["dense"]
+    labels = batch["label"].long()
 
     def bare() -> None:
         for _ in range(MLP_STEPS):
@@ -43,16 +56,17 @@ def time_mlp(flags: list[str]) -> None:
 
     def ours() -> None:
         for step in range(MLP_STEPS):
-            tally.add(learner.step(step))
+            tally.add(learner.learn_from(step))
 
-    args.learnRateDecay = 0
     compare(f"{MLP_STEPS} MLP steps, one process", bare, ours, rounds=7)
-    torch.testing.assert_close(learner.model({"dense": x}), net(x).diff()[:, 0], rtol=0.01, atol=0.01)
-    if where.type == "cpu":
-        args.numThreads = max(2, torch.get_num_threads())
-        with mlp.hogwild_workers(learner) as pipes:
-            label = f"{MLP_STEPS} MLP steps, {len(pipes)} hogwild processes"
-            compare(label, bare, lambda: tally.add(mlp.hogwild_steps(pipes, range(MLP_STEPS)), MLP_STEPS), rounds=7)
+    torch.testing.assert_close(model(batch), net(x).diff()[:, 0], rtol=0.01, atol=0.01)
+    if hardware.device.type == "cpu":
+        processes = max(2, torch.get_num_threads())
+        learner.recipe = replace(learner.recipe, numThreads=processes)
+        with learner.start_workers() as workers:
+            assert workers
+            label = f"{MLP_STEPS} MLP steps, {processes} hogwild processes"
+            compare(label, bare, lambda: tally.add(workers.do(range(MLP_STEPS)), MLP_STEPS), rounds=7)
 
 
 @torch.no_grad()
@@ -64,7 +78,7 @@ def time_csr() -> None:
         x = torch.randn(rows, 1500)
         torch.testing.assert_close(compressed(x), layer(x), rtol=0, atol=1e-4)
         label = f"1500 x 512 layer at 5%, {rows} rows"
-        compare(label, lambda x=x: F.linear(x, layer.w, layer.b), lambda x=x: compressed(x), rounds=100)  # type: ignore[misc]
+        compare(label, partial(F.linear, x, layer.w, layer.b), partial(compressed, x), rounds=100)
 
 
 class PlainAutoFIS(nn.Module):
@@ -72,7 +86,9 @@ class PlainAutoFIS(nn.Module):
 
     def __init__(self, model: autofis.AutoFIS, fields: int) -> None:
         super().__init__()
-        self.model, self.first, self.second = copy.deepcopy(model), model.pairs // fields, model.pairs % fields
+        self.model = copy.deepcopy(model)
+        self.first = model.pairs // fields
+        self.second = model.pairs % fields
 
     def forward(self, ids: Tensor) -> Tensor:
         model = self.model
@@ -88,27 +104,38 @@ class PlainAutoFIS(nn.Module):
 def time_autofis(flags: list[str]) -> None:
     """39 fields, 1,178,909 ids, 5 x 700, batch 2,000. One batch is repeated, where row-wise Adam equals dense Adam."""
     args = autofis.parse_flags(["--preset", "paper", "--silent", *flags])
-    random, size, where = np.random.default_rng(0), 1_178_909, device.select(args)
-    ids = (size // 39) ** random.random((2000, 39)) + np.arange(39) * (size // 39) - 1  # long-tailed in each field
-    batch = {"ids": ids.astype(np.int32), "label": random.integers(0, 2, 2000).astype(np.float32)}
-    batch["weight"] = np.ones(2000, np.float32)
-    encoder = {"schema": None, "fields": 39, "sizes": [size], "counts": torch.ones(size), "comb_mask": None}
-    learner = autofis.new_learner(args, Data(encoder, {}, Rows(batch)), where, stage=0)
-    plain, losses = PlainAutoFIS(learner.model, 39), {"plain": [0.0], "tuned": [0.0]}
+    hardware = select_hardware(args)
+    random = np.random.default_rng(0)
+    size = 1_178_909
+    per_field = size // 39
+    ids = per_field ** random.random((2000, 39)) + np.arange(39) * per_field - 1  # long-tailed in each field
+    batch = {
+        "ids": ids.astype(np.int32),
+        "label": random.integers(0, 2, 2000).astype(np.float32),
+        "weight": np.ones(2000, np.float32),
+    }
+    encoder = {"schema": None, "fields": 39, "sizes": [size], "counts": torch.ones(size), "comb_mask": None, "stage": 0}
+    model = autofis.new_model(vars(args), encoder, hardware)
+    learner = autofis.Learner(model, Data(encoder, {}, Rows(batch)), cli.pick(autofis.Recipe, args), hardware)
+    learner.set_rate(args.learning_rate)
+    plain = PlainAutoFIS(model, 39)
+    losses: dict[str, list[float]] = {"plain": [], "tuned": []}
     adam = torch.optim.Adam([p for p in plain.parameters() if p is not plain.model.mask], args.learning_rate)
     grda = autofis.GRDA([plain.model.mask], 1.0, args.grad_c, args.grad_mu)
-    grda.load_state_dict(copy.deepcopy(learner.optimizers[-1].state_dict()))
+    grda.load_state_dict(copy.deepcopy(learner.grda.state_dict()))
 
     def plain_step() -> None:
-        x, y = (torch.from_numpy(batch[name]).to(where) for name in ("ids", "label"))
+        x = torch.from_numpy(batch["ids"]).to(hardware.device)
+        y = torch.from_numpy(batch["label"]).to(hardware.device)
+        loss = F.binary_cross_entropy_with_logits(plain(x), y)
         plain.zero_grad()
-        (loss := F.binary_cross_entropy_with_logits(plain(x), y)).backward()
+        loss.backward()
         adam.step()
         grda.step()
         losses["plain"].append(loss.item())
 
-    compare("AutoFIS step", plain_step, lambda: losses["tuned"].append(learner.step(batch, args.learning_rate)[0]), 8)
-    np.testing.assert_allclose(losses["tuned"][:4], losses["plain"][:4], rtol=0.01)  # later, both are close to 0
+    compare("AutoFIS step", plain_step, lambda: losses["tuned"].append(learner.step(batch).loss), rounds=8)
+    np.testing.assert_allclose(losses["tuned"][:3], losses["plain"][:3], rtol=0.01)  # later, both are close to 0
 
 
 def write_log(path: Path, rows: int) -> None:

@@ -30,12 +30,13 @@ def main() -> None:
             "train_ads_mlp": [clicks],
             "train_autofis": [clicks],
             "train_textnas": [f"--train_data={splits.sst_trees(args.data)['train']}"],
-            "train_graph": [f"--train_data={molecules}", *"--target all --hidden_dim 128 --batch_size 64".split()],
-            "train_gp": "--preset tuned --subsample_size 4".split(),
+            "train_graph": [f"--train_data={molecules}", "--target=all", "--hidden_dim=128", "--batch_size=64"],
+            "train_gp": ["--preset=tuned", "--subsample_size=4"],
         }
         for script, flags in commands.items():
-            folder, times = Path(name, script), []
-            flags = [*flags, f"--output_dir={folder}", *"--threads 1 --stop_after_steps 40 --restart".split(), *others]
+            folder = Path(name, script)
+            times = []
+            flags = [*flags, f"--output_dir={folder}", "--threads=1", "--stop_after_steps=40", "--restart", *others]
             for launcher in ([], TORCHRUN):
                 subprocess.run([sys.executable, *launcher, f"{script}.py", *flags], capture_output=True)
                 times.append(json.loads((folder / "summary.json").read_text())["seconds_per_step"] * 1e3)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import train_ads_mlp as trainer
-from common import clicks
+from common import cli
+from common.clicks.rows import to_tensors
+from common.hardware import CPU
 from tests.helpers import column, load, runner, same_weights, table, write
 from tests.launch import Job
 from tests.trainers import click_rows
@@ -58,15 +59,27 @@ def test_debug_types_only_observe(capsys):
     assert "of fc." in capsys.readouterr().err
 
 
-def test_the_step_by_hand_is_autograds():
-    model = trainer.AdsMLP(7, [6, 5])
-    batch = {"dense": torch.randn(9, 7), "label": torch.randint(2, (9,)).float(), "weight": torch.rand(9)}
-    logits = model(batch)
-    two_wide = torch.stack([torch.zeros(9), logits], 1)
-    (F.cross_entropy(two_wide, batch["label"].long(), reduction="none") * batch["weight"]).mean().backward()
-    expected = [p.detach() - 0.3 * p.grad for p in model.parameters()]
-    found = trainer.sgd_by_hand([(layer.w.data, layer.b.data) for layer in model.fc], batch, 0.3)
-    torch.testing.assert_close([found, *model.parameters()], [logits, *expected])
+def test_only_the_unedited_default_net_skips_autograd(monkeypatch):
+    def skips(flags="", edit=lambda model: None):
+        args = trainer.parse_flags(f"{FAKE} {flags}".split())
+        data = trainer.load_data(args, Path())
+        model = trainer.build_model(vars(args), data.encoder)
+        edit(model)
+        return trainer.Learner(model, data, cli.pick(trainer.Recipe, args), CPU).shortcut is not None
+
+    assert skips()
+    assert not skips("--l2 1")
+    assert not skips(edit=lambda model: model.fc[1].b.requires_grad_(False))
+    assert not skips(edit=lambda model: model.fc[1].w.register_hook(torch.sign))
+    assert not skips(edit=lambda model: model.register_forward_hook(lambda _, __, logits: logits.clamp(-99, 99)))
+    update = trainer.Learner.update
+
+    def clipped_update(learner, rate):
+        torch.nn.utils.clip_grad_norm_(learner.parameters, 99)
+        update(learner, rate)
+
+    monkeypatch.setattr(trainer.Learner, "update", clipped_update)
+    assert not skips()
 
 
 @pytest.mark.parametrize("floor, mask", [(0.0, [1, 0, 0, 0, 1]), (0.6, [1, 0, 1, 0, 1])])
@@ -92,10 +105,10 @@ def test_pruning_reaches_its_density_and_the_csr_form_predicts_the_same(capsys):
 
 def test_segments_hash_as_documented():
     args = trainer.parse_flags(["-loaderConfig", loader_config()])
-    batch = clicks.load(Path("cache"), args, trainer.read_loader_config(args)).train.take(slice(0, 2))
+    batch = trainer.load_data(args, Path()).train.take(slice(0, 2))
     assert batch["rows0"].tolist() == [0, 1, 1, 1] and batch["keys0"][1:3].tolist() == [445, 547]
     assert batch["values0"].tolist() == [1, 0.5, 1, 1] and 1100 <= batch["keys0"][0] < 1107
-    segment, tensors = trainer.Segment(1107, 3), trainer.to_batch(batch, torch.device("cpu"))
+    segment, tensors = trainer.Segment(1107, 3), to_tensors(batch, torch.device("cpu"))
     expected = torch.tensor([0.5, 1, 1]) @ segment.table[batch["keys0"][1:]]
     torch.testing.assert_close(segment(tensors["keys0"], tensors["values0"])[1], expected)
 
@@ -103,9 +116,8 @@ def test_segments_hash_as_documented():
 def test_a_loader_config_trains_scores_and_predicts(capsys):
     flags = f"-loaderConfig {loader_config()} -model_type sparse_mlp -rateOfLearning 0.5 --last_n_stats 50"
     assert run(flags)["steps"] == 3 and [row["examples"] for row in table("out/metrics.csv")] == ["250"]
-    assert all(
-        word in capsys.readouterr().out + Path("out/log.txt").read_text() for word in ("prod_ne", "last_ne", "Rate=0.1")
-    )
+    out = capsys.readouterr().out
+    assert all(word in out for word in ("prod_ne", "last_ne", "Rate=0.1"))
     assert run(f"{flags} -epochSize 3000 -maxEpoch 2 --restart")["valid"]["auc"] == 1
     run("--predict data/rows.csv")
     thinned = torch.tensor(column()).logit()
@@ -144,7 +156,10 @@ def test_no_hogwild_process_outlives_another(victim):
     workers = Path(f"/proc/{job.process.pid}/task/{job.process.pid}/children").read_text().split()
     assert len(workers) == 2
     os.kill(int(workers[1]) if victim == "worker" else job.process.pid, signal.SIGKILL)
-    assert "worker died" in job.ends(1).err if victim == "worker" else job.ends(-signal.SIGKILL)
+    if victim == "worker":
+        assert "worker died" in job.ends(1).err
+    else:
+        job.ends(-signal.SIGKILL)
     deadline = time.monotonic() + 60
     while any(map(is_running, workers)):
         assert time.monotonic() < deadline

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -15,9 +16,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train_autoencoder as trainer
 from benchmarks.splits import write_movielens
+from common import cli
+from common.hardware import CPU
+from common.kernels.dropout import dropout
+from common.ratings.matrix import Ratings, stable_sort
+from common.ratings.network import Network
 from tests.helpers import write
 from tests.trainers import rating_rows
-from train_autoencoder import Autoencoder, Ratings
+from train_autoencoder import Autoencoder
 
 ROWS = rating_rows(0)
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -39,6 +45,10 @@ def apply(flags):
 
 def load(lines, flags=""):
     return trainer.load_data(trainer.parse_flags(["--train_data", write("train.csv", lines), *flags.split()]))
+
+
+def recipe(flags):
+    return cli.pick(trainer.Recipe, trainer.parse_flags(flags.split()))
 
 
 def triples(data, part):
@@ -83,7 +93,7 @@ def test_column_roles(lines, flags, roles):
     ("lines", "message"),
     [
         (["user,item,price,age", "a,b,1,2"], "--rating_column"),
-        (["alone", "again"], "no item column"),
+        (["alone", "again"], "--item_column.*--delimiter"),
         (["user,item,rating", "a,b,"], "no row has"),
         (["user,item,rating", "a,b,4", "a,c,1e30"], "line 3"),
         (["user,item,rating", "a,b,good"], "line 2"),
@@ -91,7 +101,7 @@ def test_column_roles(lines, flags, roles):
 )
 def test_unclear_data_is_refused(lines, message, capsys):
     run(f"--train_data {write('train.csv', lines)}", 2)
-    assert message in capsys.readouterr().err
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_repeats_keep_the_last_and_gaps_are_counted(capsys):
@@ -117,7 +127,7 @@ def test_sparse_matrix_equals_a_dense_one(size):
     ]:
         assert np.array_equal(ours.sparse().to_dense(), expected)
     assert np.array_equal(ratings.column_sums(), (dense > 0).sum(0))
-    assert trainer.stable_sort(np.array([2**62, 1, 2**62, 1]))[1].tolist() == [1, 3, 0, 2]
+    assert stable_sort(np.array([2**62, 1, 2**62, 1]))[1].tolist() == [1, 3, 0, 2]
 
 
 def test_the_random_split_depends_on_the_pair_and_the_split_seed_alone():
@@ -154,7 +164,9 @@ def test_the_sparse_path_equals_plain_autograd_on_a_split_dense_batch(implicit, 
     plain = copy.deepcopy(fast).eval()
     expected = torch.cat([plain(*part) for part in zip(x.chunk(2), rated.chunk(2), strict=True)])  # as DataParallel
     expected = (expected.log_softmax(1) if implicit else expected)[rows, columns]
-    outputs = trainer.run_network(fast, batch, batch)[0]
+    network = Network(fast, 5000, CPU)
+    assert network.is_sparse
+    outputs = network(batch, batch).wanted
     torch.testing.assert_close(outputs, expected)
     outputs.square().mean().backward(), expected.square().mean().backward()
     for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
@@ -163,7 +175,7 @@ def test_the_sparse_path_equals_plain_autograd_on_a_split_dense_batch(implicit, 
 
 def test_a_batch_with_nothing_to_predict_leaves_no_old_gradient():
     model = Autoencoder(30, [8, 4])
-    learner, data = trainer.Learner(model, trainer.parse_flags(["--preset", "upstream"])), load(ROWS)
+    learner, data = trainer.Learner(model, recipe("--preset upstream"), CPU), load(ROWS)
     learner.step(data.train)
     assert all(parameter.grad.any() for parameter in model.parameters())
     assert learner.step(data.train.where(data.train.values > 5))[0] == 0
@@ -173,19 +185,18 @@ def test_a_batch_with_nothing_to_predict_leaves_no_old_gradient():
 def test_noise_is_both_input_and_target_of_refeeding():
     model, x = Autoencoder(30, [8]), torch.rand(4, 30) + 1
     torch.manual_seed(0)
-    noisy = trainer.ops.dropout(x, 0.5)
+    noisy = dropout(x, 0.5)
     expected = (copy.deepcopy(model).eval()(noisy) - noisy)[noisy != 0].square().mean()
-    learner = trainer.Learner(model, trainer.parse_flags("--preset paper --noise_prob 0.5".split()))
+    learner = trainer.Learner(model, recipe("--preset paper --noise_prob 0.5"), CPU)
     torch.manual_seed(0)
     assert learner.refeed(x)[0] == pytest.approx(expected.item())
 
 
 def test_the_rate_halves_for_momentum_only():
-    args = trainer.parse_flags("--preset upstream --lr 32".split())
-    rates = [trainer.learning_rate(args, step, 10) for step in (0, 239, 240, 360, 480, 659, 660, 720, 9999)]
+    momentum = recipe("--preset upstream --lr 32")
+    rates = [trainer.learning_rate(momentum, step, 10) for step in (0, 239, 240, 360, 480, 659, 660, 720, 9999)]
     assert rates == [32, 32, 16, 8, 4, 4, 2, 1, 1]
-    args.optimizer = "adam"
-    assert trainer.learning_rate(args, 720, 10) == 32
+    assert trainer.learning_rate(recipe("--preset upstream --lr 32 --optimizer adam"), 720, 10) == 32
 
 
 def test_upstreams_command_line_runs_as_typed_with_fewer_users_than_a_batch():
@@ -230,16 +241,15 @@ def test_noise_leaves_the_biases_in_charge():
     random = np.random.default_rng(0)
     lines = [f"{user},{item},{random.integers(1, 6)}" for user, item in np.argwhere(random.random((150, 80)) < 0.3)]
     summary = train(lines, "--num_epochs 30 --weight_decay 0")
-    assert (
-        summary["valid"]["rmse"] < 1.04 * summary["baseline"]["rmse"]
-        and torch.load("out/best.pt")["model"]["gain"] < 0.5
-    )
+    assert summary["valid"]["rmse"] < 1.04 * summary["baseline"]["rmse"]
+    assert torch.load("out/best.pt")["model"]["gain"] < 0.5
 
 
 @pytest.mark.parametrize("lines", [["a,b,3"], ["a,b"], ["a,b,3", "a,c,3", "d,b,3"]])
 def test_the_smallest_data_trains_and_predicts(lines):
     train(lines)
-    assert np.isfinite(float(apply("--predict train.csv")[0]["prediction"]))
+    only_answer = 3 if lines[0].endswith("3") else 1  # the one rating, or the probability of the one item
+    assert float(apply("--predict train.csv")[0]["prediction"]) == only_answer
     assert [(row["user"], row["item"]) for row in apply("--recommend 5")] == [("d", "c")] * (len(lines) > 1)
 
 
@@ -275,12 +285,8 @@ def test_unseen_ids_get_the_stated_fallback(flags, capsys):
     assert scores["unseen"] == 3 and scores["rmse"] != scores["rmse_seen"]
     rows = apply("--predict test.csv")
     mean, values = np.mean([float(line[-1]) for line in two_camps()[1:]]), [float(row["prediction"]) for row in rows]
-    assert [bool(row["note"]) for row in rows] == [
-        True,
-        True,
-        True,
-        False,
-    ] and "3 with an unseen id" in capsys.readouterr().out
+    assert [bool(row["note"]) for row in rows] == [True, True, True, False]
+    assert "3 with an unseen id" in capsys.readouterr().out
     assert values[1] == pytest.approx(mean)
     assert values[0] == 5 if "upstream" in flags else mean < values[0] < 5
 
@@ -373,7 +379,8 @@ def test_onnx_predicts_the_same_at_any_batch_size():
     assert json.loads(session.get_modelmeta().custom_metadata_map["columns"]) == data.items
     pairs = write("pairs.csv", [f"{user},{item}" for user in data.users for item in data.items])
     expected = np.reshape([float(row["prediction"]) for row in apply(f"--predict {pairs}")], data.known.shape)
-    x, rated = (part.numpy() for part in data.known.tensors(torch.device("cpu"), dense=True))
+    x = data.known.sparse().to_dense().numpy()
+    rated = data.known.rated().to_dense().numpy()
     for size in (1, 40):
         outputs = session.run(None, {"ratings": x[:size], "rated": rated[:size]})[0]
         np.testing.assert_allclose(outputs.clip(0, 5), expected[:size], atol=1e-4)

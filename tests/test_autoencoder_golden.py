@@ -8,8 +8,12 @@ import pytest
 import torch
 
 import train_autoencoder as trainer
+from common import cli
+from common.hardware import CPU, Hardware
+from common.ratings.predictor import Predictor
+from common.ratings.scores import evaluate
 from tests.helpers import NEEDS_GPU
-from train_autoencoder import Autoencoder, Learner, Predictor, main
+from train_autoencoder import Autoencoder, Learner, main
 
 GOLDEN = Path(__file__).parent / "golden/autoencoder"
 DATA = ["--path_to_train_data", str(GOLDEN / "train"), "--path_to_eval_data", str(GOLDEN / "eval")]
@@ -32,11 +36,12 @@ def starting_model(golden, *arguments, **options):
 
 def learner_and_data(golden, flags="", path="sparse"):
     args = trainer.parse_flags([*DATA, "--lr", "0.005", "--aug_step", "1", *flags.split()])
-    args.gpu_ids = [0, 0] if path == "two replicas" else [0]
-    learner = Learner(starting_model(golden).to("cpu" if path in ("sparse", "dense") else "cuda"), args)
-    if path == "dense":  # on a CPU the wrapper only calls the model, but with the batches that a GPU gets
-        learner.net = torch.nn.Sequential()
-        learner.net.module, learner.net.forward = learner.model, learner.model.forward
+    gpu_ids = {"gpu": [0], "two replicas": [0, 0]}.get(path)
+    hardware = Hardware(torch.device("cuda", 0), gpu_ids) if gpu_ids else CPU
+    learner = Learner(starting_model(golden).to(hardware.device), cli.pick(trainer.Recipe, args), hardware)
+    assert learner.network.is_sparse == (hardware is CPU)
+    if path == "dense":  # the batches that a GPU gets
+        learner.network.is_sparse = False
     return learner, trainer.load_data(args)
 
 
@@ -80,10 +85,10 @@ def test_training_with_refeeding(golden, path):
     learner, data = learner_and_data(golden, path=path)
     losses = three_batches(learner, data)
     assert_close(np.sqrt(losses), golden["step_rmse"])
-    assert_close(trainer.mean_loss(learner.model, losses)["train_rmse"], golden["epoch_rmse"])
+    assert_close(trainer.mean_loss(losses, implicit=False)["train_rmse"], golden["epoch_rmse"])
     for name, weight in learner.model.state_dict().items():
         assert_close(weight, golden[f"after3/{name}"])
-    scores = trainer.evaluate(Predictor(learner.model, "user", data.train), data.valid, learner.args)
+    scores = evaluate(Predictor(learner.model, "user", data.train), data.valid, min_ratings=5)
     assert_close(scores["rmse"], golden["eval_rmse"])
 
 
@@ -125,8 +130,8 @@ def test_weights_that_cannot_be_used_are_refused(capsys, flags, message):
 
 def test_a_file_called_model_is_the_starting_point(tmp_path):
     shutil.copy(GOLDEN / "model.last", tmp_path / "model")
-    flags = ["--logdir", str(tmp_path), *"--hidden_layers 8,6,5 --lr 0 --num_epochs 5 --onnx no".split()]
-    assert main([*DATA, *flags]) == 0
+    flags = f"--logdir {tmp_path} --hidden_layers 8,6,5 --lr 0 --num_epochs 5 --onnx no"
+    assert main([*DATA, *flags.split()]) == 0
     assert sorted(path.name for path in tmp_path.glob("model.*")) == [
         *(f"model.epoch_{e}" for e in (0, 3, 4)),
         "model.last",

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import train_autofis as trainer
-from common import click_io
+from common.clicks.demo import DEMO_PAIRS
+from common.scores import auc
 from tests.helpers import DEVICES, GOLDEN, column, load, runner, same_weights, table, write
 from tests.trainers import click_rows
 
@@ -66,12 +67,8 @@ def test_an_epoch_of_the_config_equals_upstreams(stage, monkeypatch, capsys):
     (epoch,) = table("out/metrics.csv")
     for ours, theirs in (("train_auc", "run_auc"), ("train_logloss", "run_log_loss")):
         assert float(epoch[ours]) == pytest.approx(golden[theirs], abs=2e-3)
-    noise = {
-        "linear.0.bias",
-        "linear.1.bias",
-        "bn.0._mean",
-        "bn.1._mean",
-    }  # Adam magnifies a gradient of rounding errors
+    # A bias before a batch norm has a gradient of mere rounding errors, which Adam magnifies.
+    noise = {"linear.0.bias", "linear.1.bias", "bn.0._mean", "bn.1._mean"}
     for name, expected in named(golden, "run_final/").items():
         if name not in noise:
             assert_close(load(f"stage{stage}/0/model.pt")["model"][name], expected)
@@ -90,12 +87,6 @@ def test_grda_equals_upstreams(prefix):
         assert torch.equal(gates == 0, expected == 0)
 
 
-def test_a_large_layer_equals_torchs(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    layer, x = trainer.Linear(400, 500), torch.randn(600, 400)
-    torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias), rtol=1e-4, atol=1e-4)
-
-
 def test_upstreams_three_commands(capsys):
     run(f"{CONFIG} -o runner.epochs=2")
     search = Path("out/stage0/1/model.pt").read_bytes()
@@ -107,7 +98,8 @@ def test_upstreams_three_commands(capsys):
     out = capsys.readouterr().out
     assert "epoch=0 auc" in out and f"epoch=1 auc={summary['test']['auc']:.5g}" in out
     run(f"--predict {shutil.copy(GOLDEN / 'autofis/data/train_x.txt', 'new_x.txt')}")
-    assert len(column()) == 160
+    labels = np.loadtxt(GOLDEN / "autofis/data/train_y.txt")
+    assert auc(np.array(column()), labels, 1 - labels) == pytest.approx(summary["test"]["auc"])
     run(f"{CONFIG} -o stage=1 runner.model_init_path=out/stage0/1 --restart", 2)
 
 
@@ -142,7 +134,7 @@ def test_x_and_y_files_must_be_equally_long(capsys):
 def test_the_search_keeps_the_planted_pairs_and_closes_most_others():
     run("")
     pairs = [(row["field_1"], row["field_2"]) for row in table("out/pairs.csv") if row["kept"] == "1"]
-    assert set(pairs[:3]) == set(click_io.DEMO_PAIRS) and len(pairs) <= 8 and len(table("out/pairs.csv")) == 45
+    assert set(pairs[:3]) == set(DEMO_PAIRS) and len(pairs) <= 8 and len(table("out/pairs.csv")) == 45
 
 
 @pytest.mark.parametrize("steps", [63, 64, 65])
@@ -165,22 +157,16 @@ def test_only_dense_adam_moves_rows_that_are_not_in_the_batch(dense):
     assert moved > 6 if dense else 0 < moved <= 6  # two rows of three fields
 
 
-def test_row_adam_is_adam_on_rows_that_are_always_present():
-    dense, sparse = (torch.nn.Embedding(5, 2, sparse=kind, _weight=torch.ones(5, 2)) for kind in (False, True))
-    for layer, optimizer in ((dense, torch.optim.Adam), (sparse, trainer.RowAdam)):
-        optimizer = optimizer(layer.parameters(), 0.1, fused=True)
-        for _ in range(4):
-            optimizer.zero_grad()
-            layer(torch.tensor([3, 1, 3])).pow(3).sum().backward()
-            optimizer.step()
-    torch.testing.assert_close(sparse.weight, dense.weight)
-
-
-@pytest.mark.parametrize("flags, absent", [("--depth 0", "linear.0.weight"), ("--threshold 99", "bn2.weight")])
-def test_autofm_and_a_model_without_pairs_learn(flags, absent):
+def test_autofm_learns_with_one_bias_in_place_of_the_layers():
     write("log.csv", click_rows(0))
-    assert run(f"{SMALL} --epochs 8 {flags}")["valid"]["auc"] > 0.75 and absent not in load()["model"]
-    assert "depth" in flags or load()["model"]["mask"].numel() == 0
+    assert run(f"{SMALL} --epochs 8 --depth 0")["valid"]["auc"] > 0.75
+    assert [name for name in load()["model"] if name.startswith(("linear", "bias"))] == ["bias"]
+
+
+def test_a_model_without_pairs_learns():
+    write("log.csv", click_rows(0))
+    assert run(f"{SMALL} --epochs 8 --threshold 99")["valid"]["auc"] > 0.75
+    assert load()["model"]["mask"].numel() == 0
 
 
 def test_paddles_sample_trains(real_data):

@@ -9,7 +9,9 @@ import pytest
 import train_ads_mlp
 import train_autofis
 from benchmarks.splits import write_criteo
-from common import click_columns, click_scores, click_training, clicks
+from common.clicks import scores as click_scores
+from common.clicks.encoder import UNKNOWN, row_ids
+from common.clicks.order import Order
 from common.errors import InputError
 from tests.helpers import column, load, runner, table, write
 from tests.trainers import click_rows
@@ -26,7 +28,7 @@ def run(request):
 
 def encoded(lines, flags="", name="log.csv"):
     args = train_ads_mlp.parse_flags(["--train_data", write(name, lines), *flags.split()])
-    return clicks.load(Path("cache"), args)
+    return train_ads_mlp.load_data(args, Path())
 
 
 def roles(schema):
@@ -62,8 +64,8 @@ def test_auc_is_the_share_of_ordered_pairs_with_ties_as_half(seed):
 
 @pytest.mark.parametrize("rows", [5, 96, 101])
 def test_every_pass_has_every_row_once(rows, monkeypatch):
-    monkeypatch.setattr(click_training, "WINDOW_ROWS", 30)
-    order = click_training.Order(rows, 8, seed=0, shuffle=True)
+    monkeypatch.setattr("common.clicks.order.WINDOW_ROWS", 30)
+    order = Order(rows, 8, seed=0, shuffle=True)
     first, second = (np.concatenate([order[lap * order.per_pass + k] for k in range(order.per_pass)]) for lap in (0, 1))
     assert sorted(first) == sorted(second) == list(range(rows)) and (first != second).any()
 
@@ -114,7 +116,7 @@ def test_the_latest_rows_are_held_out_and_do_not_shape_the_encoder():
     days = [9, 8, *range(1, 8), 1]
     lines = ["click,date,site,x", *(f"{d % 2},2024-01-0{d},{'late' if d > 7 else 'old'},{d}.5" for d in days)]
     data = encoded(lines, "--valid_fraction 0.2")
-    assert data.encoder["values"] == [["old"]] and data.valid.arrays["ids"][:, 0].tolist() == [clicks.UNKNOWN] * 2
+    assert data.encoder["values"] == [["old"]] and data.valid.arrays["ids"][:, 0].tolist() == [UNKNOWN] * 2
     assert data.train.arrays["dense"].mean() == pytest.approx(0, abs=1e-6) and data.valid.arrays["dense"].min() > 1
 
 
@@ -152,9 +154,7 @@ def test_a_warm_start_matches_rows_by_value(run):
     rate = "--rateOfLearning 0" if before["trainer"] == "train_ads_mlp" else "--learning_rate 0"
     run(f"--train_data {write('later.csv', later)} --init_from out/best.pt --restart --stop_after_steps 1 {rate}", 75)
     name = next(name for name in before["model"] if name.startswith(("fields", "v_")))
-    old, new = (
-        dict(zip(clicks.row_ids(s["encoders"]), s["model"][name].tolist(), strict=True)) for s in (before, load())
-    )
+    old, new = (dict(zip(row_ids(s["encoders"]), s["model"][name].tolist(), strict=True)) for s in (before, load()))
     assert ("site", "new") in new and all(new[key] == old[key] for key in old.keys() & new.keys())
 
 
@@ -187,8 +187,8 @@ def test_libsvm_lines_are_learnt_and_predicted(layout, line, capsys):
 )
 def test_public_logs_load_as_they_are(real_data, name, rows, numeric, categorical):
     args = train_ads_mlp.parse_flags(["--train_data", f"{real_data / name}.gz"])
-    data = clicks.load(Path("cache"), args)
-    schema = click_columns.choose(args.train_data, args)
+    data = train_ads_mlp.load_data(args, Path())
+    schema = data.encoder["schema"]
     assert len(data.train) + len(data.valid) == rows
     assert (len(schema["numeric"]), len(schema["categorical"])) == (numeric, categorical)
 

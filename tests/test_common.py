@@ -25,6 +25,23 @@ def test_a_flag_beats_a_preset_and_a_preset_the_default():
     assert parse("").amp and not parse("--amp false").amp
 
 
+def test_help_shows_the_values_that_the_presets_really_use():
+    presets = {"tuned": {"widths": [8, 4], "epochs": "auto", "fast": True}, "upstream": {}}
+    parser = cli.Parser("t", None, presets, {})
+    parser.group("upstream's flags")("--old", **cli.OFF, help="Old.")
+    add = parser.group("model")
+    add("--widths", type=cli.integers(1), default=[64], help="Widths.")
+    add("--epochs", type=cli.positive, default=3, help="Epochs.")
+    add("--fast", **cli.OFF, help="Fast.")
+    text = " ".join(parser.format_help().split())
+    assert "Widths. (default: 8,4; upstream: 64)" in text
+    assert "Epochs. (default: chosen from the data; upstream: 3)" in text
+    assert "Fast. (default: true; upstream: false)" in text
+    assert "Old. (" not in text
+    titles = ["start here:", "model:", "machine and reports:", "upstream's flags:"]
+    assert sorted(titles, key=text.index) == titles
+
+
 def test_aliases_must_agree():
     assert parse("--logdir a --output_dir a").output_dir == "a"
     with pytest.raises(InputError, match="--logdir and --output_dir"):

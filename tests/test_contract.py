@@ -109,12 +109,16 @@ def test_changed_settings_or_data_are_refused(finished):
     assert finished.files() == before
 
 
-def test_an_edited_script_is_noticed(finished):
-    edited = finished.folder / finished.script
-    edited.write_text((ROOT / finished.script).read_text() + "# edited\n")
+def test_an_edit_to_the_script_or_anywhere_in_common_is_noticed(finished):
+    shutil.copytree(ROOT / "common", finished.folder / "common")
+    finished.script = shutil.copy(ROOT / finished.script, finished.folder)
     assert "CHANGED" not in finished.train().ends(0).err
-    finished.script = edited
-    assert "CHANGED" in finished.train().ends(0).err
+    for name in (finished.script, "common/tables/text.py"):
+        path = finished.folder / name
+        original = path.read_text()
+        path.write_text(original + "# edited\n")
+        assert "CHANGED" in finished.train().ends(0).err
+        path.write_text(original)
 
 
 def test_restart_moves_only_the_runs_files_after_reading_init_from(finished):

@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
+from tests.launch import ROOT, Job
 from tests.trainers import TRAINERS
 
 KILLS = int(os.environ.get("FLAT_TRAINERS_KILLS", "5"))
@@ -43,22 +44,57 @@ def test_kills_at_random_moments_change_nothing(bench, unbroken):
     print(f"\n{bench.trainer.name}: {dict(landed)}")
 
 
-def test_a_kill_while_a_cache_is_built_changes_nothing(bench, unbroken):
-    job = bench.train()
-    job.wait_until(lambda: (bench.out / "cache").exists() or "\nstep=" in job.out)
-    job.process.kill()
-    job.ends(-signal.SIGKILL, 0)
+# Stands in for the script, and kills the process just as it is about to write to the cache for the n-th time.
+KILLER = """
+import os, runpy, signal, sys
+writes = []
+def watch(event, details):
+    is_write = event == "os.rename" or (event == "open" and details[2] & os.O_WRONLY)
+    if is_write and "out/cache/" in str(details[0]):
+        writes.append(details[0])
+        if len(writes) == {count}:
+            os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(watch)
+sys.path.insert(0, {root!r})
+runpy.run_path({script!r}, run_name="__main__")
+"""
+WITH_CACHES = [trainer for trainer in TRAINERS if trainer.name in ("train_ads_mlp", "train_autofis", "train_graph")]
+
+
+@pytest.mark.parametrize("unbroken", WITH_CACHES, indirect=True, ids=lambda trainer: trainer.name)
+@pytest.mark.parametrize("moment", ["early", "late"])
+def test_a_kill_while_a_cache_is_written_changes_nothing(bench, unbroken, moment):
+    """Clicks are cached array by array, and the late kill is among the validation rows. Graphs are cached in a file for
+    each part, and the kills come just before the first and the second file take their names."""
+    counts = {"early": 2, "late": 4 if bench.trainer.name == "train_graph" else 11}
+    killer = bench.folder / "killer.py"
+    killer.write_text(KILLER.format(count=counts[moment], root=str(ROOT), script=str(ROOT / bench.script)))
+    Job(killer, *bench.flags.split(), cwd=bench.folder).ends(-signal.SIGKILL)
+    left = {path.relative_to(bench.out) for path in bench.out.glob("cache/**/*") if path.is_file()}
+    whole = {path.relative_to(unbroken.out) for path in unbroken.out.glob("cache/**/*") if path.is_file()}
+    assert left and whole - left and not (bench.out / "checkpoint.pt").exists()
     bench.train().ends(0)
     assert bench.result() == unbroken.result()
+
+
+# Kills the process as soon as it has logged a line with the cue.
+CUED_KILLER = """
+import os, runpy, signal, sys
+sys.path.insert(0, {root!r})
+from common import log
+info = log.info
+log.info = lambda line: os.kill(os.getpid(), signal.SIGKILL) if {cue!r} in line else info(line)
+runpy.run_path({script!r}, run_name="__main__")
+"""
 
 
 @pytest.mark.parametrize("unbroken", TRAINERS[2:3], indirect=True, ids=["train_autofis"])
 @pytest.mark.parametrize("cue", ["pairs.csv", "the search kept", "stage 1:"])
 def test_a_kill_at_the_change_of_stage_changes_nothing(bench, unbroken, cue):
-    job = bench.train("--checkpoint_seconds 0")
-    job.wait_until(lambda: cue in job.out)
-    job.process.kill()
-    job.ends(-signal.SIGKILL, 0)
+    killer = bench.folder / "killer.py"
+    killer.write_text(CUED_KILLER.format(cue=cue, root=str(ROOT), script=str(ROOT / bench.script)))
+    Job(killer, *bench.flags.split(), "--checkpoint_seconds", "0", cwd=bench.folder).ends(-signal.SIGKILL)
+    assert bench.load("checkpoint.pt")["encoders"]["stage"] == 0
     bench.train().ends(0)
     assert bench.result() == unbroken.result() and bench.files()["pairs.csv"] == unbroken.files()["pairs.csv"]
 

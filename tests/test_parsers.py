@@ -18,8 +18,13 @@ import train_autofis
 import train_gp
 import train_graph
 import train_textnas
-from common import graphs
+from common import cli, graphs
 from common.errors import InputError
+from common.regression.reading import read_table
+from common.regression.sets import SetSource
+from common.sentences.vectors import read_vectors
+from common.tables.options import ReadOptions
+from common.upstream import ahgp_sets
 from tests.helpers import GOLDEN, write
 from tests.trainers import click_rows, molecule_rows, rating_rows, regression_rows, sentence_rows
 
@@ -56,10 +61,11 @@ def fields(flags):
 
 
 def texts(flags):
-    train_textnas.load_data(args := train_textnas.parse_flags(flags), {})
+    args = train_textnas.parse_flags(flags)
+    train_textnas.load_data(args, {})
     train_textnas.read_architecture(args)
     if args.embedding_path:
-        train_textnas.read_vectors(Path(args.embedding_path), ["", "", "a", "b"], False)
+        read_vectors(Path(args.embedding_path), ["", "", "a", "b"], False)
 
 
 def molecules(flags):
@@ -68,7 +74,10 @@ def molecules(flags):
 
 def sets(flags):
     args = train_gp.parse_flags(flags)
-    return train_gp.read_table(args) if args.fit else train_gp.load_sets(args, "train")
+    if args.fit:
+        read_table(args.fit, cli.pick(ReadOptions, args), args.target, args.ignore)
+    else:
+        train_gp.load_sets(cli.pick(SetSource, args), "train")
 
 
 CASES = {  # the file to damage: its lines, or the file to copy; who reads it; flags
@@ -106,7 +115,7 @@ def write_sound_files():
     write("sound.txt", ["x a", "y b"])
     shutil.copytree(GOLDEN / "graph/preprocessed", "pickles")
     prepare_graphs.main(["graphs.jsonl", "prepared.npz"])
-    one = {key: value.numpy() for key, value in next(train_gp.upstream_sets(0, 1, (2, 2), 3)).items()}
+    one = {key: value.numpy() for key, value in next(ahgp_sets.generate(0, 1, (2, 2), 3)).items()}
     Path(write("sets/a_train_0.p", [])).write_bytes(pickle.dumps(one))
 
 

@@ -15,7 +15,7 @@ from common.ratings.reading import Lines, Reader, Schema, usable
 from common.tables.options import Sources
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["Data", "load_data", "stored_ratings"]
+__all__ = ["Data", "load_ratings", "stored_ratings"]
 
 DEMO_USERS = 500
 DEMO_ITEMS = 300
@@ -88,7 +88,7 @@ def stored_ratings(encoders: Mapping[str, Any], name: str) -> Ratings:
     return Ratings(starts, columns, values, shape)
 
 
-def load_data(sources: Sources, reader: Reader) -> Data:
+def load_ratings(sources: Sources, reader: Reader) -> Data:
     """Without training data, the demo's."""
     splits_last = sources.holds_out and sources.split == "last"
     source = sources.train_data or "demo"

@@ -1,0 +1,234 @@
+"""Which column of a click log is what: the label, a weight, numbers, categories, or nothing to learn from."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common import cli, log
+from common.clicks import libsvm
+from common.errors import InputError
+from common.tables import options
+from common.tables.cells import Chunk
+from common.tables.columns import Roles, find_column, name_key
+from common.tables.numbers import MISSING, is_number, looks_like_time, numeric_share
+from common.tables.options import ReadOptions
+from common.tables.table import Table
+
+__all__ = ["FLAGS", "ColumnFlags", "Schema", "add_flags", "choose", "labels", "new_schema", "read"]
+
+# A dict, since it is stored in checkpoints. "names" holds the training file's columns. "label", "weight", "time" and
+# "yardstick" are an index into them or None, and "ids", "numeric" and "categorical" are lists of indices. "segments"
+# are bags of tokens, each made of a list of [index, mod, offset].
+Schema = dict[str, Any]
+
+LABEL_NAMES = [
+    "label",
+    "click",
+    "clicked",
+    "isclick",
+    "clk",
+    "target",
+    "y",
+    "class",
+    "outcome",
+    "converted",
+    "conversion",
+]
+WEIGHT_NAMES = ["sampleweight", "exampleweight", "weight"]
+TIME_NAMES = ["timestamp", "time", "datetime", "date", "hour", "clicktime", "eventtime", "ts"]
+ID_NAMES = ["id", "rowid", "index", "impressionid", "requestid", "instanceid"]
+CODE_NAME = re.compile(r"(?i:^c\d+$|^field_|(^|[\W_])(id|type|code|cat|category|pos|zip)$)|[a-z](Id|ID)$")
+CODE_VALUE = re.compile(r"0\d+|\d{16,}")  # a number would lose these digits
+WHOLE_NUMBER = re.compile(r"-?\d{1,15}(\.0)?")
+LABEL_NUMBER = re.compile(r"([+-]?[01])([.,]0*)?([eE]\+?0+)?")
+LABELS = dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
+LABELS |= dict.fromkeys(["0", "-1", "false", "f", "no", "n"], 0.0)
+LIBSVM_ROLES = {"value": "numeric", "field": "categorical", "entries": "bag"}  # by the start of the column's name
+BAG_ROWS = 1 << 18
+
+
+@dataclass(frozen=True)
+class ColumnFlags:
+    """What is None is guessed. `cli.pick(ColumnFlags, args)` fills these."""
+
+    label_column: str | None = None
+    weight_column: str | None = None
+    time_column: str | None = None
+    numeric: str | None = None
+    categorical: str | None = None
+    ignore: str | None = None
+    libsvm: str | None = None
+
+
+FLAGS = [field.name for field in fields(ColumnFlags)]
+
+
+class Cells(NamedTuple):
+    spellings: list[str]  # distinct
+    rows: np.ndarray  # each row's index among them
+
+
+def add_flags(parser: cli.Parser) -> None:
+    add = parser.group("columns, by name or by number from 1 (each is guessed unless given)")
+    add("--label_column", metavar="COLUMN", help="The column of labels: 0/1, -1/1, true/false or yes/no.")
+    add("--weight_column", metavar="COLUMN", help="The column with a weight for each row, or `none`.")
+    add("--time_column", metavar="COLUMN", help="The column that --split last sorts by, or `none`. It is no feature.")
+    add("--numeric", metavar="COLUMNS", help="The quantities, as a comma-separated list. Ranges such as I1-I13 work.")
+    add("--categorical", metavar="COLUMNS", help="The columns of categories, as such a list.")
+    add("--ignore", metavar="COLUMNS", help="The columns to leave out, as such a list.")
+    add("--libsvm", choices=libsvm.LAYOUTS, help="What part of libsvm lines becomes a column.")
+    add("--min_count", type=cli.positive, default=2, help="Values that are rarer in training count as unknown.")
+    add("--buckets", type=cli.count, help="Also cut each number into N quantiles. Unless given, 4 to 64 by the rows.")
+    options.add_flags(parser.group)
+
+
+def new_schema(names: list[str], **roles: Any) -> Schema:
+    single = dict.fromkeys(["label", "weight", "time", "yardstick", "libsvm"])
+    return {"names": names, **single, "ids": [], "numeric": [], "categorical": [], "segments": [], **roles}
+
+
+def _open(path: str | list[str], reading: ReadOptions, known: list[str], layout: str | None) -> Table | libsvm.Lines:
+    if isinstance(path, str) and (layout or libsvm.recognise(Path(path), reading.encoding)):
+        return libsvm.Lines(Path(path), reading.encoding, layout)
+    return Table(path, reading, known + LABEL_NAMES + ID_NAMES)
+
+
+def read(path: str | list[str], reading: ReadOptions, schema: Schema) -> Iterator[Chunk]:
+    """Any file, by the training data's schema. Only the features must be there."""
+    features = {*schema["numeric"], *schema["categorical"]}
+    for inputs in schema["segments"]:
+        features.update(column for column, _, _ in inputs)
+    others = [schema[role] for role in ("label", "weight", "yardstick", "time") if schema[role] is not None]
+    table = _open(path, reading, schema["names"], schema["libsvm"])
+    if isinstance(table, libsvm.Lines) and not schema["libsvm"]:
+        raise InputError(f"{path} has libsvm lines, but the training data is a table")
+    return table.chunks(schema["names"], sorted(features), others + schema["ids"], {schema["label"]: LABEL_NAMES})
+
+
+def _label(text: str) -> float | None:
+    """1, 0, NaN where missing, or None for anything else."""
+    if text.lower() in MISSING:
+        return np.nan
+    number = LABEL_NUMBER.fullmatch(text)
+    return LABELS.get(number[1] if number else text.lower())
+
+
+def labels(chunk: Chunk, column: int) -> np.ndarray:
+    """1, 0, or NaN where missing."""
+    spellings, index = chunk.distinct(column)
+    values = [_label(text) for text in spellings]
+    if None in values:
+        problem = "is not 0/1, -1/1, true/false or yes/no. Mend it, or set --label_column"
+        raise chunk.spelling_error(column, spellings, index, values.index(None), problem)
+    minus_ones = [which for which, text in enumerate(spellings) if text.startswith("-1")]
+    if 0 < len(minus_ones) < values.count(0):
+        problem = "stands beside 0. Leave an unknown label empty"
+        raise chunk.spelling_error(column, spellings, index, minus_ones[0], problem)
+    return np.array(values, np.float32).take(index)
+
+
+def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
+    """Roles come from flags, then from the usual names, then from the values in the first 4 MB."""
+    single = {"label": typed.label_column, "weight": typed.weight_column, "time": typed.time_column}
+    listed = {"numeric": typed.numeric, "categorical": typed.categorical, "ignore": typed.ignore}
+    typed_names = ",".join(filter(None, (single | listed).values())).split(",")
+    table = _open(path, reading, [name for name in typed_names if not name.isdigit()], typed.libsvm)
+    names = table.names
+    layout = table.layout if isinstance(table, libsvm.Lines) else None
+    chunk = next(table.chunks(names, range(len(names))))
+    cells = [Cells(*chunk.distinct(column)) for column in range(len(names))]
+
+    roles = Roles(names, path)
+    for role, column in single.items():
+        roles.by_flag(role, column, may_be_none=role != "label")
+    for role, columns in listed.items():
+        if columns and columns != "none":
+            roles.give(role, _listed_columns(names, columns, f"--{role}", path))
+    roles.by_name("label", LABEL_NAMES, lambda column: roles.keys[column] == "label" or _is_binary(cells[column]))
+    roles.by_name("weight", WEIGHT_NAMES, lambda column: numeric_share(cells[column].spellings) > 0.9)
+    roles.by_name("time", TIME_NAMES, lambda column: looks_like_time(cells[column].spellings))
+    if "label" not in roles:
+        roles.by_content("label", _possible_labels(roles, cells))
+    for free in roles.free():
+        if layout:
+            roles.give(LIBSVM_ROLES[names[free].partition("_")[0]], [free])
+        else:
+            roles.give(_guess_role(names[free], any(names), cells[free]), [free])
+
+    by_role = {role: sorted(columns) for role, columns in roles.columns.items() if columns}
+    if not by_role.keys() & {"numeric", "categorical", "bag"}:
+        raise InputError(f"{path} has no feature column. Check --delimiter, or set --numeric or --categorical")
+    for role, chosen in by_role.items():
+        log.info(f"{role}: {roles.shown(chosen)}")
+    schema = new_schema(names, libsvm=layout)
+    schema["segments"] = [[[column, BAG_ROWS, 0]] for column in by_role.get("bag", [])]
+    schema |= {role: roles.column(role) for role in single}
+    return schema | {role: by_role.get(role, []) for role in ("ids", "numeric", "categorical")}
+
+
+def _listed_columns(names: list[str], typed: str, flag: str, path: str) -> Iterator[int]:
+    """Those of a list such as price,2-14,I1-I13."""
+    for part in typed.split(","):
+        is_range = part not in names and part.count("-") == 1
+        ends = part.split("-") if is_range else [part]
+        columns = [find_column(names, end.strip(), flag, path) for end in ends]
+        yield from range(min(columns), max(columns) + 1)
+
+
+def _is_binary(cells: Cells) -> bool:
+    """A few other values among many labels are mistakes, to be reported with their line."""
+    labelled = missing = 0
+    for text, count in zip(cells.spellings[:100], np.bincount(cells.rows), strict=False):
+        if text.lower() in MISSING:
+            missing += count
+        elif _label(text) is not None:
+            labelled += count
+    return labelled > 0.99 * (len(cells.rows) - missing)
+
+
+def _possible_labels(roles: Roles, cells: list[Cells]) -> list[int]:
+    """The columns with two classes and no gaps. Without a header, the first or last column wins if it is one."""
+    free = roles.free()
+    binary = [column for column in free if set(map(_label, cells[column].spellings[:9])) == {0, 1}]
+    if not binary:
+        raise InputError(f"{roles.source}: which column is the label? None is all 0/1 or the like. Set --label_column")
+    outer = [column for column in binary if column in (free[0], free[-1])]
+    return outer[:1] if outer and not any(roles.names) else binary
+
+
+def _guess_role(name: str, has_header: bool, cells: Cells) -> str:
+    spellings = cells.spellings
+    is_unnamed = has_header and not name
+    if is_unnamed and spellings == [""]:
+        return "ignore"
+    if is_unnamed or name_key(name) in ID_NAMES:
+        return "ids"
+    whole = list(filter(WHOLE_NUMBER.fullmatch, spellings))
+    is_text_or_code = not numeric_share(spellings) > 0.9 or CODE_NAME.search(name)
+    never_repeats = len(set(spellings)) == len(cells.rows) >= 50
+    if never_repeats:
+        counts_up = len(whole) == len(spellings) and (np.diff(np.array(whole, float)) > 0).all()
+        if counts_up or is_text_or_code:
+            return "ids"
+    if is_text_or_code or any(map(CODE_VALUE.fullmatch, spellings)):
+        return "categorical"
+    has_fractions = any(map(is_number, set(spellings) - set(whole)))
+    if has_fractions or re.fullmatch(r"I\d+", name):  # Criteo's name for a count
+        return "numeric"
+    return "categorical" if _values_stand_alone(cells, whole) else "numeric"
+
+
+def _values_stand_alone(cells: Cells, whole: list[str]) -> bool:
+    """Neighbouring values of a quantity are about equally common, the lowest aside. Those of a code are not."""
+    by_spelling = dict(zip(cells.spellings, np.bincount(cells.rows).tolist(), strict=True))
+    counts = {int(float(text)): by_spelling[text] for text in whole}
+    alone = 0
+    for value, count in counts.items():
+        neighbours = counts.get(value - 1, 0) + counts.get(value + 1, 0)
+        if value > 1 and count > 10 * (1 + neighbours):
+            alone += count
+    return alone > sum(counts.values()) / 2

@@ -1,0 +1,132 @@
+"""Loading a click log: parse it, hold out rows for validation, fit the encoder, and encode every part."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common import log
+from common.clicks import columns
+from common.clicks.cache import Data, cached
+from common.clicks.columns import ColumnFlags, Schema
+from common.clicks.encoder import Encoder, encode, fit, transform
+from common.clicks.parsing import parse
+from common.clicks.rows import Arrays, Rows, Store, select
+from common.errors import InputError
+from common.tables.cells import Chunk
+from common.tables.options import ReadOptions, Sources
+from common.tables.vocabulary import Vocabulary
+
+__all__ = ["held_out", "load_log"]
+
+HeldOut = Callable[[np.ndarray, Arrays], np.ndarray]
+TIME_SAMPLE_ROWS = 1_000_000
+
+
+def load_log(
+    cache: Path,
+    sources: Sources,
+    reading: ReadOptions,
+    typed: ColumnFlags,
+    *,
+    min_count: int,
+    buckets: int | None,
+    given: Schema | None = None,
+) -> Data:
+    """A `given` schema is upstream's: no column is guessed then, and numbers are only standardised."""
+    paths = {"train": sources.train_data, "valid": sources.valid_data, "test": sources.test_data}
+
+    def build(stores: dict[str, Store]) -> Encoder:
+        schema = given or columns.choose(sources.train_data, reading, typed)
+        vocabularies = [Vocabulary() for _ in schema["categorical"]]
+        with_times = sources.holds_out and sources.split == "last"
+        parse_chunk = partial(parse, schema=schema, vocabularies=vocabularies, with_times=with_times)
+        raw = stores["raw"]
+        for block in _labelled(sources.train_data, reading, schema, parse_chunk):
+            raw.append(block)
+
+        is_held = held_out(raw.open(), sources)
+        fitted = fit(
+            ((block, ~is_held(numbers, block)) for numbers, block in raw.blocks()),
+            len(raw.open()),
+            schema,
+            vocabularies,
+            min_count=min_count,
+            buckets=buckets,
+            logarithm=not given,
+        )
+        encoder = fitted.encoder
+        if not all(encoder["clicks"]):
+            problem = "the training rows have only one class. Check --label_column and --split"
+            raise InputError(f"{sources.train_data}: {problem}")
+        vocabularies.clear()  # they hold every rare value too
+
+        counts = np.zeros(sum(encoder["sizes"]), np.int64)
+        for numbers, block in raw.blocks():
+            held = is_held(numbers, block)
+            block = transform(block, fitted)
+            np.add.at(counts, block["ids"][~held].ravel(), 1)
+            stores["train"].append(select(block, ~held))
+            stores["valid"].append(select(block, held))
+        for part in ("valid", "test"):
+            if paths[part]:
+                for block in _labelled(paths[part], reading, schema, encode(encoder)):
+                    stores[part].append(block)
+        return encoder | {"counts": torch.from_numpy(counts)}
+
+    every_path: list[str] = []
+    for named in filter(None, paths.values()):
+        every_path += [named] if isinstance(named, str) else named
+    splitting = [sources.valid_fraction, sources.split, sources.split_seed]
+    flags = [*astuple(reading), *splitting, *astuple(typed), min_count, buckets]
+    return cached(cache, every_path, (paths, flags, given), build)
+
+
+def _labelled(path: Any, reading: ReadOptions, schema: Schema, convert: Callable[[Chunk], Arrays]) -> Iterator[Arrays]:
+    """The rows that have a label, in the form that a Store takes."""
+    kept = skipped = 0
+    for chunk in columns.read(path, reading, schema):
+        if schema["label"] not in chunk.places:
+            raise InputError(f"{chunk.path} has no label column; --predict takes files without one")
+        block = convert(chunk)
+        keep = ~np.isnan(block["label"])
+        kept += keep.sum()
+        skipped += (~keep).sum()
+        yield block if keep.all() and not schema["segments"] else select(block, keep)
+    if not kept:
+        raise InputError(f"{path}: no row has a label")
+    if skipped:
+        log.warn(f"{path}: skipped {skipped:,} rows without a label")
+
+
+def held_out(rows: Rows, sources: Sources) -> HeldOut:
+    """A test for whether a block of rows, given by their numbers and their content, are for validation."""
+    wanted = min(round(sources.valid_fraction * len(rows)), len(rows) - 1)
+    if not (sources.holds_out and wanted):
+        return lambda numbers, _: np.zeros(len(numbers), bool)
+
+    def at_random(numbers: np.ndarray, _: Arrays) -> np.ndarray:
+        stream = np.random.PCG64(sources.split_seed).advance(int(numbers[0]))  # so the blocks' size does not matter
+        draws = np.random.Generator(stream).random(len(numbers))
+        return (draws < sources.valid_fraction) & (numbers > 0)
+
+    if sources.split == "random":
+        return at_random
+    if "time" not in rows.arrays:
+        return lambda numbers, _: numbers >= len(rows) - wanted
+
+    times = rows.arrays["time"]
+    sample = np.arange(0, len(rows), len(rows) // TIME_SAMPLE_ROWS + 1)
+    by_time = sample[np.argsort(times[sample], kind="stable")]
+    first_row = by_time[-max(1, wanted * len(sample) // len(rows))]
+    first_time = times[first_row]
+
+    def latest(numbers: np.ndarray, block: Arrays) -> np.ndarray:
+        ties = (block["time"] == first_time) & (numbers >= first_row)
+        return (block["time"] > first_time) | ties
+
+    return latest

@@ -1,0 +1,199 @@
+"""The encoder that turns parsed click rows into a model's inputs. It is fitted on the training rows alone.
+
+A field is a categorical column or a bucketed number. Its first two table rows stand for an unknown (or rare) value and
+for a missing one.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from common import checkpoint
+from common.clicks.columns import Schema
+from common.clicks.parsing import parse
+from common.clicks.rows import Arrays
+from common.errors import InputError
+from common.tables.cells import Chunk
+from common.tables.vocabulary import Vocabulary
+
+__all__ = ["UNKNOWN", "Encoder", "copy_weights", "encode", "field_names", "fit", "row_ids", "transform"]
+
+# A dict, since it is stored in checkpoints:
+#   schema           the columns' roles, or None for upstream's files of ids
+#   log              whether numbers are squashed by a logarithm; `mean` and `deviation` then standardise them
+#   values, edges    the known values of each categorical column, and the bucket edges of each numeric one
+#   sizes, counts    the number of table rows of each field, and how often training has each row
+#   clicks           the weight of the training rows without and with a click
+Encoder = dict[str, Any]
+
+UNKNOWN, ABSENT, FIRST_VALUE = range(3)
+SAMPLE_ROWS = 100_000  # for quantiles
+MAX_DEVIATIONS = 8  # a wild value must not decide a prediction
+
+
+class Fitted(NamedTuple):
+    encoder: Encoder
+    table_rows: list[np.ndarray]  # for each categorical column, the table row of each code
+
+
+def _squash(numbers: np.ndarray, logarithm: bool) -> np.ndarray:
+    return np.copysign(np.log1p(abs(numbers)), numbers) if logarithm else numbers
+
+
+class _Moments:
+    """The mean and deviation of each column, over blocks of rows with NaN for what is missing."""
+
+    def __init__(self, columns: int) -> None:
+        self.origin: Any = None  # near the values, which keeps the sums of squares small
+        self.counts = np.zeros(columns)
+        self.sums = np.zeros(columns)
+        self.squares = np.zeros(columns)
+
+    def add(self, values: np.ndarray, counted: np.ndarray) -> None:
+        if self.origin is None:
+            self.origin = np.nan_to_num(np.fmin.reduce(values))
+        values = values[counted] - self.origin
+        self.counts += (~np.isnan(values)).sum(0)
+        self.sums += np.nansum(values, 0)
+        self.squares += np.nansum(values**2, 0)
+
+    def mean_and_deviation(self) -> tuple[list[float], list[float]]:
+        """A constant column has a deviation of 1."""
+        counts = np.maximum(self.counts, 1)
+        mean = self.sums / counts
+        deviation = np.sqrt(np.maximum(self.squares / counts - mean**2, 0))
+        deviation = np.where(deviation > 1e-7 * abs(mean), deviation, 1)
+        return (self.origin + mean).tolist(), deviation.tolist()
+
+
+def fit(
+    blocks: Iterable[tuple[Arrays, np.ndarray]],
+    rows: int,
+    schema: Schema,
+    vocabularies: list[Vocabulary],
+    *,
+    min_count: int,
+    buckets: int | None,
+    logarithm: bool,
+) -> Fitted:
+    """`blocks` are the `rows` parsed rows, each block with a mask of those that are for training."""
+    tallies = [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in vocabularies]
+    moments = _Moments(len(schema["numeric"]))
+    clicks = np.zeros(2)
+    samples = []
+    for block, is_training in blocks:
+        for tally, codes in zip(tallies, block["codes"][is_training].T, strict=True):
+            np.add.at(tally, codes, 1)  # a missing value is -1, the last
+        samples.append(block["numbers"][is_training][:: rows // SAMPLE_ROWS + 1].copy())
+        clicks += np.bincount(block["label"][is_training].astype(int), block["weight"][is_training], 2)
+        moments.add(_squash(block["numbers"], logarithm), is_training)
+
+    values = []
+    table_rows = []
+    for vocabulary, tally in zip(vocabularies, tallies, strict=True):
+        common = np.flatnonzero(tally[:-1] >= min_count)
+        ids = vocabulary.ids()
+        values.append([ids[code] for code in common.tolist()])
+        table_rows.append(_table_rows(len(ids), common))
+    if buckets is None:
+        buckets = int(np.clip(rows ** (1 / 3) / 4, 4, 64))
+    edges = []
+    if buckets and logarithm:
+        edges = [_edges(column[~np.isnan(column)], buckets) for column in np.concatenate(samples).T]
+    sizes = [FIRST_VALUE + len(own) for own in values]
+    sizes += [FIRST_VALUE + len(own) + 1 for own in edges]
+    mean, deviation = moments.mean_and_deviation()
+    encoder = {
+        "schema": schema,
+        "log": logarithm,
+        "mean": mean,
+        "deviation": deviation,
+        "clicks": clicks.tolist(),
+        "values": values,
+        "edges": edges,
+        "sizes": sizes,
+    }
+    return Fitted(encoder, table_rows)
+
+
+def _table_rows(codes: int, known: np.ndarray) -> np.ndarray:
+    """The table row of each code. The last is for -1, a missing value."""
+    rows = np.full(codes + 1, UNKNOWN, np.int32)
+    rows[known] = FIRST_VALUE + np.arange(len(known))
+    rows[-1] = ABSENT
+    return rows
+
+
+def _edges(values: np.ndarray, buckets: int) -> list[float]:
+    """The upper ends of all buckets but the last."""
+    distinct = np.unique(values)
+    if len(distinct) <= buckets:
+        return distinct[:-1].tolist()
+    edges = np.unique(np.quantile(values, np.arange(1, buckets) / buckets, method="lower"))
+    return edges[edges < distinct[-1]].tolist()
+
+
+def transform(block: Arrays, fitted: Fitted) -> Arrays:
+    """Parsed rows, with `dense` and `ids` in place of their numbers and codes."""
+    encoder = fitted.encoder
+    numbers = block["numbers"]
+    fields = [rows[codes] for rows, codes in zip(fitted.table_rows, block["codes"].T, strict=True)]
+    for edges, column in zip(encoder["edges"], numbers.T, strict=False):
+        bucket = FIRST_VALUE + np.searchsorted(edges, column)
+        fields.append(np.where(np.isnan(column), ABSENT, bucket))
+    offsets = np.cumsum([0, *encoder["sizes"]], dtype=np.int32)[:-1]
+    ids = np.array(fields, np.int32).reshape(len(fields), len(numbers)).T + offsets
+
+    standardised = (_squash(numbers, encoder["log"]) - encoder["mean"]) / encoder["deviation"]
+    limit = MAX_DEVIATIONS if encoder["log"] else 1e30
+    dense = np.nan_to_num(standardised).clip(-limit, limit)
+    others = {name: array for name, array in block.items() if name not in ("numbers", "codes", "time")}
+    return others | {"dense": dense.astype(np.float32, order="C"), "ids": np.ascontiguousarray(ids)}
+
+
+def encode(encoder: Encoder) -> Callable[[Chunk], Arrays]:
+    """A function from the chunks of `columns.read` to batches, for files other than the training data."""
+    vocabularies = [Vocabulary(values, grow=False) for values in encoder["values"]]
+    # Such a vocabulary has one more code than values, which all unseen values share.
+    table_rows = [_table_rows(len(values) + 1, np.arange(len(values))) for values in encoder["values"]]
+    fitted = Fitted(encoder, table_rows)
+    return lambda chunk: transform(parse(chunk, encoder["schema"], vocabularies), fitted)
+
+
+def field_names(encoder: Encoder) -> list[str]:
+    schema = encoder["schema"]
+    if not schema:
+        return [str(field) for field in range(encoder["fields"])]
+    columns = schema["categorical"] + schema["numeric"][: len(encoder["edges"])]
+    return [schema["names"][column] or str(column + 1) for column in columns]
+
+
+def row_ids(encoder: Encoder) -> list[tuple[str, str | int]]:
+    """The field and the value that each table row stands for. A bucket goes by its row in the field."""
+    buckets = [range(FIRST_VALUE, FIRST_VALUE + len(edges) + 1) for edges in encoder["edges"]]
+    ids: list[tuple[str, str | int]] = []
+    for name, values in zip(field_names(encoder), encoder["values"] + buckets, strict=True):
+        ids += [(name, value) for value in (UNKNOWN, ABSENT, *values)]
+    return ids
+
+
+def copy_weights(
+    model: torch.nn.Module,
+    encoder: Encoder,
+    source: Mapping[str, Any],
+    tables: Sequence[str],
+    leave: tuple[str, ...] = (),
+) -> None:
+    """Start from another run's checkpoint, except for the weights whose names start as in `leave`.
+
+    The rows of the named `tables` are matched by field and value.
+    """
+    before = source.get("encoders", encoder)
+    ids = {}
+    if encoder["schema"] and before["schema"]:
+        if field_names(before) != field_names(encoder):
+            raise InputError("the starting weights are for other columns. Give their column flags")
+        ids = dict.fromkeys(tables, (row_ids(encoder), row_ids(before)))
+    checkpoint.copy_weights(model, source["model"], ids, leave)

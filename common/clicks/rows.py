@@ -1,0 +1,127 @@
+"""Encoded click rows: in batches, and in files on disk from which those are read.
+
+A row has a `label`, a `weight` and perhaps a `yardstick`; `dense` (D,), its standardised numbers; and `ids` (F,), a
+table row for each field. Segment s adds entries, `keys{s}` and `values{s}`. On disk, `ends{s}` says where each row's
+entries end. In a batch, `rows{s}` says which row each entry is in.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import files, log
+from common.kernels.ranges import ranges
+
+__all__ = ["Arrays", "Rows", "Store", "select", "to_tensors"]
+
+Arrays = dict[str, np.ndarray]
+PER_ENTRY = ("keys", "values")
+BLOCK_VALUES = 1 << 21
+
+
+class Rows:
+    """Encoded rows, in memory or mapped from disk."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return len(self.arrays["label"])
+
+    def take(self, rows: np.ndarray | slice) -> Arrays:
+        """A batch with copies of the given rows."""
+        batch: Arrays = {}
+        for name, array in self.arrays.items():
+            if name.startswith("ends"):
+                batch |= self._take_segment(name.removeprefix("ends"), rows)
+            elif not name.startswith(PER_ENTRY):
+                batch[name] = array[rows].copy() if isinstance(rows, slice) else array.take(rows, axis=0)
+        return batch
+
+    def _take_segment(self, segment: str, rows: np.ndarray | slice) -> Arrays:
+        ends = self.arrays[f"ends{segment}"]
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(ends)))
+        starts = np.where(rows > 0, ends[rows - 1], 0)
+        counts = ends[rows] - starts
+        entries = ranges(starts, counts)
+        taken = {kind + segment: self.arrays[kind + segment][entries] for kind in PER_ENTRY}
+        return taken | {f"rows{segment}": np.repeat(np.arange(len(rows)), counts)}
+
+
+def select(block: Arrays, keep: np.ndarray) -> Arrays:
+    """The kept rows of a batch, in the form that a Store takes."""
+    kept = {}
+    for name, array in block.items():
+        if name.startswith("rows"):
+            segment = name.removeprefix("rows")
+            counts = np.bincount(array, minlength=len(keep))
+            kept[f"ends{segment}"] = counts[keep].cumsum()
+            for kind in PER_ENTRY:
+                kept[kind + segment] = block[kind + segment][keep[array]]
+        elif not name.startswith(PER_ENTRY):
+            kept[name] = array[keep]
+    return kept
+
+
+def to_tensors(batch: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """The batch with a row per example in every tensor: a segment's entries are (B, longest bag), filled up with 0."""
+    tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
+    segments = [name.removeprefix("rows") for name in batch if name.startswith("rows")]
+    for segment in segments:
+        rows = tensors.pop(f"rows{segment}")
+        places = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
+        longest = int(places.max()) + 1 if len(rows) else 1
+        for kind in PER_ENTRY:
+            entries = tensors[kind + segment]
+            padded = entries.new_zeros(len(batch["label"]), longest)
+            tensors[kind + segment] = padded.index_put_((rows, places), entries)
+    if device.type == "cpu":
+        return tensors
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+class Store:
+    """Named arrays that grow on disk. Plain writes, because a full disk kills a process that writes to a mapping."""
+
+    def __init__(self, path: Path, layout: dict[str, list[Any]] | None = None) -> None:
+        self.path = path
+        self.layout = layout or {}  # [dtype, shape] by name, as the cache's index stores it
+
+    def append(self, arrays: Arrays) -> None:
+        with files.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            for name, array in arrays.items():
+                if name.startswith("ends"):
+                    array = array + self._length(name.replace("ends", "keys"))  # after the entries already stored
+                shape = [self._length(name) + len(array), *array.shape[1:]]
+                self.layout[name] = [array.dtype.str, shape]
+                with (self.path / name).open("ab") as file:
+                    file.write(array.tobytes())
+
+    def _length(self, name: str) -> int:
+        _, shape = self.layout.get(name, ["", [0]])
+        return shape[0]
+
+    def open(self) -> Rows:
+        arrays = {}
+        for name, (dtype, shape) in self.layout.items():
+            if all(shape):
+                arrays[name] = np.asarray(np.memmap(self.path / name, dtype, "r", shape=tuple(shape)))
+            else:  # an empty file cannot be mapped
+                arrays[name] = np.zeros(shape, dtype)
+        return Rows(arrays)
+
+    def blocks(self) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Row numbers and rows, mapped afresh each time so that the pages already read are let go."""
+        total = len(self.open())
+        values_per_row = sum(math.prod(shape[1:]) for _, shape in self.layout.values())
+        size = max(1, BLOCK_VALUES // values_per_row)
+        for start in log.counted(range(0, total, size), "encoding", "blocks"):
+            end = min(start + size, total)
+            yield np.arange(start, end), self.open().take(slice(start, end))

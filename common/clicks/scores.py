@@ -1,0 +1,198 @@
+"""Scores of click probabilities (He et al. 2014), from logits. `rate` is the share of non-clicks that the data kept."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from common import log
+from common.clicks.encoder import Encoder
+from common.clicks.rows import Arrays, Rows
+from common.scores import auc
+
+__all__ = [
+    "LABEL",
+    "WEIGHT",
+    "Logits",
+    "Tally",
+    "baseline",
+    "evaluate",
+    "prior_logit",
+    "probabilities",
+    "score",
+    "side_by_side",
+    "table",
+]
+
+Logits = Callable[[Arrays], np.ndarray]
+Scores = dict[str, float | None]
+LOGIT, LABEL, WEIGHT, YARDSTICK = range(4)  # the rows of a `table`
+BINS = 1 << 14  # a running AUC counts the logits in this many bins,
+REACH = 16.0  # from minus this to plus this
+PENDING_BATCHES = 100
+
+
+class Sums(NamedTuple):
+    """Over rows, each with its weight."""
+
+    rows: float
+    clicks: float
+    expected_clicks: float
+    loss: float
+    yardstick_loss: float
+
+
+def probabilities(logits: np.ndarray, rate: float = 1.0) -> np.ndarray:
+    """For the traffic as it was before non-clicks were thinned out."""
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64) - math.log(rate)))
+
+
+def table(logits: np.ndarray, batch: Arrays) -> np.ndarray:
+    """What scoring needs of a batch: (4, rows) of logit, label, weight and the yardstick's probability."""
+    yardstick = batch.get("yardstick", np.full_like(logits, np.nan))
+    return np.stack([logits, batch["label"], batch["weight"], yardstick])
+
+
+def _weights(rows: np.ndarray, rate: float) -> np.ndarray:
+    """A non-click also stands for those that were thinned out."""
+    weights = rows[WEIGHT].astype(np.float64)
+    return np.where(rows[LABEL], weights, weights / rate)
+
+
+def _sums(rows: np.ndarray, rate: float) -> Sums:
+    logits, labels, _, yardstick = rows.astype(np.float64)
+    weights = _weights(rows, rate)
+    loss = np.logaddexp(0, (1 - 2 * labels) * (logits + math.log(rate)))
+    yardstick_loss = -np.log(np.where(labels, yardstick, 1 - yardstick).clip(1e-15))
+    return Sums(
+        rows=weights.sum(),
+        clicks=(weights * labels).sum(),
+        expected_clicks=(weights * probabilities(logits, rate)).sum(),
+        loss=(weights * loss).sum(),
+        yardstick_loss=(weights * yardstick_loss).sum(),
+    )
+
+
+def _ratio(a: float, b: float) -> float | None:
+    return float(a / b) if b else None
+
+
+def _scores(sums: Sums, area: float | None) -> Scores:
+    classes = [sums.clicks, sums.rows - sums.clicks]
+    entropy = -sum(size * math.log(size / sums.rows) for size in classes if size > 0)
+    scores = {
+        "auc": area,
+        "logloss": _ratio(sums.loss, sums.rows),
+        "ne": _ratio(sums.loss, entropy),
+        "calibration": _ratio(sums.expected_clicks, sums.clicks),
+        "ctr": _ratio(sums.clicks, sums.rows),
+    }
+    if not np.isnan(sums.yardstick_loss):
+        scores["prod_ne"] = _ratio(sums.yardstick_loss, entropy)
+    return scores
+
+
+def score(rows: np.ndarray, rate: float = 1.0) -> Scores:
+    """Exact scores of a `table`. One that is undefined, like the AUC of one class, is None."""
+    weights = _weights(rows, rate)
+    area = auc(rows[LOGIT], weights * rows[LABEL], weights * (1 - rows[LABEL]))
+    return _scores(_sums(rows, rate), area)
+
+
+def evaluate(logits_of: Logits, rows: Rows, rate: float = 1.0, batch_size: int = 2000) -> Scores:
+    tables = []
+    for start in log.counted(range(0, len(rows), batch_size), "scoring"):
+        batch = rows.take(slice(start, start + batch_size))
+        tables.append(table(logits_of(batch), batch))
+    return score(np.concatenate(tables, axis=1), rate)
+
+
+def prior_logit(encoder: Encoder) -> float:
+    """The log-odds of a click in the training data."""
+    others, clicks = encoder["clicks"]
+    return math.log(clicks / others)
+
+
+def baseline(rows: Rows | None, encoder: Encoder, rate: float = 1.0) -> Scores:
+    """The scores of always predicting the training data's click rate."""
+    if rows is None:
+        return {}
+    logits = np.full(len(rows), prior_logit(encoder), np.float32)
+    scores = score(table(logits, rows.arrays), rate)
+    return {"auc": scores["auc"], "logloss": scores["logloss"]}
+
+
+def side_by_side(train: Scores, valid: Scores, names: list[str]) -> Scores:
+    """train_NAME and valid_NAME for each name."""
+    row = {}
+    for name in names:
+        row[f"train_{name}"] = train.get(name)
+        row[f"valid_{name}"] = valid.get(name)
+    return row
+
+
+class Tally:
+    """Running scores over an epoch, and over the latest `window` rows, in bounded memory.
+
+    All is kept in `state`, as tensors, so that it can be part of a checkpoint.
+    """
+
+    def __init__(self, state: dict[str, Any], rate: float = 1.0, window: int = 0) -> None:
+        self.state = state
+        self.rate = rate
+        self.window = window
+        if not state:
+            state.update(pending=[], latest=torch.zeros(4, 0))
+            self.reset()
+
+    def reset(self) -> None:
+        self.state["sums"] = torch.zeros(len(Sums._fields)).double()
+        self.state["plain"] = torch.zeros(2).double()  # the rows, and their loss without regard to thinning
+        self.state["counts"] = torch.zeros(2, BINS).double()  # the weight of each class in each bin
+
+    def add(self, rows: np.ndarray, batches: int = 1) -> None:
+        """A `table` is only put by, since scoring a hundred batches at once costs little more than scoring one."""
+        self.state["pending"].append(torch.from_numpy(rows))
+        if len(self.state["pending"]) * batches >= PENDING_BATCHES:
+            self._absorb()
+
+    def _absorb(self) -> None:
+        state = self.state
+        if not state["pending"]:
+            return
+        rows = np.concatenate([part.numpy() for part in state["pending"]], axis=1)
+        state["pending"] = []
+        sums = _sums(rows, self.rate)
+        plain_loss = _sums(rows, 1).loss if self.rate < 1 else sums.loss
+        logits = np.nan_to_num(rows[LOGIT]).clip(-REACH, REACH)
+        bins = ((logits / REACH + 1) / 2 * (BINS - 1)).astype(int)
+        counts = np.bincount(bins + BINS * rows[LABEL].astype(int), _weights(rows, self.rate), 2 * BINS)
+        state["sums"].numpy()[:] += sums
+        state["plain"].numpy()[:] += rows.shape[1], plain_loss
+        state["counts"].numpy()[:] += counts.reshape(2, BINS)
+        if self.window:
+            joined = np.append(state["latest"].numpy(), rows, 1)
+            state["latest"] = torch.tensor(joined[:, -self.window :])
+
+    def scores(self) -> Scores:
+        self._absorb()
+        others, clicks = self.state["counts"].numpy()
+        sums = Sums(*self.state["sums"].numpy())
+        return _scores(sums, auc(np.arange(BINS), clicks, others))
+
+    def rows(self) -> int:
+        self._absorb()
+        rows, _ = self.state["plain"].tolist()
+        return int(rows)
+
+    def loss(self) -> float:
+        """The mean of weight times log loss, without regard to thinning."""
+        self._absorb()
+        rows, loss = self.state["plain"].tolist()
+        return 1 / max(rows, 1) * loss
+
+    def latest(self) -> Scores:
+        self._absorb()
+        return score(self.state["latest"].numpy(), self.rate) if self.window else {}

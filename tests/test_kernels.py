@@ -1,0 +1,168 @@
+"""The kernels of the rating and click trainers, each against the plain operation that it replaces."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from common.kernels import hand_sgd
+from common.kernels.checks import do_the_same
+from common.kernels.dropout import dropout
+from common.kernels.linear import LargeLinear, csr_linear
+from common.kernels.masked_mse import masked_mse
+from common.kernels.pair_products import pair_products
+from common.kernels.ranges import ranges
+from common.kernels.sparse_updates import RowAdam
+from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
+from train_ads_mlp import AdsMLP
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_same_values_and_gradients(ours, plain, inputs):
+    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
+    direction = torch.randn_like(plain)
+    found = torch.autograd.grad(ours, inputs, direction)
+    expected = torch.autograd.grad(plain, inputs, direction)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def thinned(*shape):
+    return torch.randn(shape) * (torch.rand(shape) < 0.2)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("form", ["sparse input", "chosen outputs", "wide output"])
+def test_wide_linear(form, transposed):
+    weight = nn.Parameter(torch.randn(7, 5000) if transposed else torch.randn(5000, 7))
+    KeptGradients([weight])  # outside its block, gradients are returned as usual
+    x = thinned(6, 7).requires_grad_(form != "sparse input")
+    plain = x @ (weight if transposed else weight.T)
+    if form == "sparse input":
+        assert_same_values_and_gradients(wide_linear(x.to_sparse_csr(), weight, transposed), plain, [weight])
+    elif form == "chosen outputs":
+        at = thinned(6, 5000)
+        ours = wide_linear(x, weight, transposed, at.to_sparse_csr())
+        assert_same_values_and_gradients(ours, plain[at != 0], [x, weight])
+    else:
+        assert_same_values_and_gradients(wide_linear(x, weight, transposed), plain, [x, weight])
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize("with_hook", [False, True])
+def test_kept_gradients_are_cleared_added_to_and_hooked_like_any_others(with_hook):
+    ours = nn.Parameter(torch.randn(4, 9))
+    plain = copy.deepcopy(ours)
+    kept = KeptGradients([ours])
+    if with_hook:
+        ours.register_hook(torch.sign)
+        plain.register_hook(torch.sign)
+    addresses = set()
+    for clear in (True, False, True):
+        x = torch.randn(3, 9)
+        if clear:
+            ours.grad = plain.grad = None
+        tied = wide_linear(wide_linear(x, ours), ours, transposed=True)
+        with kept:
+            (tied.square().sum() + ours.abs().sum()).backward()
+        ((x @ plain.T @ plain).square().sum() + plain.abs().sum()).backward()
+        torch.testing.assert_close(ours.grad, plain.grad, rtol=1e-4, atol=1e-4)
+        addresses.add(ours.grad.data_ptr())
+    assert with_hook or addresses == {kept.array_for(ours).data_ptr()}
+
+
+def test_an_optimizer_in_memory_order_moves_a_transposed_matrix_as_usual():
+    ours = nn.Parameter(torch.randn(3, 5).T)
+    plain = nn.Parameter(ours.detach().contiguous())
+    optimizers = [in_memory_order(lambda views: torch.optim.Adam(views, fused=True), [ours]), torch.optim.Adam([plain])]
+    for _ in range(3):
+        for weight, optimizer in zip([ours, plain], optimizers, strict=True):
+            weight.grad = None
+            weight.pow(3).sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-6)
+
+
+def test_masked_mse():
+    y = torch.randn(6, 40, requires_grad=True)
+    target = thinned(6, 40)
+    unit = torch.tensor(1.7)
+    plain = ((y - target) / unit)[target != 0].square().mean()
+    assert_same_values_and_gradients(masked_mse(y, target, unit), plain, [y])
+
+
+def test_pair_products():
+    e = torch.randn(5, 4, 3, requires_grad=True)
+    first = torch.tensor([0, 0, 2])
+    second = torch.tensor([1, 3, 3])
+    plain = (e[:, first] * e[:, second]).sum(2)
+    assert_same_values_and_gradients(pair_products(e, 4 * first + second), plain, [e])
+
+
+def test_a_large_linear_layer(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    layer = LargeLinear(400, 500)
+    x = (torch.randn(600, 400) / 10).requires_grad_()
+    assert_same_values_and_gradients(layer(x), F.linear(x, layer.weight, layer.bias), [x, *layer.parameters()])
+
+
+def test_csr_linear():
+    weight = thinned(9, 30)
+    x = torch.randn(300, 30)
+    bias = torch.randn(9)
+    sparse = weight.to_sparse_csr()
+    ours = csr_linear(x, sparse.crow_indices(), sparse.col_indices(), sparse.values(), bias)
+    torch.testing.assert_close(ours, F.linear(x, weight, bias))
+
+
+def test_row_adam_is_adam_on_rows_that_are_always_present():
+    tables = []
+    for kind, sparse in ((torch.optim.Adam, False), (RowAdam, True)):
+        layer = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=sparse)
+        optimizer = kind(layer.parameters(), 0.1, fused=True)
+        for _ in range(4):
+            optimizer.zero_grad()
+            layer(torch.tensor([3, 1, 3])).pow(3).sum().backward()
+            optimizer.step()
+        tables.append(layer.weight)
+    torch.testing.assert_close(*tables)
+    assert tables[0][1, 0] < 0.7
+
+
+def test_the_sgd_step_by_hand():
+    ours = AdsMLP(7, [6, 5])
+    plain = copy.deepcopy(ours)
+    batch = {"dense": torch.randn(9, 7), "label": torch.randint(2, (9,)).float(), "weight": torch.rand(9)}
+    before = copy.deepcopy(ours.state_dict())
+    found = hand_sgd.HandSGD(ours, list(ours.fc)).step(batch, 0.3)
+    expected = hand_sgd.plain_step(list(plain.fc), batch, 0.3)
+    torch.testing.assert_close([found, ours.state_dict()], [expected, plain.state_dict()])
+    assert not any(weight.equal(before[name]) for name, weight in ours.named_parameters())
+
+
+def test_an_edit_is_noticed_even_where_it_has_no_effect():
+    x = torch.rand(3)
+    assert do_the_same(lambda: x * 2 + x.shape[0], lambda: x * 2 + 3)
+    assert not do_the_same(lambda: (x * 2).clamp(max=9), lambda: x * 2)
+    assert not do_the_same(lambda: x.clamp(max=9), lambda: x.clamp(max=8))
+    assert not do_the_same(lambda: x * x.exp() * x, lambda: (e := x.exp()) * x * e)
+
+
+def test_dropout_keeps_its_share_and_the_mean_and_only_trains():
+    ones = torch.ones(999, 101)
+    dropped = dropout(ones, 0.2)
+    assert float((dropped == 0).float().mean()) == pytest.approx(0.2, abs=0.01)
+    assert float(dropped.mean()) == pytest.approx(1, abs=0.01)
+    assert dropout(ones, 0.2, training=False).equal(ones)
+
+
+def test_ranges():
+    assert ranges(np.array([5, 0, 9]), np.array([2, 0, 3])).tolist() == [5, 6, 9, 10, 11]
