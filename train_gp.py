@@ -418,7 +418,7 @@ class Learner:
         self.model = model
         self.recipe = recipe
         self.hardware = hardware
-        self.network = hardware.parallel(model)
+        self.net = hardware.parallel(model)
         extras = {"momentum": recipe.momentum} if recipe.optimizer == "SGD" else {}
         make = getattr(torch.optim, recipe.optimizer)
         self.optimizer = make(model.parameters(), weight_decay=recipe.wd, fused=True, **extras)
@@ -433,7 +433,7 @@ class Learner:
             y = piece.stacked["f"]  # (B, N)
             noise = piece.stacked.get("noise", self.recipe.epsilon)
             with self.hardware.autocast():
-                kernel = Kernel(**self.network(x, y, piece.columns))
+                kernel = Kernel(**self.net(x, y, piece.columns))
             loss = compute_loss(kernel, x, y, noise, self.recipe.free_scale)
             (loss.sum() / len(sets)).backward()
             own_losses[piece.places] = loss.detach().cpu().double()

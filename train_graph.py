@@ -149,6 +149,13 @@ def build_parser() -> cli.Parser:
         help="`gated` averages the nodes' gated outputs. `pooled` is an MLP on their sum and maximum. MPNN ignores it.",
     )
 
+    add_training_flags(parser)
+    add_network_flags(parser)
+    lanczos_network.add_flags(parser.group("upstream's other flags and keys"))
+    return parser
+
+
+def add_network_flags(parser: cli.Parser) -> None:
     add = parser.group("LanczosNet and AdaLanczosNet")
     add("--short_diffusion_dist", type=distances, default=[], help="The powers of the operator that are applied.")
     add(
@@ -180,6 +187,8 @@ def build_parser() -> cli.Parser:
     add("--num_prop_cluster", type=cli.count, default=1, help="The number of steps within those parts in a round.")
     add("--num_prop_cut", type=cli.count, default=1, help="The number of steps between those parts in a round.")
 
+
+def add_training_flags(parser: cli.Parser) -> None:
     add = parser.group("training")
     add("--max_epoch", type=cli.positive, default=200, help="The number of passes over the data.")
     add(
@@ -212,9 +221,6 @@ def build_parser() -> cli.Parser:
         help="Stop after N validations without a new best. With 0, stop after ten in a row whose loss does not fall.",
     )
     add("--display_iter", type=cli.count, default=100, help="Log one batch's loss every N steps. 0 means never.")
-
-    lanczos_network.add_flags(parser.group("upstream's other flags and keys"))
-    return parser
 
 
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
@@ -401,7 +407,7 @@ class GraphNet(nn.Module):
                 continue  # these keep torch's initialisation
             if parameter.dim() > 1:
                 nn.init.xavier_uniform_(parameter)
-            else:
+            elif "bias" in name:
                 nn.init.zeros_(parameter)
 
     @classmethod
@@ -596,7 +602,7 @@ class LanczosNet(GCN):
         return Needs(
             eigenpairs=arch.num_eig_vec,
             whole_eigenspaces=arch.whole_eigenspaces,
-            # Twins, such as a carbon's hydrogens, share a row. Set this to False if an edit could tell them apart.
+            # Twins, such as a carbon's hydrogens, share a row, unless a trial shows that an edit tells them apart.
             twins=cls is LanczosNet and not (arch.dropout or sizes.features),
             matrices=arch.num_layer * (sizes.channels + 2 * len(arch.long_diffusion_dist)),
         )
@@ -950,7 +956,7 @@ class Learner:
 
     def __init__(self, model: GraphNet, train: Encoded, recipe: Recipe, hardware: Hardware) -> None:
         self.model = model
-        self.parallel = hardware.parallel(model)
+        self.net = hardware.parallel(model)
         self.train = train
         self.recipe = recipe
         self.hardware = hardware
@@ -969,7 +975,7 @@ class Learner:
             batch = self.train.batch(piece, draw=epoch + 1, device=device)
             targets = self.train.targets[piece].to(device)
             with self.hardware.autocast():
-                outputs = self.parallel(batch).float()
+                outputs = self.net(batch).float()
             loss = compute_loss(outputs, targets, self.train.encoder["classes"], self.recipe.loss) / labels
             loss.backward()
             total += loss.item()
@@ -1057,6 +1063,8 @@ def train(args: Namespace) -> None:
             args.train_data, args.test_data = write_demo(run.workspace())
         data = load_data(args, run.workspace() / "cache", run.saved_settings)
         model = new_model(vars(args), data.encoder, hardware)
+        for part in data.parts.values():
+            part.check_twins(model)
         learner = Learner(model, data.parts["training"], cli.pick(Recipe, args), hardware)
         if source:
             copy_weights(model, data.encoder, source)
@@ -1115,6 +1123,7 @@ def predict(args: Namespace) -> None:
     graphs = read_graphs(args.predict, cli.pick(GraphOptions, args), encoder["header"])
     report_unusable(graphs, args.predict, "left empty")
     data = encode(args, Part(graphs), encoder)
+    data.check_twins(model)
     outputs = scores.outputs_of(model, data, args.test_batch_size)
     write_predictions(path, outputs, data)
     scores.report(outputs, data)
@@ -1132,6 +1141,7 @@ def test(args: Namespace) -> None:
     if not part:
         raise InputError("-t needs --test_data, or test files in dataset.data_path")
     data = encode(args, part, encoder)
+    data.check_twins(model)
     scores.report(scores.outputs_of(model, data, args.test_batch_size), data)
 
 

@@ -642,7 +642,7 @@ class Learner:
         self.recipe = recipe
         self.hardware = hardware
         self.per_epoch = per_epoch
-        self.network = hardware.parallel(model)
+        self.net = hardware.parallel(model)
         self.scored = copy.deepcopy(model) if recipe.average_epochs else model
         self.optimizer = torch.optim.Adam(
             model.parameters(),
@@ -661,7 +661,7 @@ class Learner:
         if len(own_rows):  # under torchrun, a last small batch may leave a rank without any
             ids = texts.batch(own_rows).to(self.hardware.device)
             with self.hardware.autocast():
-                logits = self.network(ids).float()  # (B, classes)
+                logits = self.net(ids).float()  # (B, classes)
             targets = labels = texts.labels[own_rows].to(self.hardware.device)
             if texts.graded:
                 unused_classes = logits.shape[1] - 2  # --class_num may ask for more than two
@@ -731,7 +731,7 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
             run.save_if_due()
             rows = batches[index]
             with run.timed(len(rows)):
-                learner.network.train()
+                learner.net.train()
                 learner.optimizer.param_groups[0]["lr"] = rate
                 stepped = learner.step(data.train, rows)
                 run.require_finite(stepped.loss)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import GOLDEN, table, write
+from tests.helpers import GOLDEN, column, load, table, write
 from tests.launch import ROOT, Job
 from tests.trainers import click_rows, molecule_rows, rating_rows, regression_rows, sentence_rows
 
@@ -65,7 +65,23 @@ def test_commands_run_and_links_lead_somewhere(page):
         assert not anchor or anchor in re.findall(r"^#+-(.*)", linked.read_text().lower().replace(" ", "-"), re.M)
 
 
-def test_the_guide_to_adapting_a_script():
+def test_the_guides_new_loss_and_layer():
+    shutil.copytree(ROOT / "common", "common")
+    script = (ROOT / "train_ads_mlp.py").read_text()
+    for diff in blocks(ROOT / "docs/adapting.md", "diff"):
+        lines = diff.splitlines(keepends=True)
+        before = "".join(line[1:] for line in lines if line[0] != "+")
+        after = "".join(line[1:] for line in lines if line[0] != "-")
+        assert script.count(before) == 1
+        script = script.replace(before, after)
+    copy = Path(write("train_ads_mlp.py", [script])).absolute()
+    write("a.csv", ["site,click", *(f"s{n % 2},{n % 2}" for n in range(400))])
+    Job(copy, "--train_data=a.csv", "--predict=a.csv", "--output_dir=out", "--l2=0", cwd=Path.cwd()).ends(0)
+    assert "block.0.weight" in load()["model"]
+    assert column()[:2] == pytest.approx([0.05, 0.95], abs=0.035)  # the smoothed labels
+
+
+def test_the_guides_graph_network_and_format():
     shutil.copytree(ROOT / "common", "common")
     additions = "\n\n".join(blocks(ROOT / "docs/adapting.md", "python"))
     script = (ROOT / "train_graph.py").read_text().replace("def build_model", f"{additions}\n\ndef build_model")

@@ -146,9 +146,32 @@ def test_the_edge_mlp_equals_the_plain_form(widths):
 def test_merging_twins_changes_nothing(flags):
     learner = learner_for(numbered(AWKWARD + SMILES[:15]), f"{flags} --features elements --valid_fraction 0")
     assert learner.train.sizes[:2].tolist() == [2, 2]  # methane's hydrogens merge, and two ions do not
+    learner.train.check_twins(learner.model)
     merged = loss_and_gradients(learner, 20)
     del learner.train.per_node["twin"]
     torch.testing.assert_close(loss_and_gradients(learner, 20), merged)
+
+
+@pytest.mark.parametrize(
+    "edit", [torch.nn.Dropout(0.1), lambda h: h - h.mean(1, keepdim=True)], ids=["dropout", "mean"]
+)
+def test_twins_stay_apart_under_an_edit_that_tells_them_apart(edit, monkeypatch):
+    propagate = trainer.LanczosNet.propagate
+    monkeypatch.setattr(trainer.LanczosNet, "propagate", lambda *given: edit(propagate(*given)))
+    learner = learner_for(ROWS[:20], "--preset paper")
+    assert "twin" in learner.train.per_node
+    learner.train.check_twins(learner.model)
+    assert "twin" not in learner.train.per_node
+
+
+def test_an_added_norm_layer_keeps_its_scale(monkeypatch):
+    class Mine(trainer.GCN):
+        def build(self, inputs):
+            self.extra = torch.nn.LayerNorm(inputs)
+            return super().build(inputs)
+
+    monkeypatch.setitem(trainer.MODELS, "Mine", Mine)
+    assert learner_for(ROWS[:20], "--model Mine").model.extra.weight.eq(1).all()
 
 
 def test_a_subclass_gets_its_parents_inputs_but_no_twins(monkeypatch):

@@ -162,7 +162,7 @@ def added_dropout(copy):
 def edited_forward(copy):
     weights = copy.train()
     predictions = copy.predict()
-    copy.edit_forward(lambda _, output: (output + output.mean(-1, keepdim=True)) / 2)  # it needs the whole output
+    copy.edit_forward(lambda _, output: output / 2 + output.mean(-1, keepdim=True) / 4)  # it needs all outputs
     assert copy.predict() != predictions
     assert not same_weights(copy.train(), weights)
 

@@ -42,7 +42,7 @@ def click_rows(seed):
 
 def sentence_rows(seed):
     random, cues = np.random.default_rng(seed), {"ja": "great", "nein": "awful", "也许": "middling"}
-    filler, rows = "so the film was a bit yes indeed".split(), ["id,text,label"]
+    filler, rows = ["so", "the", "film", "was", "a", "bit", "yes", "indeed"], ["id,text,label"]
     for n, label in enumerate(random.choice(list(cues), 200)):
         rows.append(f"r{n},{' '.join(random.permutation([cues[label], *random.choice(filler, 2 + n % 6)]))},{label}")
     return rows

@@ -23,6 +23,7 @@ from common.graphs.operators import normalised
 from common.graphs.spectra import k_means, leading_eigenpairs
 from common.graphs.twins import find_twins
 from common.hardware import CPU
+from common.kernels.checks import are_close, trial_copy
 
 __all__ = ["Batch", "Encoded", "Needs"]
 
@@ -30,6 +31,7 @@ MAX_CELLS = 1 << 21  # of one B x n x n operator; a larger batch is computed in 
 SMALL_GRAPH = 40  # up to this many nodes, padding costs less than another piece would
 SOLVED_TOGETHER = 512  # graphs in one call for their eigenpairs
 MATRICES_PER_CHANNEL = 6  # roughly, of n x n, that any network holds for one graph
+TRIAL_GRAPHS = 8
 MAX_FEATURE = 12  # in deviations
 
 # Every tensor has a row for each graph, so DataParallel can split a batch. A batch always has
@@ -89,6 +91,23 @@ class Encoded:
 
     def __len__(self) -> int:
         return len(self.graphs)
+
+    @torch.no_grad()
+    def check_twins(self, model: torch.nn.Module) -> None:
+        """Stop merging twins if the model tells them apart, as one with an added dropout layer would."""
+        if "twin" not in self.per_node:
+            return
+        merged_rows = self.graphs.num_nodes - self.sizes
+        rows = next(self.pieces(np.argsort(-merged_rows)[:TRIAL_GRAPHS]), None)
+        if rows is None:
+            return
+        merged = self.batch(rows, device=next(model.parameters()).device)
+        apart = {name: tensor for name, tensor in merged.items() if name != "twin"}
+        trial = trial_copy(model).train()
+        with torch.random.fork_rng([]):
+            agrees = are_close(trial(merged), trial(apart))
+        if not agrees:
+            del self.per_node["twin"]
 
     def pieces(self, rows: np.ndarray, most: int = sys.maxsize) -> Iterator[np.ndarray]:
         """The rows by falling size, cut where padding them together would waste most of the work, or memory.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-__all__ = ["do_the_same", "trial_copy"]
+__all__ = ["are_close", "do_the_same", "trial_copy"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -17,6 +17,12 @@ def trial_copy(model: Model) -> Model:
     """A copy that shares the weights, so that trying it out leaves the model's mode and statistics alone."""
     shared = {id(parameter): parameter for parameter in model.parameters()}
     return copy.deepcopy(model, shared)
+
+
+def are_close(found: Tensor, expected: Tensor) -> bool:
+    """Whether two ways of computing something differ by no more than rounding could explain."""
+    scale = float(expected.nan_to_num().abs().max())
+    return found.shape == expected.shape and torch.allclose(found, expected, atol=1e-4 * scale, equal_nan=True)
 
 
 def do_the_same(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> bool:

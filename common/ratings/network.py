@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from common.hardware import Hardware
-from common.kernels.checks import trial_copy
+from common.kernels.checks import are_close, trial_copy
 from common.ratings.matrix import Ratings
 
 __all__ = ["Network", "Outputs", "trial_batch"]
@@ -77,16 +77,11 @@ def _takes_sparse_batches(model: Any, width: int) -> bool:
         trial.train(training)
         dense = outputs(x.to_dense(), rated.to_dense())
         try:
-            agrees = _are_close(outputs(x, rated), dense)
+            agrees = are_close(outputs(x, rated), dense)
             if not model.implicit:
-                agrees &= _are_close(outputs(x, rated, x), dense[batch.index(dense.device)])
+                agrees &= are_close(outputs(x, rated, x), dense[batch.index(dense.device)])
         except (RuntimeError, TypeError, IndexError, ValueError):
             return False
         if not agrees:
             return False
     return True
-
-
-def _are_close(found: Tensor, expected: Tensor) -> bool:
-    scale = float(expected.nan_to_num().abs().max())
-    return found.shape == expected.shape and torch.allclose(found, expected, atol=1e-4 * scale, equal_nan=True)

@@ -1,0 +1,64 @@
+"""The direction of imports, the reach of the flags, and what a wheel holds."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.launch import ROOT
+
+KINDS = {"ratings", "clicks", "sentences", "graphs", "regression"}
+MAY_IMPORT = {
+    "core": set(),
+    "kernels": {"kernels"},
+    "tables": {"tables"},
+    "upstream": {"upstream", "kernels", "tables", *KINDS},
+    **{kind: {kind, "kernels", "tables"} for kind in KINDS},
+}
+MOVED = {path.stem for path in ROOT.glob("common/_moved/[!_]*.py")} - MAY_IMPORT.keys()
+SCRIPTS = sorted(ROOT.glob("*.py"))
+MODULES = sorted(path for path in ROOT.glob("common/**/[!_]*.py") if path.parent.name != "_moved")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    wrong = []
+    for path in SCRIPTS + MODULES:
+        place = "core" if path.parent.name == "common" else path.parent.name
+        allowed = MAY_IMPORT.keys() if path in SCRIPTS else MAY_IMPORT[place]
+        forbidden = {"_moved", *MOVED, *MAY_IMPORT} - allowed
+        for name in imports_of(path):
+            top, _, rest = name.partition(".")
+            is_script = top in [script.stem for script in SCRIPTS]
+            if is_script or (top == "common" and rest.partition(".")[0] in forbidden):
+                wrong.append(f"{path.relative_to(ROOT)} imports {name}")
+    assert wrong == []
+
+
+def test_the_parsed_flags_reach_no_kind_of_data_table_or_kernel():
+    below_the_edge = [path for path in MODULES if path.parent.name not in ("common", "upstream")]
+    assert len(below_the_edge) > 50
+    assert [path for path in below_the_edge if "argparse.Namespace" in imports_of(path)] == []
+
+
+def test_a_wheel_holds_every_module(tmp_path):
+    pytest.importorskip("setuptools", minversion="77")
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "common", source / "common")
+    for path in [*SCRIPTS, *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"))]:
+        shutil.copy(path, source)
+    build = f"from setuptools.build_meta import build_wheel; build_wheel({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")}
+    assert packed == {str(path.relative_to(ROOT)) for path in [*SCRIPTS, *ROOT.glob("common/**/*.py")]}
