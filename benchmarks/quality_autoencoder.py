@@ -38,15 +38,19 @@ def rating_peers(train: Path, test: Path) -> None:
 def ranking_peer(train: Path, test: Path) -> None:
     known, held = (np.loadtxt(path, int, delimiter=",", skiprows=1, usecols=(0, 1)) for path in (train, test))
     items, columns = np.unique(known[:, 1], return_inverse=True)
-    matrix, users = csr_matrix((np.ones(len(known)), (known[:, 0], columns))), np.unique(held[:, 0])
+    matrix = csr_matrix((np.ones(len(known)), (known[:, 0], columns)))
+    users = np.unique(held[:, 0])
+    discounts = 1 / np.log2(np.arange(10) + 2)
     for factors in (100, 16):  # its default, and a size that suits so few users
         with threadpool_limits(1, "blas"):
             peer = AlternatingLeastSquares(factors, random_state=0)
             taken = seconds(partial(peer.fit, matrix, show_progress=False))
-        discounts, scores = 1 / np.log2(np.arange(10) + 2), []
+        scores = []
         for user, best in zip(users, peer.recommend(users, matrix[users], 10)[0], strict=True):
-            hits = np.isin(items[best], wanted := held[held[:, 0] == user, 1])
-            scores.append((hits.sum() / len(wanted), hits @ discounts / discounts[: len(wanted)].sum()))
+            wanted = held[held[:, 0] == user, 1]
+            hits = np.isin(items[best], wanted)
+            ideal = discounts[: len(wanted)].sum()
+            scores.append([hits.sum() / len(wanted), hits @ discounts / ideal])
         recall, ndcg = np.mean(scores, 0)
         print(f"implicit ALS, {factors} factors: recall={recall:.4f} ndcg={ndcg:.4f}, {taken:.0f} s")
 

@@ -47,7 +47,8 @@ def test_each_type_learns_its_batch(kind):
 
 
 def test_the_benchmark_writes_nothing_unless_asked():
-    assert trainer.main(FAKE.split()) == 0 and not list(Path().iterdir())
+    assert trainer.main(FAKE.split()) == 0
+    assert not list(Path().iterdir())
 
 
 def test_debug_types_only_observe(capsys):

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -35,7 +36,8 @@ def test_a_copy_runs_its_demo_without_extras_and_beats_the_baseline(bench):
 def test_the_folder_is_as_documented(unbroken):
     summary, config = unbroken.summary(), json.loads((unbroken.out / "config.json").read_text())
     assert summary["status"] == "finished" and summary["seconds_per_step"] > 0 and summary["examples_per_second"] > 0
-    assert all(summary[part][unbroken.trainer.metric] > 0 for part in ("valid", "test", "baseline"))
+    for part in ("valid", "test", "baseline"):  # the closing lines give the same scores
+        assert f"{unbroken.trainer.metric}={summary[part][unbroken.trainer.metric]:.5g}" in unbroken.job.out
     assert config["settings"]["preset"] == "tuned" and config["versions"]["torch"]
     assert bool(config["data"]) == unbroken.trainer.reads_files
     assert all(
@@ -68,9 +70,8 @@ def test_a_signal_saves_and_stops(bench, number):
     job.send(number)
     job.send(number)
     assert number.name in job.ends(75).out
-    assert (
-        bench.summary()["status"] == "stopped" and bench.load("checkpoint.pt")["step"] == bench.summary()["steps"] > 0
-    )
+    assert bench.summary()["status"] == "stopped"
+    assert bench.load("checkpoint.pt")["step"] == bench.summary()["steps"] > 0
 
 
 def test_the_time_limit_also_stops_loading(bench, unbroken):
@@ -172,7 +173,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(bench, unbroken):
 def test_divergence_stops_with_advice_and_saves_nothing_bad(bench):
     assert "lower learning rate" in bench.train(f"{bench.trainer.diverging} --checkpoint_seconds 0").ends(3).err
     assert bench.summary()["status"] == "diverged"
-    for path in bench.out.glob("*.pt"):
+    saved = list(bench.out.glob("*.pt"))
+    assert saved  # the first step's weights are large, but finite
+    for path in saved:
         assert all(tensor.isfinite().all() for tensor in bench.load(path.name)["model"].values())
 
 
@@ -186,18 +189,19 @@ def test_one_run_holds_a_folder(bench):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    "flags, named",
     [
-        "--see 1",
-        "--forcecuda",
-        "--train_data absent.csv",
-        "--valid_fraction 1",
-        "--init_from train.csv",
-        "--train_data=",
+        ("--see 1", "--see"),
+        ("--forcecuda", "--forcecuda"),
+        ("--train_data absent.csv", "absent.csv|generated data"),
+        ("--valid_fraction 1", "--valid_fraction"),
+        ("--init_from train.csv", "train.csv"),
+        ("--train_data=", "--train_data is empty"),
     ],
 )
-def test_bad_flags_give_one_line(bench, flags):
-    assert len(bench.train(flags).ends(2).err.splitlines()) == 1
+def test_bad_flags_give_one_line_that_names_them(bench, flags, named):
+    (line,) = bench.train(flags).ends(2).err.splitlines()
+    assert re.search(named, line)
 
 
 def test_a_missing_extra_is_reported_before_training(bench):

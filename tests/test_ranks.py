@@ -51,7 +51,10 @@ def test_two_ranks_compute_what_one_process_does_and_can_hand_over_to_it(bench):
     flags = bench.trainer.exact
     if flags is None:  # batch norm: only that a rank without rows does no harm
         end(two_ranks(bench, "--valid_data test.csv --batch_size 199 --distinct false --stop_after_steps 4"), 75)
-        bench.train("--valid_data test.csv --batch_size 199 --distinct false").ends(0)
+        assert (
+            "resuming at step 4" in bench.train("--valid_data test.csv --batch_size 199 --distinct false").ends(0).out
+        )
+        assert bench.summary()["steps"] == 10  # five epochs of 199 texts and 1
         return
     bench.train(flags).ends(0)
     expected, scores = bench.load("checkpoint.pt")["model"], bench.summary()["test"]

@@ -67,7 +67,8 @@ def _takes_sparse_batches(model: Any, width: int) -> bool:
     """An edited `forward` may fail on CSR tensors, or may need whole vectors to be right."""
     batch = trial_batch(width)
     trial = trial_copy(model)
-    x, rated = batch.sparse(), batch.rated()
+    x = batch.sparse()
+    rated = batch.rated()
 
     def outputs(*inputs: Tensor) -> Tensor:
         with torch.random.fork_rng([]), torch.enable_grad():
