@@ -97,6 +97,7 @@ NO_EFFECT_ON_WEIGHTS = [
     "use_fleet",
     *columns.FLAGS,  # the data itself is compared
 ]
+MAX_FIELDS = 1_000
 
 
 def build_parser() -> cli.Parser:
@@ -222,6 +223,13 @@ def load_data(args: Namespace, folder: Path) -> Data:
     if len(data.train) < 2:
         raise InputError("batch norm needs at least two training rows")
     return data
+
+
+def refuse_too_many_fields(encoder: Encoder) -> None:
+    fields = len(field_names(encoder))
+    if fields > MAX_FIELDS:
+        problem = f"{fields:,} fields make {math.comb(fields, 2):,} pairs, and the limit is {MAX_FIELDS:,} fields"
+        raise InputError(f"{problem}. Leave columns out with --ignore, or use train_ads_mlp.py")
 
 
 def given_pairs(args: Namespace, encoder: Encoder) -> list[int]:
@@ -619,6 +627,7 @@ def train(args: Namespace) -> None:
         recipe = cli.pick(Recipe, args)
         state = run.state
         if not run.resuming:
+            refuse_too_many_fields(data.encoder)
             state.update(stage=0, comb_mask=None, validated=0, tally={})
             if args.stage == "1":
                 state.update(stage=1, comb_mask=given_pairs(args, data.encoder))

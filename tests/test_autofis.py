@@ -173,3 +173,10 @@ def test_paddles_sample_trains(real_data):
     assert (
         run(f"--train_data_dir {real_data}/autofis --width 16 --embedding_size 2 --train_batch_size 30")["steps"] == 4
     )
+
+
+def test_a_model_without_layers_or_pairs_is_still_trained():
+    write("log.csv", click_rows(0))
+    summary = run("--train_data log.csv --epochs 8 --depth 0 --threshold 1000")
+    assert not np.load("out/comb_mask.npy").any()
+    assert summary["valid"]["auc"] > 0.7

@@ -20,6 +20,7 @@ __all__ = ["MAX_ROWS", "Columns", "Data", "is_id", "numbers", "read_table", "rep
 MAX_ROWS = 10_000
 MIN_ROWS = 3
 MAX_INPUTS = 200
+MAX_COLUMNS = 2_000  # with those that are constant or ignored
 MAX_CATEGORIES = 10
 ID_NAMES = ["id", "index", "rowid"]
 FREE_TEXT = f"text of more than {MAX_CATEGORIES} values, so left out"
@@ -94,6 +95,9 @@ def read_table(path: str, options: ReadOptions, target: str | None = None, ignor
     """The rows that have a target. `target` and `ignore` are the values of the flags of those names."""
     ignored = [name.strip() for name in (ignore or "").split(",") if name.strip()]
     table = Table(path, options, [*ID_NAMES, target or "", *ignored])
+    if len(table.names) > MAX_COLUMNS:
+        problem = f"has {len(table.names):,} columns, and the limit is {MAX_COLUMNS:,}"
+        raise InputError(f"{path} {problem}. Save it with the target and at most {MAX_INPUTS} inputs")
     chunks = _read_rows(table)
     columns = _choose_columns(table, chunks, target, ignored)
 

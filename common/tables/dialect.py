@@ -136,7 +136,7 @@ def _first_lines(file: TextFile, skip: int) -> list[bytes]:
     for line in islice(every_line, skip, None):
         lines.append(line)
         filled += bool(line.strip())
-        size += len(line) + 16  # so that blank lines count too
+        size += len(line) + 8  # blank lines count too, but a run of them meets TextFile's limit before this one
         quotes += line.count(b'"')
         enough = 50 * SAMPLE_LINES if quotes % 2 else SAMPLE_LINES
         if filled >= enough or size > MAX_LINE_BYTES:

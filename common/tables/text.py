@@ -16,6 +16,8 @@ from common.errors import InputError
 __all__ = ["MAX_LINE_BYTES", "TextFile", "parts"]
 
 MAX_LINE_BYTES = 1 << 24
+MAX_BLANK_LINES = 2_000_000  # in a row. A spreadsheet may end in a million, and a small gzip file in billions
+BLANK = " \t\n,;|"  # what a row of empty cells consists of
 WIDE_ENCODINGS = {  # by a pattern for the file's first bytes
     codecs.BOM_UTF32_LE + b"|" + codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE + b"|" + codecs.BOM_UTF16_BE: "utf-16",
@@ -72,6 +74,7 @@ class TextFile:
     def blocks(self, size: int) -> Iterator[bytes]:
         """About `size` characters at a time. Every line ends in one line feed."""
         self._line = 1
+        last_filled = 0  # the number of the latest line that is not blank
         with self._open() as (raw, text):
             while block := text.read(size):
                 rest = "" if block.endswith("\n") else text.readline(MAX_LINE_BYTES)
@@ -81,9 +84,16 @@ class TextFile:
                 last_line = block.rfind("\n", 0, -1) + 1
                 if len(block) - last_line > MAX_LINE_BYTES:
                     raise self._error(block, last_line, f"longer than the limit of {MAX_LINE_BYTES >> 20} MB")
+                next_line = self._line + block.count("\n")
+                filled = len(block.rstrip(BLANK))
+                if filled:
+                    last_filled = next_line - block.count("\n", filled)
+                if next_line - 1 - last_filled > MAX_BLANK_LINES:
+                    problem = f"more than the limit of {MAX_BLANK_LINES:,} blank lines start here; remove them"
+                    raise InputError(f"{self.path}, line {last_filled + 1}: {problem}")
                 self.position = raw.tell()
                 yield self._as_utf8(block)
-                self._line += block.count("\n")
+                self._line = next_line
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered from 1, without their ends. Shows progress."""

@@ -9,12 +9,18 @@ from common.errors import InputError, require
 
 __all__ = ["as_flags", "by_last_name", "read"]
 
+MAX_ALIASES = 20  # each can multiply the size of what it names
+
 
 def read(path: str) -> dict[str, Any]:
     """The file's values by dotted key."""
     yaml = require("yaml", "a config file", "pyyaml")
     try:
-        return dict(_flatten(yaml.safe_load(Path(path).read_bytes())))
+        content = Path(path).read_bytes()
+        aliases = sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(content))
+        if aliases > MAX_ALIASES:
+            raise InputError(f"{path} has {aliases:,} aliases (*name), and the limit is {MAX_ALIASES}. Write them out")
+        return dict(_flatten(yaml.safe_load(content)))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (AttributeError, ValueError, RecursionError, yaml.YAMLError) as error:
