@@ -803,9 +803,6 @@ def train(args: Namespace) -> None:
         if "optimizer_state_dict" in earlier:
             nni.restore_optimizer(learner.optimizer, earlier)
             run.step = min(earlier["epoch"], args.num_epochs) * per_epoch
-        if learner.scored is not model:
-            learner.scored.load_state_dict(run.state.get("average", model.state_dict()))
-            run.state["average"] = learner.scored.state_dict()  # the average's own tensors, so they stay current
 
         run.begin(
             model,
@@ -816,6 +813,9 @@ def train(args: Namespace) -> None:
             columns=["epoch", "lr", "train_loss", "valid_loss", "train_accuracy", "valid_accuracy", "valid_macro_f1"],
             may_change=[*NO_EFFECT_ON_WEIGHTS, "num_epochs"],  # the schedule does not depend on the run's length
         )
+        if learner.scored is not model:
+            learner.scored.load_state_dict(run.state.get("average", model.state_dict()))
+            run.state["average"] = learner.scored.state_dict()  # the average's own tensors, so they stay current
         if not run.finished:
             log.settings(args, "num_epochs", "batch_size", "min_count")
             train_epochs(run, learner, data)

@@ -286,3 +286,13 @@ def test_dropout_keeps_its_share_and_the_mean():
     dropped = dropout(torch.ones(999, 101), 0.2)
     assert float((dropped == 0).float().mean()) == pytest.approx(0.2, abs=0.01)
     assert float(dropped.mean()) == pytest.approx(1, abs=0.01)
+
+
+def test_new_words_in_a_used_folder_are_named_as_a_change_of_data(capsys):
+    write("texts.csv", ROWS)
+    run(f"--train_data texts.csv {SMALL}")
+    before = Path("out/checkpoint.pt").read_bytes()
+    write("texts.csv", [*ROWS, *(f"new{n},unheard of word{n},ja" for n in range(9))])
+    run(f"--train_data texts.csv {SMALL}", status=2)
+    assert "differs in the training data" in capsys.readouterr().err
+    assert Path("out/checkpoint.pt").read_bytes() == before
