@@ -12,6 +12,7 @@ The data is a table of user, item and rating. Without a rating column, each row 
 """
 
 import math
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
@@ -631,7 +632,7 @@ def train(args: Namespace) -> None:
             export_onnx(folder / "model.onnx", run.best_model(), data, args.major)
 
         example = folder / "demo_test.csv" if data.is_demo else "FILE"
-        next_flags = [f"--predict {example}", "--recommend 10"]
+        next_flags = [f"--predict {shlex.quote(str(example))}", "--recommend 10"]
         if data.implicit:
             run.report("ndcg", "popularity", next_flags)
         else:

@@ -9,6 +9,7 @@ sets that this script generates. Your table, of numbers and a few categories, is
   python train_gp.py --fit table.csv --predict new.csv   # predictions with error bars
 """
 
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -582,7 +583,7 @@ def train(args: Namespace) -> None:
             train_epochs(run, learner, batches, scorer, sets["dev"])
             finish(run, learner, scorer, sets, batches.per_epoch)
         table = Path(args.output_dir, DEMO_TABLE) if args.preset == "demo" else "TABLE"
-        run.report("nmll", "white noise", [f"--fit {table}"])
+        run.report("nmll", "white noise", [f"--fit {shlex.quote(str(table))}"])
 
 
 # ----------------------------------------------------------------------------------------------------- prediction

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import re
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
@@ -285,7 +286,7 @@ def program(trainer: str) -> str:
     started = Path(sys.argv[0])
     if started.stem.replace("-", "_") != trainer:
         return f"python {trainer}.py"
-    return f"python {started}" if started.suffix == ".py" else started.name
+    return f"python {shlex.quote(str(started))}" if started.suffix == ".py" else started.name
 
 
 def command(body: Callable[[Sequence[str] | None], None]) -> Callable[..., int]:

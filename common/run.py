@@ -341,7 +341,7 @@ class Run:
                 log.warn(f"the model's {part} {metric} is no better than the baseline's")
         if next_flags is None:
             demo_file = self.args.preset == "demo" and self.args.test_data
-            next_flags = [f"--predict {demo_file or 'FILE'}"]
+            next_flags = [f"--predict {shlex.quote(str(demo_file or 'FILE'))}"]
         if self.folder:
             for flags in next_flags:
                 log.info(f"next: {cli.program(self.trainer)} --output_dir {shlex.quote(str(self.folder))} {flags}")

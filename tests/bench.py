@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 
 import torch
 
@@ -18,7 +19,7 @@ class Bench:
         self.flags = f"{trainer.data} --output_dir out --threads 1 --forcecpu {trainer.small}"
 
     def command(self, flags="", **options):
-        return Job(self.script, *flags.split(), cwd=self.folder, **options)
+        return Job(self.script, *shlex.split(flags), cwd=self.folder, **options)
 
     def train(self, flags="", **options):
         return self.command(f"{self.flags} {flags}", **options)

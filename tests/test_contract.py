@@ -27,9 +27,14 @@ def test_a_copy_runs_its_demo_without_extras_and_beats_the_baseline(bench):
     bench.out = bench.folder / f"runs/{bench.trainer.name}-demo"
     score, baseline = (bench.summary()[part][bench.trainer.metric] for part in ("test", "baseline"))
     assert score > 1.1 * baseline if bench.trainer.higher_is_better else score < 0.9 * baseline
-    for line in (suggested := [line for line in job.out.splitlines() if line.startswith("next: ")]):
-        bench.command(line.partition(".py ")[2], missing=EXTRAS).ends(0)
+
+    bench.out.rename(bench.folder / "my run")  # the suggested commands can be pasted, whatever the folder's name
+    report = bench.command("--threads 1 --output_dir 'my run'", missing=EXTRAS).ends(0).out
+    suggested = [line for line in report.splitlines() if line.startswith("next: ")]
     assert suggested
+    for line in suggested:
+        bench.command(line.partition(".py ")[2], missing=EXTRAS).ends(0)
+    (bench.folder / "my run").rename(bench.out)
     assert bench.trainer.data.split()[0] in bench.command(bench.trainer.apply).ends(2).err  # never the demo's model
 
 
