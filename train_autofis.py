@@ -625,6 +625,7 @@ def train(args: Namespace) -> None:
         data = load_data(args, run.workspace())
         size_to_data(args, len(data.train), run.saved_settings)
         recipe = cli.pick(Recipe, args)
+        run.refuse_changed_file("comb_mask")
         state = run.state
         if not run.resuming:
             refuse_too_many_fields(data.encoder)

@@ -1059,6 +1059,7 @@ def train(args: Namespace) -> None:
         resumed = snapshots.resume(run, args.resume_model) if args.is_resume else {}
         lanczos_network.refuse_unrepaired(resumed, args.model)
         source = resumed or run.starting_weights()
+        run.refuse_changed_file("meta_data_path")
         if not (args.train_data or args.data_path):
             args.train_data, args.test_data = write_demo(run.workspace())
         data = load_data(args, run.workspace() / "cache", run.saved_settings)

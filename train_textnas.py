@@ -102,7 +102,7 @@ IDLE_FLAGS = ["child_lr", "checkpoint_dir"]
 NO_EFFECT_ON_WEIGHTS = ["is_cuda", "fixed_seed", "load_checkpoint", "log_every", "eval_batch_size", *IDLE_FLAGS]
 NO_EFFECT_ON_WEIGHTS += ["data_path", "format", "text_column", "label_column"]  # the data itself is compared
 NO_EFFECT_ON_WEIGHTS += ["child_fixed_arc", "multi_path"]  # and so is the architecture
-NO_EFFECT_ON_WEIGHTS += ["embedding_path"]  # only a new run reads it
+NO_EFFECT_ON_WEIGHTS += ["embedding_path"]  # and the file's content
 MAX_TOKENS = 4096
 MAX_WORDS = 50_000
 
@@ -791,6 +791,7 @@ def train(args: Namespace) -> None:
             use_demo_data(args, run.workspace())
         data = load_data(args, run.saved_settings)
         encoders = data.encoders | {"architecture": architecture}
+        run.refuse_changed_file("embedding_path")
         vectors = load_vectors(args, data, run, source)
 
         model = new_model(vars(args), encoders, vectors, hardware)

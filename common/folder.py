@@ -160,9 +160,17 @@ def refuse_changes(
     for name, value in settings.items():
         before = saved["settings"].get(name, value)
         if before != value:
-            changes.append(f"--{name} (was {before}, now {value})")
+            changes.append(f"--{name} (was {_as_typed(before)}, now {_as_typed(value)})")
     if changes:
         raise InputError(
             f"{saved.get('path', folder)} holds a run that differs in {', '.join(changes)}. Undo that to continue it. "
             f"{WAYS_OUT}; with either, --init_from {saved.get('path', folder / 'best.pt')} starts from its weights"
         )
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "not given" if value is None else str(value)

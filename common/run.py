@@ -16,6 +16,7 @@ Under torchrun, rank 0 sets up first, builds any cache, and saves. The other ran
 """
 
 import copy
+import hashlib
 import os
 import platform
 import shlex
@@ -116,6 +117,16 @@ class Run:
             return {}
         log.info(f"starting from the weights of {path}")
         return checkpoint.load(Path(path), self.trainer)
+
+    def refuse_changed_file(self, flag: str) -> None:
+        """Remember the content of the file that a flag names, and resume with no other. The file may be gone."""
+        path = getattr(self.args, flag)
+        if not (path and os.access(path, os.R_OK) and Path(path).is_file()):
+            return
+        with Path(path).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if self.state.setdefault(f"content of {flag}", digest) != digest:
+            raise InputError(f"{self.folder} holds a run that began with other content in --{flag}. {folder.WAYS_OUT}")
 
     def workspace(self) -> Path:
         """A place for caches: the run's folder, or a temporary one if it has none."""
