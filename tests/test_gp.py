@@ -282,3 +282,17 @@ def test_public_tables(real_data, name, count, capsys):
     assert f"{count} rows" in out
     assert 0.88 <= logged("coverage", out) <= 0.99
     assert logged("rmse", out) < 0.5 * logged("rmse", out.partition("baseline")[2])
+
+
+def test_names_that_differ_only_in_case_are_kept_apart():
+    grid = [f"{d},{D},{10 * D - d}" for d in range(1, 7) for D in range(1, 7)]
+    write("t.csv", ["d,D,y", *grid])
+    run(f"--fit t.csv --predict {write('new.csv', ['D,d', '5,2'])}")
+    assert column(path="new.predictions.csv") == pytest.approx([48], abs=1)
+
+
+def test_an_id_is_carried_through_whatever_its_case():
+    header, *lines = rows(30)
+    write("t.csv", [f"id,{header}", *(f"{n},{line}" for n, line in enumerate(lines))])
+    run(f"--fit t.csv --predict {write('new.csv', ['ID,x0,x1', 'a7,0.5,0.5'])}")
+    assert [row["ID"] for row in table("new.predictions.csv")] == ["a7"]

@@ -296,3 +296,18 @@ def test_new_words_in_a_used_folder_are_named_as_a_change_of_data(capsys):
     run(f"--train_data texts.csv {SMALL}", status=2)
     assert "differs in the training data" in capsys.readouterr().err
     assert Path("out/checkpoint.pt").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["text", "Our Words"])
+def test_a_single_column_to_predict_is_read_whole(name):
+    data = write("texts.csv", [f"id,{name},label", *ROWS[1:]])
+    run(f"--train_data {data} {SMALL}")
+    cases = [
+        ([name, "great film", "awful film"], ["great film", "awful film"]),
+        ([name.upper(), "so, great", "so, awful"], ["so, great", "so, awful"]),
+        ([f'"{name}"', '"so, ""great"""', "a bit awful; yes"], ['so, "great"', "a bit awful; yes"]),
+        ([name, f"id,{name}", "1,great film", "2,awful film"], ["great film", "awful film"]),  # a title
+    ]
+    for lines, texts in cases:
+        run(f"--predict {write('new.csv', lines)}")
+        assert [row["text"] for row in table()] == texts

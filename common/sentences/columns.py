@@ -13,7 +13,7 @@ from common.tables.columns import Roles, name_key
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 
-__all__ = ["ALL_USUAL_NAMES", "Schema", "is_training", "read_json", "read_table"]
+__all__ = ["ALL_USUAL_NAMES", "USUAL_NAMES", "Schema", "is_training", "read_json", "read_table"]
 
 USUAL_NAMES = {  # the likeliest first
     "text": "text sentence phrase review tweet message question comment content body utterance description",

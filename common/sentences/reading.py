@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from common import log
 from common.errors import InputError
-from common.sentences.columns import ALL_USUAL_NAMES, Schema, is_training, read_json, read_table
+from common.sentences.columns import ALL_USUAL_NAMES, USUAL_NAMES, Schema, is_training, read_json, read_table
 from common.sentences.labels import BINARY
 from common.sentences.lines import LABEL_PREFIX, Sentence, read_labelled, read_trees
 from common.tables import table, text
@@ -25,6 +25,7 @@ JSON_DOCUMENT = re.compile(r'\[|\{|\[\s*[\[{"].*')  # the first line of an array
 JSON_OBJECT = re.compile(r'\{\s*"')
 TREE = re.compile(r"\([^ ()]+ +(\(|[^ ()]+\)$)|\(\d+$")
 NOT_PROSE = re.compile(r'[,;](?! )|^"')  # prose has a space after each comma
+CELL_END = re.compile("[,;\t|]")
 FIRST_CELL = re.compile(r"^[^ ,;|]+[,;|](?! )")
 LAST_CELL = re.compile(r"[,;|][^ ,;|]+$")
 
@@ -42,6 +43,10 @@ class Reader:
         stems = {part.name.partition(".")[0] for part in parts}
         if {"train", "test"} <= stems:
             raise InputError(f"{path} holds both training and test files; name each with its own flag")
+        if self._is_one_column(parts[0], schema):
+            whole_lines = replace(self.options, delimiter="\t", header=True)
+            yield from read_table(path, whole_lines, self.typed, schema)
+            return
         form = self.format or self._guess_format(parts[0], schema, needs_labels)
         schema.setdefault("format", form)
         if form == "table":
@@ -58,6 +63,22 @@ class Reader:
                 yield from read_labelled(part, lines)
             else:
                 yield from (Sentence("", line.strip()) for _, line in lines)
+
+    def _is_one_column(self, path: Path, schema: Schema) -> bool:
+        """Whether a later file's header is only the text's name, so that the spaces and commas below it are text."""
+        options = self.options
+        layout_is_given = options.delimiter or options.skip_rows or options.header is False
+        if is_training(schema) or layout_is_given or self.format not in (None, "table"):
+            return False
+        names = {*USUAL_NAMES["text"].split(), name_key(self.typed.get("text") or "text")}
+        if schema.get("names"):
+            names.add(name_key(schema["names"][schema["columns"]["text"]]))
+        names.discard("")  # a training table without a header
+        filled = (line for _, line in text.TextFile(path, options.encoding).lines() if line.strip())
+        first = CELL_END.split(next(filled, ""))
+        second = CELL_END.split(next(filled, ""))
+        is_title = len(second) > 1 and not names.isdisjoint(map(name_key, second))  # of a table that has its own header
+        return len(first) == 1 and name_key(first[0]) in names and not is_title
 
     def _guess_format(self, path: Path, schema: Schema, needs_labels: bool) -> str:
         lines = text.TextFile(path, self.options.encoding).lines()
@@ -97,7 +118,7 @@ def _is_table(path: Path, sample: list[str], schema: Schema, needs_labels: bool)
 
 def _is_header(line: str, schema: Schema) -> bool:
     """Whether the line has several known column names, or has one and no more words than cells."""
-    cells = {name_key(cell) for cell in re.split("[,;\t|]", line) if cell}
+    cells = {name_key(cell) for cell in CELL_END.split(line) if cell}
     trained_on = map(name_key, schema.get("names", []))
     known = cells & {*ALL_USUAL_NAMES, *trained_on}
     if len(known) == 1:

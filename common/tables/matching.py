@@ -49,12 +49,18 @@ def _match_by_name(
     wanted: Sequence[int],
     synonyms: Mapping[int, Collection[str]],
 ) -> dict[int, int]:
-    keys = [name_key(name) for name in names]
-    schema_keys = [name_key(name) for name in schema]
+    in_both = (set(names) & set(schema)) - {""}
+
+    def key_of(name: str) -> str:
+        """A name that both files have matches only itself, which keeps `d` and `D` apart."""
+        return f"exactly {name}" if name in in_both else name_key(name)
+
+    keys = [key_of(name) for name in names]
+    schema_keys = [key_of(name) for name in schema]
     found = {}
     for column in wanted:
         spellings = [schema[column], *synonyms.get(column, ())]
-        for key in filter(None, map(name_key, spellings)):
+        for key in filter(None, map(key_of, spellings)):
             places = [place for place, other in enumerate(keys) if other == key]
             repeat = schema_keys[:column].count(key)  # the n-th column of a name takes the n-th
             if repeat < len(places):
