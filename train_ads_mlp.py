@@ -33,9 +33,9 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, files, log, predictions, ranks
 from common.clicks import answers, columns, hogwild, scores
-from common.clicks.cache import Data
+from common.clicks.cache import Data, forget
 from common.clicks.columns import ColumnFlags
-from common.clicks.data import load_log
+from common.clicks.data import load_log, stored_schema
 from common.clicks.demo import write_demo
 from common.clicks.encoder import Encoder, copy_weights
 from common.clicks.order import Order
@@ -187,16 +187,17 @@ def size_to_data(args: Namespace, rows: int, inherited: Mapping[str, Any]) -> No
     cli.settle(args, inherited, learnRateDecay=round(10 / steps, 9))
 
 
-def load_data(args: Namespace, folder: Path) -> Data:
+def load_data(args: Namespace, folder: Path, stored: columns.Schema | None = None) -> Data:
     """The data that the flags name. They are pointed at any files that the demo or a loader config gives."""
     if args.benchmark:
         return ads_loader.random_batch(args.batchSize, args.input_dim, "sparse" in args.model_type, args.seed)
+    if args.restart and not ranks.rank():
+        forget(folder / "cache")
     schema = None
     if args.loaderConfig:
-        loader = ads_loader.read_loader_config(
-            Path(args.loaderConfig), cli.pick(Sources, args), cli.pick(ReadOptions, args)
-        )
-        vars(args).update(**vars(loader.sources), **vars(loader.reading))
+        reading = cli.pick(ReadOptions, args)
+        loader = ads_loader.read_loader_config(Path(args.loaderConfig), cli.pick(Sources, args), reading)
+        vars(args).update(**vars(loader.sources), delimiter=loader.reading.delimiter, header=loader.reading.header)
         schema = loader.schema
     elif not args.train_data:
         args.train_data, args.test_data = write_demo(folder)
@@ -208,6 +209,7 @@ def load_data(args: Namespace, folder: Path) -> Data:
         min_count=args.min_count,
         buckets=args.buckets,
         given=schema,
+        stored=stored,
     )
 
 
@@ -689,7 +691,7 @@ def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=bool(args.output_dir)) as run:
         hardware = select_hardware(args)
         source = run.starting_weights()
-        data = load_data(args, run.workspace())
+        data = load_data(args, run.workspace(), stored_schema(run))
         size_to_data(args, len(data.train), run.saved_settings)
         recipe = cli.pick(Recipe, args)
         model = new_model(vars(args), data.encoder, hardware)

@@ -28,9 +28,9 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, log, predictions, ranks
 from common.clicks import answers, columns, scores
-from common.clicks.cache import Data
+from common.clicks.cache import Data, forget
 from common.clicks.columns import ColumnFlags
-from common.clicks.data import load_log
+from common.clicks.data import load_log, stored_schema
 from common.clicks.demo import write_demo
 from common.clicks.encoder import Encoder, copy_weights, field_names
 from common.clicks.order import Order
@@ -206,20 +206,25 @@ def size_to_data(args: Namespace, rows: int, inherited: Mapping[str, Any]) -> No
     cli.settle(args, inherited, threshold=round(1 + drift, 3))
 
 
-def load_data(args: Namespace, folder: Path) -> Data:
+def load_data(args: Namespace, folder: Path, stored: columns.Schema | None = None) -> Data:
     """The data that the flags name. Without any, they are pointed at the demo's files."""
     if not (args.train_data or args.train_data_dir):
         args.train_data, args.test_data = write_demo(folder)
     cache = folder / "cache"
+    if args.restart and not ranks.rank():
+        forget(cache)
     sources = cli.pick(Sources, args)
     reading = cli.pick(ReadOptions, args)
     if args.train_data_dir:
         sources = replace(sources, train_data=args.train_data_dir, test_data=args.test_data or args.test_data_dir)
         return paddle_rec.load_ids(cache, sources, reading, cli.pick(IdShape, args), args.embedding_size)
     typed = cli.pick(ColumnFlags, args)
-    data = load_log(cache, sources, reading, typed, min_count=args.min_count, buckets=args.buckets)
-    if data.encoder["schema"]["segments"] or not data.encoder["sizes"]:
-        raise InputError("AutoFIS needs fields with one value each: use --buckets above 0, or --libsvm indices")
+    data = load_log(cache, sources, reading, typed, min_count=args.min_count, buckets=args.buckets, stored=stored)
+    if data.encoder["schema"]["segments"]:
+        remedy = "Set --libsvm fields if the entries are field:index:value, or else use train_ads_mlp.py"
+        raise InputError(f"AutoFIS needs fields with one value each, but these lines are a bag of entries. {remedy}")
+    if not data.encoder["sizes"]:
+        raise InputError("AutoFIS takes numbers only in buckets: set --buckets above 0")
     if len(data.train) < 2:
         raise InputError("batch norm needs at least two training rows")
     return data
@@ -232,11 +237,15 @@ def refuse_too_many_fields(encoder: Encoder) -> None:
         raise InputError(f"{problem}. Leave columns out with --ignore, or use train_ads_mlp.py")
 
 
-def given_pairs(args: Namespace, encoder: Encoder) -> list[int]:
-    """For --stage 1, which pairs to keep."""
+def mask_path(args: Namespace) -> Path:
+    """For --stage 1, the file that says which pairs to keep."""
     own = Path(args.output_dir, "comb_mask.npy")
     default = own if own.exists() else "comb_mask.npy"
-    return read_comb_mask(Path(args.comb_mask or default), len(field_names(encoder)))
+    return Path(args.comb_mask or default)
+
+
+def given_pairs(args: Namespace, encoder: Encoder) -> list[int]:
+    return read_comb_mask(mask_path(args), len(field_names(encoder)))
 
 
 @dataclass(frozen=True)
@@ -266,6 +275,7 @@ class Recipe:
 # B rows in a batch, F fields, K the width of an embedding, P pairs of fields.
 
 TABLES = ["w_embeddings.weight", "v_embeddings.weight"]
+PAIR_WEIGHTS = ("mask", "bn2.")  # how the names start of the tensors that have an entry for each pair
 
 
 class BatchNorm(nn.Module):
@@ -406,8 +416,19 @@ def start_from(source: Mapping[str, Any], model: AutoFIS, encoder: Encoder) -> N
     before = source.get("encoders", encoder)
     if encoder["stage"] and before["comb_mask"] != encoder["comb_mask"]:
         raise InputError("the starting weights are of stage 0 or of other pairs, which stage 1 cannot take")
-    leave = ("mask", "bn2.") if before["stage"] > encoder["stage"] else ()
+    leave = PAIR_WEIGHTS if before["stage"] > encoder["stage"] else ()
     copy_weights(model, encoder, source, TABLES, leave)
+
+
+def retrain_from(source: Mapping[str, Any], model: AutoFIS, encoder: Encoder) -> None:
+    """After a search, the model that is kept starts from the same weights. A pair that they lack starts afresh."""
+    copy_weights(model, encoder, source, TABLES, PAIR_WEIGHTS)
+    pairs = np.flatnonzero(encoder["comb_mask"])
+    old_pairs = np.flatnonzero(source["encoders"]["comb_mask"] or [1] * len(encoder["comb_mask"]))
+    _, places, old_places = np.intersect1d(pairs, old_pairs, return_indices=True)
+    for name, tensor in model.state_dict().items():
+        if name.startswith(PAIR_WEIGHTS) and name in source["model"]:
+            tensor[..., places] = source["model"][name][..., old_places].to(tensor)
 
 
 @torch.no_grad()
@@ -622,10 +643,11 @@ def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
         hardware = select_hardware(args)
         source = run.starting_weights()
-        data = load_data(args, run.workspace())
+        data = load_data(args, run.workspace(), stored_schema(run))
         size_to_data(args, len(data.train), run.saved_settings)
         recipe = cli.pick(Recipe, args)
-        run.refuse_changed_file("comb_mask")
+        if args.stage == "1":
+            run.refuse_changed_file("comb_mask", mask_path(args))
         state = run.state
         if not run.resuming:
             refuse_too_many_fields(data.encoder)
@@ -636,6 +658,8 @@ def train(args: Namespace) -> None:
         learner = Learner(new_model(vars(args), data.encoder, hardware), data, recipe, hardware)
         if source:
             start_from(source, learner.model, data.encoder)
+        if source and args.stage == "both":  # kept in the checkpoint, since the file may be gone when stage 1 begins
+            state["source"] = {"model": source["model"], "encoders": source.get("encoders", dict(data.encoder))}
 
         skipped_epochs = min(args.last_epoch + 1, args.epochs - 1)
         state.setdefault("start", -skipped_epochs * learner.order.per_pass)  # the run's step at which the stage began
@@ -660,6 +684,8 @@ def train(args: Namespace) -> None:
                 state.update(stage=1, comb_mask=kept, start=run.step, validated=0)
                 torch.manual_seed(args.seed + 1)  # the same fresh model on every rank
                 learner = Learner(new_model(vars(args), data.encoder, hardware), data, recipe, hardware)
+                if "source" in state:
+                    retrain_from(state.pop("source"), learner.model, data.encoder)
                 run.model = learner.model
                 run.optimizers = learner.optimizers
                 run.best = {}

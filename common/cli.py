@@ -255,9 +255,9 @@ def _place_in_help(title: str) -> int:
 
 
 def pick(kind: type[Picked], args: Namespace) -> Picked:
-    """A dataclass whose fields are filled from the flags of the same names."""
+    """A dataclass whose fields are filled from the flags of the same names. The others keep their defaults."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    return kind(**{field.name: getattr(args, field.name) for field in fields})
+    return kind(**{field.name: getattr(args, field.name) for field in fields if field.name in args})
 
 
 def warn_unused(args: Namespace, names: str, unused: object = True, why: str = "") -> None:

@@ -39,6 +39,7 @@ OPERATIONAL_FLAGS = {
     "header",
     "encoding",
     "decimal",
+    "day_first",
     "skip_rows",
     "quotes",
     "preset",

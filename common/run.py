@@ -107,6 +107,7 @@ class Run:
         self._saved = saved
         self.resuming = saved is not None
         self.saved_settings: dict[str, Any] = saved["settings"] if saved else {}
+        self.saved_encoders: dict[str, Any] = saved["encoders"] if saved else {}
         # The script's own plain values and tensors, such as its epoch. They are saved and restored with the run.
         self.state: dict[str, Any] = saved["state"] if saved else {}
 
@@ -118,9 +119,9 @@ class Run:
         log.info(f"starting from the weights of {path}")
         return checkpoint.load(Path(path), self.trainer)
 
-    def refuse_changed_file(self, flag: str) -> None:
+    def refuse_changed_file(self, flag: str, default: Path | None = None) -> None:
         """Remember the content of the file that a flag names, and resume with no other. The file may be gone."""
-        path = getattr(self.args, flag)
+        path = getattr(self.args, flag) or default
         if not (path and os.access(path, os.R_OK) and Path(path).is_file()):
             return
         with Path(path).open("rb") as file:

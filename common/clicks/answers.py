@@ -1,6 +1,7 @@
 """Applying a click model to a file."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -24,14 +25,18 @@ def read_blocks(path: str, encoder: Encoder, reading: ReadOptions) -> Iterator[B
     encode_chunk = encode(encoder)
     categorical = len(encoder["values"])
     unknown_rows = np.cumsum([0, *encoder["sizes"]])[:categorical] + UNKNOWN
-    cells = unknown = 0
-    for chunk in columns.read(path, reading, schema):
+    cells = unknown = done = 0
+    for chunk in columns.read(path, replace(reading, keep_empty=True), schema):
         batch = encode_chunk(chunk)
         categories = batch["ids"][:, :categorical]
         cells += categories.size
         unknown += (categories == unknown_rows).sum()
         id_columns = [column for column in schema["ids"] if column in chunk.places and schema["names"][column]]
-        yield {schema["names"][column]: chunk.texts(column) for column in id_columns}, batch
+        ids = {schema["names"][column]: chunk.texts(column) for column in id_columns}
+        if chunk.own_ids and not ids:
+            ids["row"] = [str(done + row + 1) for row in range(len(chunk))]
+        done += len(chunk)
+        yield ids | chunk.carried(), batch
     if cells:
         log.info(f"{unknown / cells:.1%} of the categorical cells were rare or unseen in training")
 

@@ -16,7 +16,7 @@ from common.clicks.encoder import Encoder
 from common.clicks.rows import Rows, Store
 from common.errors import InputError
 
-__all__ = ["Data", "cached"]
+__all__ = ["PART_TITLES", "Data", "cached", "forget"]
 
 PART_TITLES = {"train": "training", "valid": "validation", "test": "test"}
 
@@ -62,6 +62,12 @@ def cached(cache: Path, sources: Iterable[str], settings: object, build: Callabl
     }
     checkpoint.save(index, saved)  # last, so that a cache is either whole or is built again
     return _open(cache, saved)
+
+
+def forget(cache: Path) -> None:
+    """Have the cache built again, since the code that built it may have been edited."""
+    with files.writing(cache):
+        (cache / "index.pt").unlink(missing_ok=True)
 
 
 def _seal(store: Store) -> str:

@@ -1,8 +1,10 @@
 """Which column of a click log is what: the label, a weight, numbers, categories, or nothing to learn from."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,19 +12,23 @@ import numpy as np
 
 from common import cli, log
 from common.clicks import libsvm
+from common.clicks.outcomes import choose_outcomes, labels, usual_label
 from common.errors import InputError
 from common.tables import options
 from common.tables.cells import Chunk
-from common.tables.columns import Roles, find_column, name_key
-from common.tables.numbers import MISSING, is_number, looks_like_time, numeric_share
+from common.tables.checks import warn_of_unused
+from common.tables.columns import RECBOLE_TYPE, Roles, find_column, name_key
+from common.tables.numbers import MISSING, common_affix, is_number, numeric_share
 from common.tables.options import ReadOptions
 from common.tables.table import Table
+from common.tables.times import looks_like_time
 
-__all__ = ["FLAGS", "ColumnFlags", "Schema", "add_flags", "choose", "labels", "new_schema", "read"]
+__all__ = ["FLAGS", "ColumnFlags", "Schema", "add_flags", "choose", "choose_again", "labels", "new_schema", "read"]
 
 # A dict, since it is stored in checkpoints. "names" holds the training file's columns. "label", "weight", "time" and
 # "yardstick" are an index into them or None, and "ids", "numeric" and "categorical" are lists of indices. "segments"
-# are bags of tokens, each made of a list of [index, mod, offset].
+# are bags of tokens, each made of a list of [index, mod, offset]. "outcomes" are the two labels if they are not
+# usual ones, and "decimals" holds the decimal marks. Stored runs may lack these two.
 Schema = dict[str, Any]
 
 LABEL_NAMES = [
@@ -44,10 +50,8 @@ ID_NAMES = ["id", "rowid", "index", "impressionid", "requestid", "instanceid"]
 CODE_NAME = re.compile(r"(?i:^c\d+$|^field_|(^|[\W_])(id|type|code|cat|category|pos|zip)$)|[a-z](Id|ID)$")
 CODE_VALUE = re.compile(r"0\d+|\d{16,}")  # a number would lose these digits
 WHOLE_NUMBER = re.compile(r"-?\d{1,15}(\.0)?")
-LABEL_NUMBER = re.compile(r"([+-]?[01])([.,]0*)?([eE]\+?0+)?")
-LABELS = dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
-LABELS |= dict.fromkeys(["0", "-1", "false", "f", "no", "n"], 0.0)
 LIBSVM_ROLES = {"value": "numeric", "field": "categorical", "entries": "bag"}  # by the start of the column's name
+RECBOLE_ROLES = {"token": "categorical", "float": "numeric"}
 BAG_ROWS = 1 << 18
 
 
@@ -62,6 +66,7 @@ class ColumnFlags:
     categorical: str | None = None
     ignore: str | None = None
     libsvm: str | None = None
+    positive_label: str | None = None
 
 
 FLAGS = [field.name for field in fields(ColumnFlags)]
@@ -74,7 +79,8 @@ class Cells(NamedTuple):
 
 def add_flags(parser: cli.Parser) -> None:
     add = parser.group("columns, by name or by number from 1 (each is guessed unless given)")
-    add("--label_column", metavar="COLUMN", help="The column of labels: 0/1, -1/1, true/false or yes/no.")
+    add("--label_column", metavar="COLUMN", help="The column of labels, which has two values.")
+    add("--positive_label", metavar="LABEL", help="The label whose chance is predicted: 1, yes, or else the rarer.")
     add("--weight_column", metavar="COLUMN", help="The column with a weight for each row, or `none`.")
     add("--time_column", metavar="COLUMN", help="The column that --split last sorts by, or `none`. It is no feature.")
     add("--numeric", metavar="COLUMNS", help="The quantities, as a comma-separated list. Ranges such as I1-I13 work.")
@@ -87,7 +93,7 @@ def add_flags(parser: cli.Parser) -> None:
 
 
 def new_schema(names: list[str], **roles: Any) -> Schema:
-    single = dict.fromkeys(["label", "weight", "time", "yardstick", "libsvm"])
+    single = dict.fromkeys(["label", "weight", "time", "yardstick", "libsvm", "outcomes"])
     return {"names": names, **single, "ids": [], "numeric": [], "categorical": [], "segments": [], **roles}
 
 
@@ -97,7 +103,7 @@ def _open(path: str | list[str], reading: ReadOptions, known: list[str], layout:
     return Table(path, reading, known + LABEL_NAMES + ID_NAMES)
 
 
-def read(path: str | list[str], reading: ReadOptions, schema: Schema) -> Iterator[Chunk]:
+def read(path: str | list[str], reading: ReadOptions, schema: Schema, is_training: bool = False) -> Iterator[Chunk]:
     """Any file, by the training data's schema. Only the features must be there."""
     features = {*schema["numeric"], *schema["categorical"]}
     for inputs in schema["segments"]:
@@ -106,29 +112,18 @@ def read(path: str | list[str], reading: ReadOptions, schema: Schema) -> Iterato
     table = _open(path, reading, schema["names"], schema["libsvm"])
     if isinstance(table, libsvm.Lines) and not schema["libsvm"]:
         raise InputError(f"{path} has libsvm lines, but the training data is a table")
-    return table.chunks(schema["names"], sorted(features), others + schema["ids"], {schema["label"]: LABEL_NAMES})
+    decimals = schema.setdefault("decimals", {}) if is_training else dict(schema.get("decimals", {}))
+    synonyms = {schema["label"]: LABEL_NAMES}
+    return table.chunks(schema["names"], sorted(features), others + schema["ids"], synonyms, decimals)
 
 
-def _label(text: str) -> float | None:
-    """1, 0, NaN where missing, or None for anything else."""
-    if text.lower() in MISSING:
-        return np.nan
-    number = LABEL_NUMBER.fullmatch(text)
-    return LABELS.get(number[1] if number else text.lower())
-
-
-def labels(chunk: Chunk, column: int) -> np.ndarray:
-    """1, 0, or NaN where missing."""
-    spellings, index = chunk.distinct(column)
-    values = [_label(text) for text in spellings]
-    if None in values:
-        problem = "is not 0/1, -1/1, true/false or yes/no. Mend it, or set --label_column"
-        raise chunk.spelling_error(column, spellings, index, values.index(None), problem)
-    minus_ones = [which for which, text in enumerate(spellings) if text.startswith("-1")]
-    if 0 < len(minus_ones) < values.count(0):
-        problem = "stands beside 0. Leave an unknown label empty"
-        raise chunk.spelling_error(column, spellings, index, minus_ones[0], problem)
-    return np.array(values, np.float32).take(index)
+def choose_again(path: str, reading: ReadOptions, typed: ColumnFlags, stored: Schema | None) -> Schema:
+    """A resumed run keeps its roles, though a later release may guess better, unless the file has other columns."""
+    if stored:
+        table = _open(path, reading, stored["names"], stored["libsvm"])
+        if stored["libsvm"] or table.names == stored["names"]:
+            return stored | {"decimals": {}}
+    return choose(path, reading, typed)
 
 
 def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
@@ -139,7 +134,8 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     table = _open(path, reading, [name for name in typed_names if not name.isdigit()], typed.libsvm)
     names = table.names
     layout = table.layout if isinstance(table, libsvm.Lines) else None
-    chunk = next(table.chunks(names, range(len(names))))
+    chunks = table.chunks(names, range(len(names)))
+    chunk = next(chunks)
     cells = [Cells(*chunk.distinct(column)) for column in range(len(names))]
 
     roles = Roles(names, path)
@@ -152,8 +148,9 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     roles.by_name("weight", WEIGHT_NAMES, lambda column: numeric_share(cells[column].spellings) > 0.9)
     roles.by_name("time", TIME_NAMES, lambda column: looks_like_time(cells[column].spellings))
     if "label" not in roles:
-        roles.by_content("label", _possible_labels(roles, cells))
-    for free in roles.free():
+        roles.by_content("label", _possible_labels(roles, cells, typed.positive_label))
+    guessed = roles.free()
+    for free in guessed:
         if layout:
             roles.give(LIBSVM_ROLES[names[free].partition("_")[0]], [free])
         else:
@@ -164,7 +161,9 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
         raise InputError(f"{path} has no feature column. Check --delimiter, or set --numeric or --categorical")
     for role, chosen in by_role.items():
         log.info(f"{role}: {roles.shown(chosen)}")
-    schema = new_schema(names, libsvm=layout)
+    _check_features(roles, cells, guessed)
+    outcomes = choose_outcomes(chain([chunk], chunks), roles.columns["label"][0], typed.positive_label)
+    schema = new_schema(names, libsvm=layout, outcomes=outcomes)
     schema["segments"] = [[[column, BAG_ROWS, 0]] for column in by_role.get("bag", [])]
     schema |= {role: roles.column(role) for role in single}
     return schema | {role: by_role.get(role, []) for role in ("ids", "numeric", "categorical")}
@@ -181,23 +180,44 @@ def _listed_columns(names: list[str], typed: str, flag: str, path: str) -> Itera
 
 def _is_binary(cells: Cells) -> bool:
     """A few other values among many labels are mistakes, to be reported with their line."""
-    labelled = missing = 0
-    for text, count in zip(cells.spellings[:100], np.bincount(cells.rows), strict=False):
+    counts: Counter[object] = Counter()
+    for text, count in zip(cells.spellings[:100], np.bincount(cells.rows).tolist(), strict=False):
+        usual = usual_label(text)
         if text.lower() in MISSING:
-            missing += count
-        elif _label(text) is not None:
-            labelled += count
-    return labelled > 0.99 * (len(cells.rows) - missing)
+            counts["missing"] += count
+        else:
+            counts[text.casefold().rstrip(".") if usual is None else usual] += count
+    labelled = len(cells.rows) - counts.pop("missing", 0)
+    return sum(count for _, count in counts.most_common(2)) > 0.99 * labelled
 
 
-def _possible_labels(roles: Roles, cells: list[Cells]) -> list[int]:
+def _possible_labels(roles: Roles, cells: list[Cells], positive: str | None) -> list[int]:
     """The columns with two classes and no gaps. Without a header, the first or last column wins if it is one."""
     free = roles.free()
-    binary = [column for column in free if set(map(_label, cells[column].spellings[:9])) == {0, 1}]
+    usual = [column for column in free if set(map(usual_label, cells[column].spellings[:9])) == {0, 1}]
+    two_valued = [column for column in free if len(cells[column].spellings) == 2 and all(cells[column].spellings)]
+    with_positive = [column for column in two_valued if positive in cells[column].spellings]
+    binary = with_positive or usual or two_valued
     if not binary:
-        raise InputError(f"{roles.source}: which column is the label? None is all 0/1 or the like. Set --label_column")
+        raise InputError(f"{roles.source}: which column is the label? None has just two values. Set --label_column")
     outer = [column for column in binary if column in (free[0], free[-1])]
+    if len(binary) == 1 and not outer and free[-1] in two_valued:
+        doubt = f"{roles.shown(binary)} is taken for the label, but {roles.shown(free[-1:])} could be it too"
+        log.warn(f"{roles.source}: {doubt}. Check --label_column")
     return outer[:1] if outer and not any(roles.names) else binary
+
+
+def _check_features(roles: Roles, cells: list[Cells], guessed: list[int]) -> None:
+    """Of the columns whose role was `guessed`, those that are probably not what they were taken for."""
+    for column in guessed:
+        name = roles.shown([column])
+        unit = common_affix(cells[column].spellings)
+        if unit and column not in roles.columns.get("numeric", []):
+            problem = f"column {name} is not read as numbers, because of its {unit!r}"
+            log.warn(f"{roles.source}: {problem}. Remove that, or confirm it with --categorical {column + 1}")
+    unused = [column for column in roles.columns.get("ids", []) if roles.names[column]]
+    unexpected = [roles.names[c] for c in unused if roles.keys[c] not in ID_NAMES and not roles.keys[c].endswith("id")]
+    warn_of_unused(roles.source, unexpected, "It never repeats, so it is a row id; see --numeric and --categorical")
 
 
 def _guess_role(name: str, has_header: bool, cells: Cells) -> str:
@@ -207,6 +227,9 @@ def _guess_role(name: str, has_header: bool, cells: Cells) -> str:
         return "ignore"
     if is_unnamed or name_key(name) in ID_NAMES:
         return "ids"
+    declared = RECBOLE_TYPE.search(name)
+    if declared and not declared[2]:  # a sequence is guessed like any other text
+        return RECBOLE_ROLES[declared[1]]
     whole = list(filter(WHOLE_NUMBER.fullmatch, spellings))
     is_text_or_code = not numeric_share(spellings) > 0.9 or CODE_NAME.search(name)
     never_repeats = len(set(spellings)) == len(cells.rows) >= 50

@@ -1,7 +1,7 @@
 """Loading a click log: parse it, hold out rows for validation, fit the encoder, and encode every part."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import log
+from common import cli, log
 from common.clicks import columns
-from common.clicks.cache import Data, cached
+from common.clicks.cache import PART_TITLES, Data, cached
 from common.clicks.columns import ColumnFlags, Schema
 from common.clicks.encoder import Encoder, encode, fit, transform
+from common.clicks.overlap import check_overlap
 from common.clicks.parsing import parse
 from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
-from common.tables.cells import Chunk
+from common.run import Run
+from common.tables.cells import Chunk, is_day_first
 from common.tables.options import ReadOptions, Sources
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["held_out", "load_log"]
+__all__ = ["held_out", "load_log", "stored_schema"]
 
 HeldOut = Callable[[np.ndarray, Arrays], np.ndarray]
 TIME_SAMPLE_ROWS = 1_000_000
@@ -36,17 +38,26 @@ def load_log(
     min_count: int,
     buckets: int | None,
     given: Schema | None = None,
+    stored: Schema | None = None,
 ) -> Data:
-    """A `given` schema is upstream's: no column is guessed then, and numbers are only standardised."""
+    """A `given` schema is upstream's: no column is guessed then, and numbers are only standardised.
+
+    A `stored` one is that of a run which is resumed with the same column flags.
+    """
     paths = {"train": sources.train_data, "valid": sources.valid_data, "test": sources.test_data}
 
     def build(stores: dict[str, Store]) -> Encoder:
-        schema = given or columns.choose(sources.train_data, reading, typed)
+        schema = given or columns.choose_again(sources.train_data, reading, typed, stored)
         vocabularies = [Vocabulary() for _ in schema["categorical"]]
         with_times = sources.holds_out and sources.split == "last"
-        parse_chunk = partial(parse, schema=schema, vocabularies=vocabularies, with_times=with_times)
+        day_first = reading.day_first
+        if with_times and day_first is None and schema["time"] is not None:
+            day_first = is_day_first(columns.read(sources.train_data, reading, schema), schema["time"])
+        parse_chunk = partial(
+            parse, schema=schema, vocabularies=vocabularies, with_times=with_times, day_first=day_first
+        )
         raw = stores["raw"]
-        for block in _labelled(sources.train_data, reading, schema, parse_chunk):
+        for block in _labelled(sources.train_data, reading, schema, parse_chunk, is_training=True):
             raw.append(block)
 
         is_held = held_out(raw.open(), sources)
@@ -76,6 +87,7 @@ def load_log(
             if paths[part]:
                 for block in _labelled(paths[part], reading, schema, encode(encoder)):
                     stores[part].append(block)
+                check_overlap(PART_TITLES[part], stores[part], stores["train"])
         return encoder | {"counts": torch.from_numpy(counts)}
 
     every_path: list[str] = []
@@ -86,10 +98,23 @@ def load_log(
     return cached(cache, every_path, (paths, flags, given), build)
 
 
-def _labelled(path: Any, reading: ReadOptions, schema: Schema, convert: Callable[[Chunk], Arrays]) -> Iterator[Arrays]:
+def stored_schema(run: Run) -> Schema | None:
+    """That of a resumed run, unless a column flag has changed."""
+    typed = cli.pick(ColumnFlags, run.args)
+    same_flags = all(run.saved_settings.get(name) == value for name, value in asdict(typed).items())
+    return run.saved_encoders.get("schema") if same_flags else None
+
+
+def _labelled(
+    path: Any,
+    reading: ReadOptions,
+    schema: Schema,
+    convert: Callable[[Chunk], Arrays],
+    is_training: bool = False,
+) -> Iterator[Arrays]:
     """The rows that have a label, in the form that a Store takes."""
     kept = skipped = 0
-    for chunk in columns.read(path, reading, schema):
+    for chunk in columns.read(path, reading, schema, is_training):
         if schema["label"] not in chunk.places:
             raise InputError(f"{chunk.path} has no label column; --predict takes files without one")
         block = convert(chunk)

@@ -195,5 +195,8 @@ def copy_weights(
     if encoder["schema"] and before["schema"]:
         if field_names(before) != field_names(encoder):
             raise InputError("the starting weights are for other columns. Give their column flags")
+        outcomes = before["schema"].get("outcomes")
+        if outcomes and outcomes[::-1] == encoder["schema"].get("outcomes"):
+            raise InputError(f"the starting weights predict the other label. Set --positive_label {outcomes[1]!r}")
         ids = dict.fromkeys(tables, (row_ids(encoder), row_ids(before)))
     checkpoint.copy_weights(model, source["model"], ids, leave)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -49,7 +50,7 @@ def recognise(path: Path, encoding: str | None) -> bool:
     start = next(_first_file(path, encoding).blocks(1 << 16), b"").decode()
     lines = filter(None, map(_words, start.split("\n")[:200]))
     for words in lines:
-        if re.fullmatch(r"[+-]?[01]", " ".join(words)):  # a label alone is a row of zeros, and tells nothing
+        if re.fullmatch(r"[+-]?\d", " ".join(words)):  # a label alone is a row of zeros, and tells nothing
             continue
         entries = [word for word in words[1:] or words if not word.startswith("qid:")]
         return bool(entries) and all(map(ENTRY.fullmatch, entries)) and not re.search("[,;]", words[0])
@@ -82,18 +83,32 @@ class Lines:
     def __init__(self, path: Path, encoding: str | None, layout: str | None = None) -> None:
         self.path = path
         self.encoding = encoding
-        sample = list(islice(_read_lines(_first_file(path, encoding)), SAMPLE_LINES))
-        self.layout = layout or _guess_layout([line.entries for line in sample])
-        self.names = ["label"]
+        self._is_guessed = not layout
+        if not layout:
+            sample = islice(self._every_line(), SAMPLE_LINES)
+            layout = _guess_layout([line.entries for line in sample])
+        self.layout = layout
+
+    def _every_line(self) -> Iterator[Line]:
+        for path in text.parts(self.path, SUFFIXES):
+            yield from _read_lines(text.TextFile(path, self.encoding))
+
+    @cached_property
+    def names(self) -> list[str]:
+        """From all lines, since a field may first appear late. So may so many indices that the layout becomes a bag."""
         if self.layout == "bag":
-            self.names.append("entries")
-            return
-        indices = defaultdict(set)
-        for line in sample:
+            return ["label", "entries"]
+        first_indices: dict[str, str] = {}
+        varying = set()
+        for line in self._every_line():
             for key, (_, index, _) in zip(self._keys(line), line.entries, strict=True):
-                indices[key].add(index)
-        for key in sorted(indices, key=lambda key: (len(key), key)):
-            self.names.append(f"value_{key}" if len(indices[key]) == 1 else f"field_{key}")
+                if first_indices.setdefault(key, index) != index:
+                    varying.add(key)
+            if self._is_guessed and self.layout == "indices" and len(first_indices) > MAX_INDICES:
+                self.layout = "bag"
+                return ["label", "entries"]
+        keys = sorted(first_indices, key=lambda key: (len(key), key))
+        return ["label", *(f"field_{key}" if key in varying else f"value_{key}" for key in keys)]
 
     def _keys(self, line: Line) -> list[str]:
         """What names the column of each entry."""
@@ -109,6 +124,7 @@ class Lines:
         required: Sequence[int],
         optional: Sequence[int] = (),
         synonyms: Mapping[int, Collection[str]] | None = None,
+        decimals: dict[int, str] | None = None,
     ) -> Iterator[Chunk]:
         columns = {}
         for place, name in enumerate(schema[1:], 1):
@@ -163,7 +179,9 @@ def _guess_layout(rows: list[list[Entry]]) -> str:
     for field, index, value in chain(*rows):
         by_field[field].append((field, index, value))
     if "" not in by_field and not any(map(_repeats_a_field, rows)):
-        return "fields" if all(map(_is_one_column, by_field.values())) else "bag"
+        is_normalised = all(len({value for _, _, value in entries}) <= 1 for entries in rows)  # to a length of 1
+        is_normalised = is_normalised and any(len(entries) > 1 for entries in rows)
+        return "fields" if is_normalised or all(map(_is_one_column, by_field.values())) else "bag"
     equally_long = len(set(map(len, rows))) == 1
     if equally_long and all(map(_is_one_column, zip(*rows, strict=True))):
         return "positions"

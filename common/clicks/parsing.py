@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.clicks.columns import Schema, labels
+from common.clicks.columns import Schema
+from common.clicks.outcomes import labels
 from common.clicks.rows import Arrays
 from common.tables.cells import Chunk
 from common.tables.vocabulary import Vocabulary
@@ -22,19 +23,25 @@ class Token(NamedTuple):
     value: float
 
 
-def parse(chunk: Chunk, schema: Schema, vocabularies: list[Vocabulary], with_times: bool = False) -> Arrays:
+def parse(
+    chunk: Chunk,
+    schema: Schema,
+    vocabularies: list[Vocabulary],
+    with_times: bool = False,
+    day_first: bool | None = None,
+) -> Arrays:
     """A batch that has `numbers` as they stand, and categories as their `codes` in the vocabularies."""
     size = len(chunk)
     block: Arrays = {"label": np.full(size, np.nan, np.float32), "weight": np.ones(size, np.float32)}
     if schema["label"] in chunk.places:
-        block["label"] = labels(chunk, schema["label"])
+        block["label"] = labels(chunk, schema["label"], schema.get("outcomes"))
     labelled = ~np.isnan(block["label"])
     if schema["weight"] in chunk.places:
         block["weight"] = _bounded(chunk, schema["weight"], labelled, 1e12, "a weight from 0 to 1e12")
     if schema["yardstick"] in chunk.places:
         block["yardstick"] = _bounded(chunk, schema["yardstick"], labelled, 1, "a probability")
     if with_times and schema["time"] in chunk.places:
-        block["time"] = chunk.times(schema["time"])
+        block["time"] = chunk.times(schema["time"], day_first)
 
     numbers = np.empty((len(schema["numeric"]), size))
     for place, column in enumerate(schema["numeric"]):

@@ -27,6 +27,7 @@ class Asked:
     lines: Lines
     user_ids: np.ndarray
     item_ids: np.ndarray
+    carried: dict[str, list[str]]  # the file's other id columns
 
 
 @dataclass
@@ -44,8 +45,11 @@ def read_pairs(path: str, reader: Reader, encoders: Encoders) -> Asked:
     users = Vocabulary(encoders["users"])
     items = Vocabulary(encoders["items"])
     schema = encoders["schema"]
-    lines = reader.read(reader.open(path, schema), schema, users, items)
-    return Asked(lines, np.array([*users.ids(), ""], object), np.array([*items.ids(), ""], object))
+    reader = replace(reader, options=replace(reader.options, keep_empty=True))
+    carried: dict[str, list[str]] = {}
+    lines = reader.read(reader.open(path, schema), schema, users, items, carried=carried)
+    in_every_part = {name: cells for name, cells in carried.items() if len(cells) == len(lines.users)}
+    return Asked(lines, np.array([*users.ids(), ""], object), np.array([*items.ids(), ""], object), in_every_part)
 
 
 def predict_pairs(predictor: Predictor, lines: Lines, rounded: bool) -> Predicted:
@@ -68,7 +72,7 @@ def predict_pairs(predictor: Predictor, lines: Lines, rounded: bool) -> Predicte
 
 
 def write_predictions(path: Path, asked: Asked, predicted: Predicted, encoders: Encoders) -> None:
-    header = [_header(encoders, "user"), _header(encoders, "item"), "prediction", "note"]
+    header = [_header(encoders, "user"), _header(encoders, "item"), "prediction", "note", *asked.carried]
     with predictions.writer(path, header) as write:
         for rows in in_batches(np.arange(len(predicted.values)), 1, "writing"):
             lines = asked.lines.take(rows)
@@ -76,7 +80,8 @@ def write_predictions(path: Path, asked: Asked, predicted: Predicted, encoders: 
             values = np.where(whole, _as_text(predicted.values[rows]), "")
             notes = np.where(whole, "unseen user or item: fallback", "empty id")
             notes[predicted.seen[rows]] = ""
-            write(zip(asked.user_ids[lines.users], asked.item_ids[lines.items], values, notes, strict=True))
+            carried = [cells[rows[0] : rows[-1] + 1] for cells in asked.carried.values()]
+            write(zip(asked.user_ids[lines.users], asked.item_ids[lines.items], values, notes, *carried, strict=True))
 
 
 def write_recommendations(

@@ -12,6 +12,7 @@ import torch
 from common import folder, log, predictions
 from common.ratings.matrix import Ratings
 from common.ratings.reading import Lines, Reader, Schema, usable
+from common.tables.checks import check_ids, warn_of_overlap
 from common.tables.options import Sources
 from common.tables.vocabulary import Vocabulary
 
@@ -99,6 +100,8 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
         schema = reader.choose_columns(table)
         lines = reader.read(table, schema, users, items, is_training=True, with_times=splits_last)
         lines = usable(lines, source, implicit=schema["rating"] is None)
+        check_ids(source, "user", len(users), len(lines.users))
+        check_ids(source, "item", len(items), len(lines.users))
     else:
         users = Vocabulary(f"user{number}" for number in range(DEMO_USERS))
         items = Vocabulary(f"item{number}" for number in range(DEMO_ITEMS))
@@ -120,14 +123,16 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
         data.train = known.where(~held)
         data.valid = known.where(held)
 
-    def read_part(path: str) -> Ratings:
+    def read_part(name: str, path: str) -> Ratings:
         lines = reader.read(reader.open(path, schema), schema, users, items)
-        return _to_ratings(usable(lines, path, implicit), (len(users), len(items)), path, implicit)
+        part = _to_ratings(usable(lines, path, implicit), (len(users), len(items)), path, implicit)
+        warn_of_overlap(name, _shared_pairs(part, known), len(part.values), "pairs of user and item")
+        return part
 
     if sources.valid_data:
-        data.valid = read_part(sources.valid_data)
+        data.valid = read_part("validation", sources.valid_data)
     if sources.test_data:
-        data.test = read_part(sources.test_data)
+        data.test = read_part("test", sources.test_data)
     if data.is_demo:
         data.test = _to_ratings(demo_test, shape, source, implicit)
     parts = {"train": data.train, "valid": data.valid, "test": data.test}
@@ -146,6 +151,20 @@ def _to_ratings(lines: Lines, shape: tuple[int, int], source: object, implicit: 
     if repeats:
         log.info(f"{source}: {repeats:,} rows repeat a user and item; the last of each is kept")
     return ratings
+
+
+def _shared_pairs(part: Ratings, known: Ratings) -> int:
+    width = part.shape[1]
+    pairs = part.rows().astype(np.int64) * width + part.columns
+    shared = 0
+    first_user = 0
+    for piece in known.pieces():
+        end = first_user + piece.shape[0]
+        own = pairs[part.starts[first_user] : part.starts[end]]
+        known_pairs = (first_user + piece.rows().astype(np.int64)) * width + piece.columns
+        shared += int(np.isin(own, known_pairs, assume_unique=True).sum())
+        first_user = end
+    return shared
 
 
 def _held_at_random(data: Data, fraction: float, seed: int) -> np.ndarray:

@@ -10,11 +10,14 @@ import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.tables.cells import Chunk
+from common.ratings.layouts import open_ratings, refuse_matrix
+from common.tables.cells import Chunk, is_day_first
+from common.tables.checks import warn_of_unused
 from common.tables.columns import Roles
-from common.tables.numbers import is_number, looks_like_time
+from common.tables.numbers import is_number
 from common.tables.options import ReadOptions
 from common.tables.table import SUFFIXES, Table
+from common.tables.times import looks_like_time
 from common.tables.vocabulary import Vocabulary
 
 __all__ = ["ROLES", "Lines", "Reader", "Schema", "usable"]
@@ -22,18 +25,17 @@ __all__ = ["ROLES", "Lines", "Reader", "Schema", "usable"]
 USUAL_NAMES = {  # the likeliest first
     "user": "userid user uid customerid customer visitorid reviewerid memberid sessionid userkey username",
     "item": "itemid item iid movieid movie productid product bookid isbn asin artistid songid trackid jokeid animeid "
-    "businessid gameid articleid filmid film sku",
+    "businessid gameid articleid filmid film sku stockcode productcode itemcode",
     "rating": "rating ratings score stars overall bookrating rate grade label liked",
     "time": "timestamp time date datetime ts unixreviewtime createdat ratedat eventtime",
 }
 ROLES = list(USUAL_NAMES)
-RECBOLE_SUFFIXES = ["", ":token", ":float"]
 ROW_NUMBER_NAMES = ["id", "index", "rownames"]
 TIME_NAME = re.compile(r"(?i:(^|[\W_])(time|date|timestamp)($|[\W_]))|[a-z](Time|Date)$")
 MAX_RATING = 1e15  # its square must fit float32
 
 # A dict, since it is stored in checkpoints. "names" holds the training file's columns, each role has an index into
-# them or None, and "implicit" says whether the rows are interactions without ratings.
+# them or None, "implicit" says whether the rows are interactions without ratings, and "decimals" holds the marks.
 Schema = dict[str, Any]
 
 
@@ -67,7 +69,7 @@ class Reader:
             known += schema["names"]
         if self.as_upstream:
             return Table(path, self.options, known, [".txt"], ragged_after=3)
-        return Table(path, self.options, known, SUFFIXES)
+        return Table(path, self.options, known, SUFFIXES, open_file=open_ratings)
 
     def choose_columns(self, table: Table) -> Schema:
         """Roles come from flags, then from the usual names, then from the order user, item, rating, time."""
@@ -75,7 +77,7 @@ class Reader:
         for role in ROLES:
             roles.by_flag(role, self.typed.get(role), may_be_none=role in ("rating", "time"))
         for role, usual in USUAL_NAMES.items():
-            roles.by_name(role, [name + suffix for name in usual.split() for suffix in RECBOLE_SUFFIXES])
+            roles.by_name(role, usual.split())
 
         cells = table.sample_columns()
         has_header = any(table.names)
@@ -85,6 +87,9 @@ class Reader:
             named = [column for column in filled if table.names[column] or not has_header]
             return [column for column in named if roles.keys[column] not in ROW_NUMBER_NAMES or len(cells) <= 3]
 
+        by_order = [role for role in ("user", "item") if role not in roles]
+        if "item" in by_order and "rating" not in roles and not self.as_upstream:
+            refuse_matrix(table.path, cells)
         roles.by_content("user", candidates()[:1])
         roles.by_content("item", candidates()[:1])
         times = [c for c in candidates() if looks_like_time(cells[c]) or TIME_NAME.search(table.names[c])]
@@ -95,7 +100,11 @@ class Reader:
 
         shown = {role: roles.shown(roles.columns[role]) or "none" for role in ROLES}
         log.info(f"columns: {log.fields(shown)}")
-        return {"names": table.names} | {role: roles.column(role) for role in ROLES}
+        if by_order and has_header:
+            flags = " or ".join(f"--{role}_column" for role in by_order)
+            unused = [table.names[column] for column in candidates()]
+            warn_of_unused(table.path, unused, f"The {' and the '.join(by_order)} went by position; check {flags}")
+        return {"names": table.names, "decimals": {}} | {role: roles.column(role) for role in ROLES}
 
     def read(
         self,
@@ -107,24 +116,32 @@ class Reader:
         is_training: bool = False,
         with_times: bool = False,
         needs_items: bool = True,
+        carried: dict[str, list[str]] | None = None,
     ) -> Lines:
-        """Any file, by the training data's schema. New ids are added to the vocabularies."""
+        """Any file, by the training data's schema. The vocabularies gain its new ids, and `carried` its id columns."""
         columns = {role: schema[role] for role in ROLES if schema[role] is not None}
         required = [columns["user"], columns["item"]] if needs_items else [columns["user"]]
         optional = [column for column in columns.values() if column not in required]
         synonyms = {columns[role]: [self.typed.get(role) or "", *USUAL_NAMES[role].split()] for role in columns}
+        day_first = self.options.day_first
+        if with_times and day_first is None and "time" in columns:
+            day_first = is_day_first(table.chunks(schema["names"], required, optional, synonyms), columns["time"])
+        decimals = schema["decimals"] if is_training else dict(schema.get("decimals", {}))
         # These grow in place, where a list of chunks would need the memory twice to be joined.
         user_numbers = array("i")
         item_numbers = array("i")
         ratings = array("f")
         times = array("d")
-        for chunk in table.chunks(schema["names"], required, optional, synonyms):
+        for chunk in table.chunks(schema["names"], required, optional, synonyms, decimals):
             user_numbers.frombytes(_ids(chunk, schema["user"], users).tobytes())
             item_numbers.frombytes(_ids(chunk, schema["item"], items).tobytes())
             if _has_ratings(table, chunk, schema["rating"], is_training):
                 ratings.frombytes(_ratings(chunk, schema["rating"]).tobytes())
             if with_times and schema["time"] in chunk.places:
-                times.frombytes(chunk.times(schema["time"]).tobytes())
+                times.frombytes(chunk.times(schema["time"], day_first).tobytes())
+            if carried is not None:
+                for name, own in chunk.carried().items():
+                    carried.setdefault(name, []).extend(own)
         if not {len(ratings), len(times)} <= {0, len(user_numbers)}:
             raise InputError(f"{table.path}: some of its files lack the rating or time column that others have")
         if "rating" in columns and not ratings and len(table.names) > 2:

@@ -1,8 +1,9 @@
 """Rows of a table, held as offsets into their bytes. Python only ever touches a column's distinct values."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from common.errors import InputError
 from common.tables import words
-from common.tables.numbers import GROUPED, is_number, to_number, to_seconds
+from common.tables.decimals import has_two_readings, marks_with, shown_mark
+from common.tables.numbers import MISSING, SIGNS, affix, is_number, to_number
+from common.tables.times import to_seconds
 
-__all__ = ["Chunk"]
+__all__ = ["Chunk", "is_day_first"]
 
 
 @dataclass
@@ -24,7 +27,9 @@ class Chunk:
     ends: np.ndarray  # (rows, width) the offset of the delimiter after each cell
     lines: np.ndarray  # (rows,) line numbers, for messages
     places: dict[int, int]  # where each of the schema's columns stands in this file, if it has it
-    decimals: dict[int, str]  # the decimal marks found so far, shared by the chunks of a file
+    decimals: dict[int, str]  # each column's marks so far, as decimals.py describes them. A file's chunks share it
+    decimal: str | None = None  # the mark that --decimal gives
+    own_ids: dict[str, int] = field(default_factory=dict)  # the id columns that only this file has, by name
 
     def __post_init__(self) -> None:
         self.data += bytes(8 * words.MAX_WORDS + 8)  # so that no word reads past the end
@@ -90,53 +95,79 @@ class Chunk:
         spellings, index = self.distinct(column)
         return [spellings[which] for which in index.tolist()]
 
+    def carried(self) -> dict[str, list[str]]:
+        """The cells of this file's own id columns, which a file of predictions repeats."""
+        return {name: self.texts(column) for name, column in self.own_ids.items()}
+
     def numbers(self, column: int, remedy: str = "or leave the cell empty") -> np.ndarray:
         """float64, NaN where missing."""
         spellings, index = self.distinct(column)
-        if self.decimals.get(column) != "," and "_" not in "".join(spellings):
+        written = "".join(spellings)
+        known = self.decimal or self.decimals.get(column, ".")
+        if known[0] == "." and "_" not in written:
             with suppress(ValueError):  # numpy reads plain numbers much faster
                 plain = np.array([text or "nan" for text in spellings], np.float64)
                 if not np.isinf(plain).any():
+                    if "." in written:
+                        self.decimals.setdefault(column, ".")
                     return plain.take(index)
-        if column not in self.decimals:
-            self._decide_decimal_mark(column, spellings, index)
-        decimal = self.decimals.get(column, ".")
-        values = [to_number(text, decimal) for text in spellings]
+        decimal = self.decimal or self._decimal_mark(column, spellings, index)
+        values = [to_number(text, decimal or ".") for text in spellings]
         if None in values:
-            problem = f"is not a finite number. Mend it, {remedy}"
-            raise self.spelling_error(column, spellings, index, values.index(None), problem)
+            which = values.index(None)
+            extra = affix(spellings[which])
+            cause = f", because of its {extra!r}" if extra else ""
+            raise self.spelling_error(
+                column, spellings, index, which, f"is not a finite number{cause}. Mend it, {remedy}"
+            )
+        self._refuse_mixed_signs(column, spellings, index)
+        if decimal:
+            earlier = self.decimals.get(column, "")
+            self.decimals[column] = marks_with(decimal, written + earlier if earlier[:1] == decimal else written)
         return np.array(values).take(index)
 
-    def _decide_decimal_mark(self, column: int, spellings: Sequence[str], index: np.ndarray) -> None:
-        """A value that only one mark can read, such as 3,5, decides. 1,234 alone does not."""
-        if any(map(_needs_decimal_comma, spellings)):
-            self.decimals[column] = ","
-            return
-        if any(map(_needs_decimal_point, spellings)):
-            self.decimals[column] = "."
-            return
+    def _decimal_mark(self, column: int, spellings: Sequence[str], index: np.ndarray) -> str:
+        """The one that these rows show, else the earlier one, else "". 1,234 is never read in two ways."""
+        earlier = self.decimals.get(column, "")
+        decimal = shown_mark(spellings) or earlier[:1]
+        if decimal and earlier[:1] in ("", decimal):
+            return decimal
         for which, text in enumerate(spellings):
-            with_point = to_number(text, ".")
-            if "," in text and with_point is not None:
-                with_comma = to_number(text, ",")
-                if with_comma is not None:
-                    problem = f"could mean {with_point:g} or {with_comma:g}. Say which with --decimal . or --decimal ,"
-                    raise self.spelling_error(column, spellings, index, which, problem)
-                self.decimals[column] = "."
-                return
+            if set(text) & set(earlier or ",") and has_two_readings(text):
+                readings = f"{to_number(text, '.'):g} or {to_number(text, ','):g}"
+                conflict = ", since earlier rows had the other decimal mark" if earlier else ""
+                problem = f"could mean {readings}{conflict}. Say which with --decimal . or --decimal ,"
+                raise self.spelling_error(column, spellings, index, which, problem)
+        return decimal
 
-    def times(self, column: int) -> np.ndarray:
-        """Numbers as they are, or ISO dates as seconds."""
+    def _refuse_mixed_signs(self, column: int, spellings: Sequence[str], index: np.ndarray) -> None:
+        """$5 and €5 are on different scales, and so may 5% and 0.05 be."""
+        written = "".join(spellings)
+        signs = [sign for sign in SIGNS if sign in written]
+        if len(signs) > 1 or signs == ["%"]:
+            for which, text in enumerate(spellings):
+                if signs[0] not in text and is_number(text) and to_number(text, ".") != 0:
+                    problem = f"lacks the {signs[0]} that other cells have. Give the whole column one unit"
+                    raise self.spelling_error(column, spellings, index, which, problem)
+
+    def times(self, column: int, day_first: bool | None = None) -> np.ndarray:
+        """Numbers as they are, or dates as seconds. None may be missing."""
         with suppress(InputError):
             numbers = self.numbers(column)
             if not np.isnan(numbers).any():
                 return numbers
+        return self.dates(column, day_first, "or set --time_column none", may_be_missing=False)
+
+    def dates(self, column: int, day_first: bool | None, remedy: str, may_be_missing: bool = True) -> np.ndarray:
+        """Seconds, NaN where missing. `day_first` comes from `is_day_first`."""
         spellings, index = self.distinct(column)
-        seconds = [to_seconds(text) for text in spellings]
+        missing = MISSING if may_be_missing else ()
+        seconds = [math.nan if text.lower() in missing else to_seconds(text, day_first) for text in spellings]
         if None in seconds:
             not_dates = [which for which, value in enumerate(seconds) if value is None]
             not_numbers = (which for which in not_dates if not is_number(spellings[which]))
-            problem = "is no time. Give all as numbers or like 2024-01-31 09:30, or set --time_column none"
+            order = "" if day_first is None else f" with the {'day' if day_first else 'month'} first (--day_first)"
+            problem = f"is no time{order}. Give all as numbers or like 2024-01-31 09:30, {remedy}"
             raise self.spelling_error(column, spellings, index, next(not_numbers, not_dates[0]), problem)
         return np.array(seconds).take(index)
 
@@ -156,9 +187,23 @@ class Chunk:
         return self.error(row, column, f"{spellings[which][:40]!r} {problem}")
 
 
-def _needs_decimal_comma(text: str) -> bool:
-    return to_number(text, ".") is None and to_number(text, ",") is not None
-
-
-def _needs_decimal_point(text: str) -> bool:
-    return "." in text and is_number(text) and not GROUPED[","].fullmatch(text)
+def is_day_first(chunks: Iterable[Chunk], column: int) -> bool | None:
+    """How a column has its dates that end in the year, or None if it has no such. It is read until a date shows it."""
+    doubt = None
+    for chunk in chunks:
+        if column not in chunk.places:
+            continue
+        spellings, index = chunk.distinct(column)
+        for which, text in enumerate(spellings):
+            if is_number(text) or to_seconds(text) is not None:
+                return None
+            if_day_first = to_seconds(text, day_first=True)
+            if_month_first = to_seconds(text, day_first=False)
+            if (if_day_first is None) != (if_month_first is None):
+                return if_month_first is None
+            if if_day_first is not None and not doubt:
+                problem = "may have the day or the month first, and no date shows which. Set --day_first true or false"
+                doubt = chunk.spelling_error(column, spellings, index, which, problem)
+    if doubt:
+        raise doubt
+    return None

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from common.errors import InputError
 
-__all__ = ["Roles", "find_column", "name_key"]
+__all__ = ["RECBOLE_TYPE", "Roles", "find_column", "name_key"]
+
+RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")  # as in user_id:token
 
 
 def name_key(name: str) -> str:
@@ -35,7 +37,7 @@ class Roles:
 
     def __init__(self, names: Sequence[str], source: object) -> None:
         self.names = names  # "" for a column without one
-        self.keys = [name_key(name) for name in names]
+        self.keys = [name_key(RECBOLE_TYPE.sub("", name)) for name in names]
         self.source = source
         self.columns: dict[str, list[int]] = {}  # an empty list means that no column has the role
         self._role_of: dict[int, str] = {}
@@ -75,7 +77,7 @@ class Roles:
 
     def by_name(self, role: str, usual: Iterable[str], fits: Callable[[int], bool] = lambda _: True) -> None:
         """Take the free column with the earliest of the `usual` names, if its content `fits`."""
-        for key in map(name_key, usual):
+        for key in (name_key(RECBOLE_TYPE.sub("", name)) for name in usual):
             if role not in self and key and key in self.keys:
                 column = self.keys.index(key)
                 if column not in self._role_of and fits(column):

@@ -6,20 +6,22 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from common.errors import InputError
 from common.tables.columns import name_key
 from common.tables.numbers import MISSING, is_number, numeric_share
 from common.tables.options import DELIMITERS, ReadOptions
+from common.tables.preamble import Preamble, read_preamble
 from common.tables.text import MAX_LINE_BYTES, TextFile
 
 __all__ = ["Dialect", "sniff"]
 
 SAMPLE_LINES = 200
 MAX_TITLE_ROWS = 30
-EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?')
+YEAR = re.compile(r"(18|19|20)\d\d")
+VOWPAL_WABBIT = re.compile(rb"\s*[-+\d.]+ (\S+ ){0,2}\|([a-zA-Z_]\w* [^ |]| \w+:[-\d.]+ \w+:)")  # 1 |user age:3
 MARKUP = re.compile(rb'\s*(\[\s*[\[{]|\{\s*"|<\?xml|<!doctype|<html)', re.IGNORECASE)
 
 
@@ -42,6 +44,8 @@ class Dialect:
     header: list[str] | None = None  # as written
     names: list[str] | None = None  # one per column, "" where it has none
     sample: tuple[list[str], ...] = ()  # the first data rows that have the usual width
+    last_title: str = ""  # the line right above the table, if that was guessed to be a title
+    quote: str = '"'
 
     @property
     def separator(self) -> str:
@@ -60,12 +64,30 @@ class Dialect:
         return block
 
     def reader(self, block: bytes, strict: bool = True) -> Any:
+        """A quote inside quotes is written twice. Some programs put a backslash before it instead."""
+        escaped = f"\\{self.quote}".encode()
+        if self.quotes and escaped in block:
+            doubled = block.replace(escaped, 2 * self.quote.encode())
+            block = max(block, doubled, key=self._sound_lines)
+        return self._reader(block, strict)
+
+    def _sound_lines(self, block: bytes) -> int:
+        """How many can be read before a quote is out of place."""
+        reader = self._reader(block, strict=True)
+        lines = 0
+        with suppress(csv.Error):
+            for _ in reader:
+                lines = reader.line_num
+        return lines
+
+    def _reader(self, block: bytes, strict: bool) -> Any:
         csv.field_size_limit(MAX_LINE_BYTES)
         lines = self.tidy(block).decode().split("\n")[:-1]
         return csv.reader(
             (line + "\n" for line in lines),
             delimiter=self.separator,
             quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            quotechar=self.quote,
             skipinitialspace=True,
             strict=strict,
         )
@@ -86,37 +108,44 @@ class Dialect:
 
 def sniff(file: TextFile, options: ReadOptions, known: Collection[str]) -> Dialect:
     """`known` holds the keys of column names to expect, which mark a header. An empty sample means no data."""
-    skipped = options.skip_rows or 0
-    lines = _first_lines(file, skipped)
-    delimiter = options.delimiter
-    hint = EXCEL_HINT.fullmatch(lines[0]) if lines else None
-    if hint:
-        del lines[0]
-        skipped += 1
-        delimiter = delimiter or hint[1].decode()
-    block = b"".join(line + b"\n" for line in lines)
-    if not delimiter and MARKUP.match(block):
-        raise InputError(f"{file.path} looks like JSON, XML or HTML, not a table; save it as CSV")
-    delimiter = delimiter or _guess_delimiter(block)
+    preamble = read_preamble(file, options.skip_rows)
+    block = _first_lines(file, preamble.lines)
+    delimiter = options.delimiter or preamble.delimiter
+    if not delimiter:
+        _refuse_other_formats(file, block)
+        delimiter = _guess_delimiter(block)
     quotes = _guess_quotes(delimiter, block) if options.quotes is None else options.quotes
     dialect = Dialect(delimiter, quotes)
+    if preamble.arff_names and re.search(rb"(^|[,\n]) *'", block):
+        dialect.quote = "'"
+    skipped = preamble.lines
+    if _last_comment_is_a_row(preamble, dialect, block, known):
+        skipped -= 1
+        block = f"{preamble.last_comment}\n".encode() + block
     rows = list(_rows(dialect, block))
     if not rows:
         return dialect
 
     width = _usual_width(rows).cells
-    title_rows = _count_title_rows(rows, width, known) if options.skip_rows is None else 0
-    dialect.title_lines = skipped + (rows[title_rows - 1].last_line if title_rows else 0)
+    guesses_title = options.skip_rows is None and not preamble.arff_names
+    title_rows = _count_title_rows(rows, width, known) if guesses_title else 0
+    dialect.title_lines = skipped
+    if title_rows:
+        dialect.title_lines += rows[title_rows - 1].last_line
+        dialect.last_title = delimiter.join(rows[title_rows - 1].cells)
     dialect.lines_before_data = dialect.title_lines
-    first, *rest = rows[title_rows:]
+    body = rows[title_rows:]
+    first, *rest = body
     has_header = options.header
     if has_header is None:
         has_header = _is_header(first.cells, [row.cells for row in rest], known)
-    if has_header:
+    if preamble.arff_names:
+        dialect.header = preamble.arff_names
+    elif has_header:
         dialect.header = first.cells
         dialect.lines_before_data = skipped + first.last_line
         width = _usual_width(rest).cells
-    body = rest if has_header else [first, *rest]
+        body = rest
     dialect.sample = tuple(row.cells for row in body if len(row.cells) == width)
     if dialect.header and dialect.sample:
         dialect.names = _line_up(dialect.header, dialect.sample)
@@ -128,7 +157,26 @@ def sniff(file: TextFile, options: ReadOptions, known: Collection[str]) -> Diale
     return dialect
 
 
-def _first_lines(file: TextFile, skip: int) -> list[bytes]:
+def _refuse_other_formats(file: TextFile, block: bytes) -> None:
+    if MARKUP.match(block):
+        raise InputError(f"{file.path} looks like JSON, XML or HTML, not a table; save it as CSV")
+    if VOWPAL_WABBIT.match(block):
+        wanted = "Save it as CSV, with the label or rating and each feature in a column of its own"
+        raise InputError(f"{file.path} looks like Vowpal Wabbit's format, which is not read. {wanted}")
+
+
+def _last_comment_is_a_row(preamble: Preamble, dialect: Dialect, block: bytes, known: Collection[str]) -> bool:
+    """As in `# x,y`: it is as wide as the table, which has no other header. Between spaces, any prose could be."""
+    if not preamble.last_comment or dialect.delimiter == " ":
+        return False
+    comment, *rows = _rows(dialect, f"{preamble.last_comment}\n".encode() + block)
+    if not rows or len(comment.cells) == 1 or len(comment.cells) != _usual_width(rows).cells:
+        return False
+    first, *rest = (row.cells for row in rows)
+    return not _is_header(first, rest, known)
+
+
+def _first_lines(file: TextFile, skip: int) -> bytes:
     """SAMPLE_LINES that are not blank, and the rest of a quoted cell that those end in."""
     every_line = (line for block in file.blocks(1 << 16) for line in block.split(b"\n")[:-1])
     lines = []
@@ -141,7 +189,7 @@ def _first_lines(file: TextFile, skip: int) -> list[bytes]:
         enough = 50 * SAMPLE_LINES if quotes % 2 else SAMPLE_LINES
         if filled >= enough or size > MAX_LINE_BYTES:
             break
-    return lines
+    return b"".join(line + b"\n" for line in lines)
 
 
 def _rows(dialect: Dialect, block: bytes) -> Iterator[Row]:
@@ -172,15 +220,19 @@ def _guess_delimiter(block: bytes) -> str:
         if usual.cells > 1:
             viable[delimiter] = usual
 
-    if any(_has_decimal_commas(rows[other]) for other in viable if other != ","):
-        viable.pop(",", None)
-    spaces_split_more = " " in viable and "\t" in viable and viable["\t"].cells < viable[" "].cells
-    if spaces_split_more and all(map(is_number, _lower_cells(rows[" "]))):
-        del viable["\t"]  # numbers lined up with both tabs and spaces
-
     def merit(delimiter: str) -> tuple[bool, float]:
         return delimiter != " ", viable[delimiter].rows / len(rows[delimiter])
 
+    rivals = [other for other in viable if other != "," and _has_decimal_commas(rows[other])]
+    if rivals and "," in viable:
+        # `Customer 4,118` has no decimal comma if it stands under `user,item`.
+        words = (row.cells for row in rows[","][:MAX_TITLE_ROWS] if not any(map(is_number, row.cells)))
+        has_header = viable[","].cells in map(len, words)
+        if not (rivals == [" "] and has_header and viable[","].rows >= viable[" "].rows):
+            del viable[","]
+    spaces_split_more = " " in viable and "\t" in viable and viable["\t"].cells < viable[" "].cells
+    if spaces_split_more and all(map(is_number, _lower_cells(rows[" "]))):
+        del viable["\t"]  # numbers lined up with both tabs and spaces
     return max(viable, key=merit, default=",")
 
 
@@ -232,7 +284,7 @@ def _known_names(cells: list[str], rows: list[list[str]], known: Collection[str]
 
 
 def _is_header(cells: list[str], body: list[list[str]], known: Collection[str]) -> bool:
-    if _is_pandas_numbering(cells):
+    if _is_pandas_numbering(cells) or _names_years(cells, body):
         return True
     aligned = [row[-len(cells) :] for row in body if len(row) >= len(cells)]
     columns = zip(*aligned, strict=True)
@@ -246,6 +298,16 @@ def _is_header(cells: list[str], body: list[list[str]], known: Collection[str]) 
         mostly_known = len(names) >= max(2, len(cells) / 2)
         return mostly_known or not set(names).isdisjoint(words_above_numbers)
     return bool(names) or any(words_above_numbers)
+
+
+def _names_years(cells: list[str], body: list[list[str]]) -> bool:
+    """As in `region,2021,2022`: the only numbers are years at even steps, and the rows below have other numbers."""
+    numbers = list(filter(is_number, cells))
+    if len(numbers) < 2 or len(cells) < 3 or not all(map(YEAR.fullmatch, numbers)):
+        return False
+    steps = {abs(int(later) - int(year)) for year, later in pairwise(numbers)}
+    below = [cell for row in body for cell in row if is_number(cell)]
+    return steps in ({1}, {5}, {10}) and not all(map(YEAR.fullmatch, below))
 
 
 def _is_pandas_numbering(cells: list[str]) -> bool:

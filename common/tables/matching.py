@@ -1,5 +1,6 @@
 """Finding the training data's columns in another file: by name, else by width."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -8,7 +9,10 @@ from common.errors import InputError
 from common.tables.columns import name_key
 from common.tables.dialect import Dialect
 
-__all__ = ["match"]
+__all__ = ["match", "unmatched_ids"]
+
+ROW_ID_NAMES = ["id", "index", "idx", "rowid"]
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|guid|uuid|key)$)|[a-z](Id|ID)$")
 
 
 def match(
@@ -41,6 +45,17 @@ def match(
         f"{path}: cannot find the training data's {', '.join(missing[:8]) or 'columns'} among its {width} columns. "
         f"Give it the same header, or the same {len(schema)} columns"
     )
+
+
+def unmatched_ids(names: Sequence[str], schema: Sequence[str], places: Collection[int]) -> dict[str, int]:
+    """The places, by name, of a file's columns that identify its rows but were not asked for."""
+    trained_on = set(map(name_key, schema))
+    found = {}
+    for place, name in enumerate(names):
+        is_new_id = ID_NAME.search(name) and name_key(name) not in trained_on
+        if place not in places and (is_new_id or name_key(name) in ROW_ID_NAMES):
+            found[name] = place
+    return found
 
 
 def _match_by_name(

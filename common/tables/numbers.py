@@ -1,20 +1,22 @@
-"""How people spell numbers, missing values and times."""
+"""How people spell numbers and missing values."""
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from itertools import islice
 
 __all__ = [
     "GROUPED",
     "MISSING",
+    "SIGNS",
+    "affix",
+    "common_affix",
     "is_number",
-    "looks_like_time",
     "may_be_thousands",
     "numeric_share",
     "to_number",
-    "to_seconds",
+    "without_sign",
 ]
 
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "nil", "?", "-", ".", "\\n"}
@@ -22,11 +24,15 @@ GROUPED = {  # digits in thousands, by decimal mark
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([, '\xa0\u202f]\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}([. '\xa0\u202f]\d{3})+(,\d*)?"),
 }
-TIME = re.compile(
-    r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b.*"  # 2024-01-31 09:30
-    r"|\d{8,}([.,]\d*)?"  # 20240131, or a Unix time
-    r"|\d([.,]\d+)?[eE]\+?(0?[7-9]|1\d)"  # 1.7e9
-)
+SIGNS = "$€£¥₹%"  # which are read past: 12.5% is 12.5
+SIGNED = re.compile(rf"([+-]?)[{SIGNS}]\s?([^{SIGNS}]+)|([^{SIGNS}]+?)\s?[{SIGNS}]")
+AFFIXED = re.compile(r"([<>≤≥~=(]*)\s?[+-]?\d[\d.,]*(?:[eE][+-]?\d+)?\s?([^\d\s]{0,8})")  # a bound, or a unit
+MIN_MEASUREMENTS = 10  # fewer distinct values, such as 64GB and 128GB, are categories
+
+
+def without_sign(text: str) -> str:
+    signed = SIGNED.fullmatch(text)
+    return "".join(filter(None, signed.groups())) if signed else text
 
 
 def to_number(text: str, decimal: str) -> float | None:
@@ -35,6 +41,7 @@ def to_number(text: str, decimal: str) -> float | None:
         return math.nan
     if "_" in text:  # Python would read 1_0 as 10
         return None
+    text = without_sign(text)
     if GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[^\d+\-{decimal}]", "", text)
     try:
@@ -68,17 +75,17 @@ def may_be_thousands(cells: Sequence[str]) -> bool:
     return bool(pointed) and some_have_none and all(map(GROUPED[","].fullmatch, pointed))
 
 
-def looks_like_time(cells: Sequence[str]) -> bool:
-    """Whether most cells are dates, or numbers as large as 20240131 and Unix times."""
-    filled = [cell for cell in cells if cell]
-    times = [cell for cell in filled if TIME.fullmatch(cell)]
-    return len(times) > len(filled) / 2
+def affix(text: str) -> str:
+    """What keeps a cell such as <0.3 or 12 kg from being a number, or "" if it is no such cell."""
+    parts = AFFIXED.fullmatch(text)
+    return (parts[1] or parts[2]) if parts and not is_number(text) else ""
 
 
-def to_seconds(text: str) -> float | None:
-    """Only for dates that start with the year, since 01/02/2024 has two readings."""
-    try:
-        moment = datetime.fromisoformat(text.replace("/", "-").replace(" UTC", "Z"))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    except ValueError:
-        return None
+def common_affix(cells: Sequence[str]) -> str:
+    """The commonest affix of a column of measurements that have a few such, or else ""."""
+    distinct = [cell for cell in dict.fromkeys(cells[:1000]) if cell.lower() not in MISSING]
+    affixes = Counter(filter(None, map(affix, distinct)))
+    measurements = affixes.total() + sum(map(is_number, distinct))
+    if 0 < len(affixes) <= 4 and measurements > max(MIN_MEASUREMENTS, 0.9 * len(distinct)):
+        return max(affixes, key=affixes.__getitem__)
+    return ""

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from common import cli
@@ -41,9 +41,11 @@ class ReadOptions:
     quotes: bool | None = None
     decimal: str | None = None
     encoding: str | None = None
+    day_first: bool | None = None
+    keep_empty: bool = False  # no flag: in a file to predict, a row of empty cells keeps its place
 
 
-FLAGS = [field.name for field in fields(ReadOptions)]
+FLAGS = ["delimiter", "header", "skip_rows", "quotes", "decimal", "encoding", "day_first"]
 
 
 def add_flags(group: Callable[[str], Callable[..., object]]) -> None:
@@ -55,6 +57,7 @@ def add_flags(group: Callable[[str], Callable[..., object]]) -> None:
     add("--quotes", **cli.GUESSED, help='Whether " encloses a cell. If false, it is ordinary text.')
     add("--decimal", choices=[".", ","], metavar="MARK", help="The decimal mark, a point or a comma.")
     add("--encoding", type=_encoding, help="The file's encoding, such as utf-8, utf-16 or shift_jis.")
+    add("--day_first", **cli.GUESSED, help="Whether 01/02/2024 is the first of February. If false, it is in January.")
 
 
 def _delimiter(text: str) -> str:

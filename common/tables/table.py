@@ -1,7 +1,8 @@
 """Delimited files, read in chunks: by array operations where a block is clean, by the csv module where it is not."""
 
 import csv
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,16 +12,19 @@ from common import log
 from common.errors import InputError
 from common.tables import text
 from common.tables.cells import Chunk
+from common.tables.checks import check_header
 from common.tables.columns import name_key
 from common.tables.dialect import Dialect, sniff
-from common.tables.matching import match
-from common.tables.numbers import may_be_thousands
+from common.tables.matching import match, unmatched_ids
+from common.tables.numbers import is_number, may_be_thousands
 from common.tables.options import ReadOptions
 
 __all__ = ["SUFFIXES", "Table"]
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data")
 BLOCK_BYTES = 1 << 22
+COMMENT = re.compile(r"#|%( |$)")
+TOTAL = re.compile(r"((grand |sub ?)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
 class Part(NamedTuple):
@@ -38,7 +42,8 @@ class Table:
     """A file, a folder of parts, or a list of those. `known` are column names that mark a header.
 
     `names` ("" for a column without one) and `sample` are those of the first part. Rows must be equally wide, except
-    that with `ragged_after` N, any row of at least N cells is cut or filled to fit.
+    that with `ragged_after` N, any row of at least N cells is cut or filled to fit. `open_file` may give a TextFile
+    that rewrites another layout as a table.
     """
 
     def __init__(
@@ -48,6 +53,7 @@ class Table:
         known: Collection[str] = (),
         suffixes: Collection[str] = SUFFIXES,
         ragged_after: int | None = None,
+        open_file: Callable[[Path, str | None], text.TextFile] = text.TextFile,
     ) -> None:
         sources = [Path(name) for name in path] if isinstance(path, list) else [Path(path)]
         self.path = sources[0]
@@ -57,13 +63,14 @@ class Table:
         keys = {name_key(name) for name in known if name}
         for source in sources:
             for part_path in text.parts(source, suffixes):
-                file = text.TextFile(part_path, options.encoding)
+                file = open_file(part_path, options.encoding)
                 form = sniff(file, options, keys)
                 if form.sample:
                     self._parts.append(Part(file, form))
                     keys |= {name_key(name) for name in form.names or () if name}
         if not self._parts:
             raise InputError(f"{path} has no data rows")
+        self._known_keys = keys
         first = self._parts[0].form
         self.sample = first.sample
         self.delimiter = first.delimiter
@@ -79,14 +86,19 @@ class Table:
         required: Sequence[int],
         optional: Sequence[int] = (),
         synonyms: Mapping[int, Collection[str]] | None = None,
+        decimals: dict[int, str] | None = None,
     ) -> Iterator[Chunk]:
         """Read the columns that the training data, whose names were `schema`, had at these indices.
 
-        An optional column that a file lacks is absent from its chunks' `places`.
+        An optional column that a file lacks is absent from its chunks' `places`. `decimals` holds the decimal marks
+        that are known, and gains those that are found: give the schema's own for training data, and else a copy.
         """
         megabytes = [part.file.path.stat().st_size / 1e6 for part in self._parts]
         progress = log.Progress(f"reading {self.path.name}", round(sum(megabytes)), "MB")
+        decimals = {} if decimals is None else decimals
+        stored = set(decimals)
         self._skipped = 0
+        self._blank = 0
         rows = 0
         doubtful: list[Path] = []
         for number, (file, form) in enumerate(self._parts):
@@ -96,17 +108,24 @@ class Table:
                 places = {column: column for column in (*required, *optional) if column < width}
             else:
                 places = match(file.path, form, schema, required, optional, synonyms or {})
-            decimals = dict.fromkeys(places, self.options.decimal) if self.options.decimal else {}
+            own_ids = {}  # they are numbered after the schema's columns
+            for name, place in unmatched_ids(form.names or [], schema, places.values()).items():
+                own_ids[name] = len(schema) + place
+                places[own_ids[name]] = place
             for chunk in self._split(file, form, places, decimals):
                 progress.update(sum(megabytes[:number]) + file.position / 1e6)
                 rows += len(chunk)
+                chunk.decimal = self.options.decimal
+                chunk.own_ids = own_ids
                 yield chunk
-            undecided = [place for column, place in places.items() if column not in decimals]
-            if _points_are_doubtful(form, undecided):
+            pointed = [places[column] for column in places if column not in stored and decimals.get(column) == "."]
+            if not self.options.decimal and _points_are_doubtful(form, pointed):
                 doubtful.append(file.path)
         if doubtful:
             log.warn(f"{doubtful[0]}: the point in numbers like 1.234 is read as decimal. If not, set --decimal ,")
-        self._report(rows, decimal_commas="," in decimals.values())
+        self._report(rows, decimal_commas=any(marks[0] == "," for marks in decimals.values()))
+        if self.options.header is None and not any(self.names):
+            check_header(self.path, self._parts[0].form, self._known_keys)
 
     def _report(self, rows: int, decimal_commas: bool) -> None:
         """Say in the log how the file was read."""
@@ -121,7 +140,30 @@ class Table:
             notes.append("decimal commas")
         if self._skipped:
             notes.append(f"skipped {self._skipped} comments or repeated headers")
+        if self._blank and self.options.keep_empty:
+            notes.append(f"skipped {self._blank:,} blank lines or empty rows at the end")
         log.info(f"{self.path}: {', '.join(notes)}")
+
+    def _blocks(self, file: text.TextFile, form: Dialect) -> Iterator[bytes]:
+        """The file without its closing rows: empty ones, and a row of totals."""
+        blank = f" \t\n{form.delimiter}".encode()
+        last = b""
+        for block in file.blocks(BLOCK_BYTES):
+            if last and block.replace(b'""', b"").strip(blank):
+                yield last
+                last = b""
+            last += block
+        end = len(last)
+        start = last.rfind(b"\n", 0, -1) + 1
+        while end and not last[start:end].replace(b'""', b"").strip(blank):
+            self._blank += 1
+            end = start
+            start = last.rfind(b"\n", 0, max(end - 1, 0)) + 1
+        if _is_total(form, last[start:end], before=last[:start]):
+            shown = last[start:end].decode().strip()[:60]
+            log.warn(f"{file.path}: left out the last row, {shown!r}, as a row of totals. If it is data, move it up")
+            end = start
+        yield last[:end]
 
     def _split(
         self,
@@ -132,7 +174,7 @@ class Table:
     ) -> Iterator[Chunk]:
         line = 1  # the number of the next line to read
         unfinished = b""
-        for block in file.blocks(BLOCK_BYTES):
+        for block in self._blocks(file, form):
             if line <= form.lines_before_data:
                 *skipped, block = block.split(b"\n", form.lines_before_data + 1 - line)
                 line += len(skipped)
@@ -156,6 +198,7 @@ class Table:
 
     def _parse(self, path: Path, form: Dialect, block: bytes, first_line: int) -> Parsed:
         reader = form.reader(block)
+        lines = block.split(b"\n")
         width = len(form.sample[0])
         cells: list[str] = []
         line_numbers = []
@@ -168,8 +211,12 @@ class Table:
                 if spans_lines and not self.options.quotes and form.swallows_rows(row):
                     raise InputError(f"{path}, line {line}: a quote encloses whole rows. Set --quotes false, or true")
                 if not "".join(row).strip():
-                    continue
-                is_comment = len(row) != width and row[0].startswith("#")
+                    is_blank_line = not lines[line - first_line].strip(b" ")
+                    if is_blank_line or not self.options.keep_empty:
+                        self._blank += 1
+                        continue
+                    row = [""] * width
+                is_comment = len(row) != width and COMMENT.match(row[0])
                 if is_comment or _repeats_header(row, form.header):
                     self._skipped += 1
                     continue
@@ -193,6 +240,17 @@ class Table:
         return len(row) > width and not any(map(str.strip, row[width:]))
 
 
+def _is_total(form: Dialect, line: bytes, before: bytes) -> bool:
+    """Whether a row has a word such as Total, which no earlier row has, and otherwise only numbers."""
+    cells = [cell.strip() for row in form.reader(line, strict=False) for cell in row if cell.strip()]
+    words = [cell for cell in cells if not is_number(cell)]
+    if len(words) != 1 or len(cells) < 2 or not TOTAL.fullmatch(words[0]):
+        return False
+    as_cell = rf'(^|[\n"{re.escape(form.delimiter)}]){words[0]}[\n"{re.escape(form.delimiter)}]'
+    in_header = form.header.count(words[0]) if form.header else 0
+    return len(re.findall(as_cell.encode(), before)) <= in_header
+
+
 def _repeats_header(row: list[str], header: list[str] | None) -> bool:
     if not header or row[0].strip() != header[0]:  # which settles it quickly for nearly all rows
         return False
@@ -201,7 +259,7 @@ def _repeats_header(row: list[str], header: list[str] | None) -> bool:
 
 def _clean_ends(data: bytes, form: Dialect) -> np.ndarray | None:
     """Where the cells end, (rows, width), if the block has only plain rows of the usual width."""
-    if form.quotes and b'"' in data:
+    if form.quotes and form.quote.encode() in data:
         return None
     if form.header and f"{form.separator.join(form.header)}\n".encode() in data:
         return None

@@ -62,6 +62,14 @@ def _is_data(path: Path, suffixes: Collection[str]) -> bool:
     return name.startswith("part-") or name.endswith(tuple(suffixes))
 
 
+def _is_mostly_utf8(block: str) -> bool:
+    """Two letters of Windows-1252 can be valid UTF-8 by chance, so the majority decides."""
+    decoded = block.encode(errors="ignore").decode()
+    invalid = len(block) - len(decoded)
+    valid = len(decoded) - len(decoded.encode("ascii", errors="ignore"))
+    return valid >= invalid
+
+
 class TextFile:
     """Without a byte-order mark or a given `encoding`, the first text beyond ASCII decides: UTF-8 or Windows-1252."""
 
@@ -133,8 +141,7 @@ class TextFile:
         if block.isascii():
             return block.encode()
         if self.encoding is None:
-            has_utf8 = not block.encode(errors="ignore").isascii()
-            self.encoding = "utf-8" if has_utf8 else "cp1252"
+            self.encoding = "utf-8" if _is_mostly_utf8(block) else "cp1252"
         if self.encoding != self._opened_as:
             block = block.encode(errors="surrogateescape").decode(self.encoding, errors="surrogateescape")
         block = block.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files have several byte-order marks

@@ -139,7 +139,7 @@ def load_ids(cache: Path, sources: Sources, reading: ReadOptions, shape: IdShape
         }
 
     flags = [shape.num_inputs, shape.input_size, sources.valid_fraction, sources.split, sources.split_seed]
-    return cached(cache, filter(None, paths.values()), (paths, flags), build)
+    return cached(cache, filter(None, paths.values()), (paths, flags, reading), build)
 
 
 class BatchLog:

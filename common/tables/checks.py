@@ -1,0 +1,100 @@
+"""Every guess about a file is checked here against what it produced. Each message names the flag that mends it."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from common import log
+from common.errors import InputError
+from common.tables.columns import name_key
+from common.tables.dialect import Dialect
+from common.tables.numbers import MISSING
+
+__all__ = ["check_classes", "check_header", "check_ids", "missing_labels", "warn_of_overlap", "warn_of_unused"]
+
+ENOUGH_ROWS = 20  # fewer can look odd by chance
+MANY_CLASSES = 20
+BETWEEN_LABELS = re.compile(r"""[\s,;|+/\[\]'"]+""")
+
+
+def check_header(path: object, form: Dialect, known: Collection[str]) -> None:
+    """For a file in which no header was found. `known` holds the keys of the column names to expect."""
+    width = len(form.sample[0])
+    for delimiter in ",;\t|":
+        cells = form.last_title.split(delimiter)
+        if len(cells) > 1 and (len(cells) == width or all(name_key(cell) in known for cell in cells)):
+            problem = f"{form.last_title[:60]!r} was dropped as a title, but looks like a header"
+            log.warn(f"{path}: {problem}. If it is, give it the rows' delimiter, or set --delimiter and --header true")
+            return
+    counts = [Counter(column) for column in zip(*form.sample, strict=True)]
+    pairs = zip(form.sample[0], counts, strict=True)
+    first_counts = [own[first] for first, own in pairs if len(own) <= len(form.sample) / 10]
+    if set(first_counts) == {1}:  # in every column whose values recur, the first does not
+        log.warn(
+            f"{path}: the first row is read as data, but is unlike the others. If it is a header, set --header true"
+        )
+
+
+def check_ids(source: object, role: str, distinct: int, rows: int) -> None:
+    """Users and items must be several, and must recur."""
+    if rows >= ENOUGH_ROWS and distinct in (1, rows):
+        problem = f"all {rows:,} rows have the same {role}" if distinct == 1 else f"no {role} occurs twice"
+        log.warn(f"{source}: {problem}, so nothing can be learnt of them. Check --{role}_column and --delimiter")
+
+
+def check_classes(source: object, classes: Collection[str], rows: int, flag: str) -> None:
+    combination = _combination(classes)
+    if combination:
+        problem = f"cells such as {combination!r} hold several labels, which makes {len(classes):,} classes"
+        remedy = f"A row can have one label: keep one, join them with _ to make a class of each set, or check {flag}"
+        if len(classes) > MANY_CLASSES:
+            raise InputError(f"{source}: {problem}. {remedy}")
+        log.warn(f"{source}: {problem}. {remedy}")
+    if len(classes) < 2 or len(classes) > max(MANY_CLASSES, 0.9 * rows):
+        raise InputError(f"{source}: {len(classes):,} labels on {rows:,} rows. Check {flag}")
+    if rows >= ENOUGH_ROWS and len(classes) > rows / 2:
+        log.warn(f"{source}: {len(classes):,} labels on {rows:,} rows are nearly a class for each. Check {flag}")
+
+
+def _combination(classes: Collection[str]) -> str | None:
+    """A class that is several labels, if the classes are sets drawn from fewer labels.
+
+    Names of several words, such as `late delivery` and `late refund`, differ in that each word keeps its place.
+    """
+    split = {name: list(filter(None, BETWEEN_LABELS.split(name))) for name in sorted(classes)}
+    combinations = [name for name, labels in split.items() if len(labels) > 1]
+    firsts = {label for labels in split.values() for label in labels[:1]}
+    laters = {label for labels in split.values() for label in labels[1:]}
+    labels = firsts | laters
+    if len(combinations) >= 3 and len(classes) > len(labels) and len(firsts & laters) > len(labels) / 2:
+        return combinations[0]
+    return None
+
+
+def missing_labels(labels: Collection[str]) -> set[str]:
+    """Those of a column's distinct labels that mean "no label".
+
+    NA beside EU and AS is North America, none beside mild and severe is a grade, and - beside + is a class.
+    """
+    missing = {label for label in labels if label.lower() in MISSING}
+    others = set(labels) - missing
+    if len(others) < 2:  # nothing would be left to tell apart
+        return missing & {""}
+    if all(re.fullmatch("[A-Z]{2,5}", label) for label in others) and any(len(label) == 2 for label in others):
+        missing.discard("NA")
+    if any(re.search(r"[^\W\d]", label) for label in others):
+        missing = {label for label in missing if label.lower() not in ("none", "nil")}
+    if not all(re.search(r"\w", label) for label in others):
+        missing -= {"-", ".", "?"}
+    return missing
+
+
+def warn_of_unused(source: object, names: Sequence[str], remedy: str) -> None:
+    if names:
+        log.warn(f"{source}: nothing is learnt from column {', '.join(names)}. {remedy}")
+
+
+def warn_of_overlap(part: str, shared: int, rows: int, what: str) -> None:
+    """`shared` of the `rows` of a user's validation or test file are also in the training data."""
+    if shared:
+        log.warn(f"{shared:,} of {rows:,} {part} {what} also occur in the training data, which flatters their scores")
