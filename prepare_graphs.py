@@ -43,7 +43,7 @@ def convert(path: Path, args: argparse.Namespace, like: Mapping[str, Any] | None
     """Any supported file. `like` is the header of the training data, whose columns and features it then follows."""
     names = [field.name for field in fields(GraphOptions)]
     given = {name: getattr(args, name) for name in names if hasattr(args, name)}
-    return reading.convert(path, GraphOptions(**given), dict(like or {}))
+    return reading.convert(path, GraphOptions(**given), dict(like) if like else None)
 
 
 @cli.command

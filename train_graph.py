@@ -29,9 +29,9 @@ from common import checkpoint, cli, log, predictions, ranks
 from common.errors import InputError
 from common.graphs import scores
 from common.graphs.answers import write_predictions
-from common.graphs.arrays import Graphs, report_unusable
+from common.graphs.arrays import Graphs, has_rules, report_unusable
 from common.graphs.batches import Batch, Encoded, Needs
-from common.graphs.data import Part, describe, hold_out, read_parts, write_demo
+from common.graphs.data import Part, describe, forget, hold_out, read_parts, write_demo
 from common.graphs.encoder import Encoder, Sizes, choose_classes, fit_encoder, sizes_of
 from common.graphs.operators import EPSILON, apply_operators, channel_operators, normalised, powers, row_normalised
 from common.graphs.options import SPLITS, GraphOptions, add_flags
@@ -289,11 +289,16 @@ class Data:
     metric: str  # which chooses the best model
 
 
-def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any]) -> Data:
-    """Read, split and encode what the flags name, and settle the flags that depend on it."""
+def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any], stored: Encoder | None = None) -> Data:
+    """Read, split and encode what the flags name, and settle the flags on it. A resumed run gives the last two."""
+    if cache and args.restart and not ranks.rank():
+        forget(cache)
+    reading = cli.pick(GraphOptions, args)
+    if stored and not has_rules(stored["header"]):
+        reading = replace(reading, as_released=True)
     sources = cli.pick(options.Sources, args)
     pickled = cli.pick(lanczos_network.PickledData, args)
-    parts = read_parts(read_graphs, sources, cli.pick(GraphOptions, args), cache, pickled.read)
+    parts = read_parts(read_graphs, sources, reading, cache, pickled.read)
     classes = choose_classes(parts["training"].graphs, args.task, may_guess=not args.data_path)
     features = parts["training"].graphs.header.get("features")
     cli.warn_unused(args, "features", args.features != features, "here: it applies only when molecules are converted")
@@ -1062,7 +1067,7 @@ def train(args: Namespace) -> None:
         run.refuse_changed_file("meta_data_path")
         if not (args.train_data or args.data_path):
             args.train_data, args.test_data = write_demo(run.workspace())
-        data = load_data(args, run.workspace() / "cache", run.saved_settings)
+        data = load_data(args, run.workspace() / "cache", run.saved_settings, run.saved_encoders)
         model = new_model(vars(args), data.encoder, hardware)
         for part in data.parts.values():
             part.check_twins(model)
@@ -1121,7 +1126,8 @@ def predict(args: Namespace) -> None:
     """Write a prediction for each graph of --predict, and score them if the file has labels."""
     model, encoder = load_model(args)
     path = predictions.output_path(args)
-    graphs = read_graphs(args.predict, cli.pick(GraphOptions, args), encoder["header"])
+    reading = replace(cli.pick(GraphOptions, args), keep_empty=True)
+    graphs = read_graphs(args.predict, reading, encoder["header"])
     report_unusable(graphs, args.predict, "left empty")
     data = encode(args, Part(graphs), encoder)
     data.check_twins(model)

@@ -116,7 +116,7 @@ def build_parser() -> cli.Parser:
         choices=FORMATS,
         help="The files' format, which is guessed unless given. `labelled` lines start with a label; `lines` do not.",
     )
-    add("--text_column", metavar="COLUMN", help="The column or JSON key of the text. It is guessed unless given.")
+    add("--text_column", metavar="COLUMN", help="The column or JSON key of the text. Columns such as a,b are joined.")
     add("--label_column", metavar="COLUMN", help="The column or JSON key of the label. It is guessed unless given.")
     add("--embedding_path", metavar="FILE", help="Start from the vectors in a GloVe, word2vec or fastText text file.")
     add("--is_binary", **cli.OFF, help="Make labels 0 and 1 one class and 3 and 4 another, and leave out 2.")
@@ -242,9 +242,9 @@ def reader_of(args: Namespace) -> Reader:
     return Reader(cli.pick(ReadOptions, args), typed, args.format, args.is_binary)
 
 
-def load_data(args: Namespace, inherited: Mapping[str, Any]) -> Data:
-    """Read the data, settle the flags that depend on it, and encode it. `inherited` are a resumed run's settings."""
-    corpus = read_corpus(cli.pick(Sources, args), reader_of(args), cli.pick(Selection, args))
+def load_data(args: Namespace, inherited: Mapping[str, Any], schema: dict[str, Any] | None = None) -> Data:
+    """Read the data, settle the flags that depend on it, and encode it. A resumed run gives the last two."""
+    corpus = read_corpus(cli.pick(Sources, args), reader_of(args), cli.pick(Selection, args), schema)
     long_text = np.quantile(corpus.train.lengths, 0.99)
     cli.settle(args, inherited, max_input_length=int(np.clip(1.5 * long_text, 64, 400)))
     if args.distinct:
@@ -789,7 +789,7 @@ def train(args: Namespace) -> None:
         source = earlier or run.starting_weights()
         if not args.train_data:
             use_demo_data(args, run.workspace())
-        data = load_data(args, run.saved_settings)
+        data = load_data(args, run.saved_settings, run.saved_encoders.get("schema"))
         encoders = data.encoders | {"architecture": architecture}
         run.refuse_changed_file("embedding_path")
         vectors = load_vectors(args, data, run, source)

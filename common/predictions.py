@@ -50,16 +50,23 @@ def _defused(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 
+def _verbatim(cell: object) -> str:
+    """Only a cell that would break its row is quoted."""
+    text = "" if cell is None else str(cell)
+    return '"' + text.replace('"', '""') + '"' if re.search("[\t\r\n]", text) else text
+
+
 @contextmanager
 def writer(path: Path, header: Sequence[str] | None) -> Iterator[Callable[[Rows], None]]:
     """Yield a function that appends rows. None becomes an empty cell. Without a header the file is tab-separated."""
     tabs = header is None or ".tsv" in map(str.lower, path.suffixes)
 
     def write(rows: Rows) -> None:
-        if not tabs:
-            rows = (list(map(_defused, row)) for row in rows)
         text = io.StringIO()
-        csv.writer(text, delimiter="\t" if tabs else ",", lineterminator="\n").writerows(rows)
+        if tabs:
+            text.writelines("\t".join(map(_verbatim, row)) + "\n" for row in rows)
+        else:
+            csv.writer(text, lineterminator="\n").writerows(map(_defused, row) for row in rows)
         content = text.getvalue().encode()
         if path.suffix.lower() == ".gz":
             content = gzip.compress(content, 3, mtime=0)

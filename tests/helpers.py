@@ -43,3 +43,24 @@ def load(name="best.pt"):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+QUICK_FLAGS = {
+    "train_autoencoder": "--hidden_layers 8 --num_epochs 1 --onnx false",
+    "train_ads_mlp": "--hidden 8 --maxEpoch 1 --epochSize 320",
+    "train_autofis": "--width 8 --epochs 1 --validations 1",
+    "train_textnas": "--child_out_filters 8 --num_epochs 1",
+    "train_graph": "--num_layer 2 --max_epoch 1",
+    "train_gp": "--att1_hidden_dim 8 --num_sets 16 --subsample_size 2 --sample_size 1 --max_epoch 1",
+}
+
+
+def quick(script):
+    """A runner for tests that are about the input, and so train a tiny model briefly."""
+    run = runner(script)
+    return lambda flags, status=0: run(f"{QUICK_FLAGS[script.__name__]} {flags}", status)
+
+
+def said(capsys):
+    """All that was printed since the last call."""
+    return "".join(capsys.readouterr())

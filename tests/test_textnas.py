@@ -65,7 +65,7 @@ def test_every_format_gives_the_same_texts(name, header, line):
         ("a.txt", ["(2 (2 a) (3 b)))"], "", "line 1: expected"),
         ("a.txt", [f"word{n} and more" for n in range(50)], "", "--format labelled"),
         ("a.csv", ["text,colour,size", *(f"words {n},c{n % 2},s{n % 3}" for n in range(9))], "", "--label_column"),
-        ("a.csv", ["text,label", "a,x", "b,x"], "", "1 labels on 2 texts"),
+        ("a.csv", ["text,label", "a,x", "b,x"], "", "1 labels on 2 rows"),
         ("a.csv", ROWS, "--text_column text --label_column 2", "column text two roles"),
         ("a.json", ["[", '{"text": "x", "label": "a"}', "]"], "", "not one object a line"),
         ("a.csv", ROWS, "--is_binary", "labels 0 to 4"),

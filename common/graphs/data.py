@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import log
+from common import files, log
 from common.errors import InputError
 from common.graphs import npz
 from common.graphs.arrays import Graph, Graphs, Header
@@ -15,9 +15,10 @@ from common.graphs.options import GraphOptions
 from common.graphs.reading import usable
 from common.graphs.splits import held_out
 from common.graphs.targets import find_targets
+from common.tables.checks import warn_of_overlap
 from common.tables.options import Sources
 
-__all__ = ["Eigenpairs", "Part", "describe", "hold_out", "read_parts", "write_demo"]
+__all__ = ["Eigenpairs", "Part", "describe", "forget", "hold_out", "read_parts", "write_demo"]
 
 DEMO_TRAINING = 800
 DEMO_TEST = 200
@@ -54,11 +55,21 @@ def read_parts(
             if name == "training" and path.endswith(".npz"):
                 graphs = _with_targets(graphs, options.target, path)
             parts[name] = Part(usable(graphs, path, like))
+            if like:
+                keys = parts[name].graphs.keys
+                warn_of_overlap(name, int(np.isin(keys, parts["training"].graphs.keys).sum()), len(keys), "graphs")
         elif read_unnamed:
             found = read_unnamed(name)
             if found:
                 parts[name] = found
     return parts
+
+
+def forget(cache: Path) -> None:
+    """Have the files converted again, since the code that converted them may have been edited."""
+    with files.writing(cache):
+        for name in ("training", "validation", "test"):
+            (cache / f"{name}.npz").unlink(missing_ok=True)
 
 
 def _with_targets(graphs: Graphs, typed: str | None, path: str) -> Graphs:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from common.errors import require
-from common.graphs.arrays import BONDS, ELEMENTS, MAX_NODES, Graph
+from common.graphs.arrays import BONDS, ELEMENTS, MAX_NODES, Graph, Header, has_rules
 
 __all__ = ["chemistry", "molecule_graph", "parse_smiles"]
 
@@ -29,12 +29,15 @@ def parse_smiles(chem: Any, smiles: str) -> Any:
     return chem.MolFromSmiles(smiles)
 
 
-def molecule_graph(chem: Any, molecule: Any, ids: Mapping[str, str], features: str) -> Graph:
+def molecule_graph(chem: Any, molecule: Any, ids: Mapping[str, str], header: Header) -> Graph:
     """`elements` are upstream's inputs: hydrogens are nodes. Under `rich` they are counted in their atom's features."""
     if molecule is None or not molecule.GetNumAtoms():
         return Graph(ids, note="not a valid molecule")
     if molecule.GetNumAtoms() > MAX_NODES:  # it will be left out, so the work is spared
         return Graph(ids, nodes=["other"] * molecule.GetNumAtoms())
+    if has_rules(header) and molecule.GetNumHeavyAtoms() < molecule.GetNumAtoms():
+        molecule = _without_hydrogens(chem, molecule)
+    features = header["features"]
     key = chem.MolToSmiles(molecule)
     scaffold = "no ring"
     if molecule.GetRingInfo().NumRings():
@@ -50,6 +53,14 @@ def molecule_graph(chem: Any, molecule: Any, ids: Mapping[str, str], features: s
     nodes = [symbol if symbol in ELEMENTS else "other" for symbol in symbols]
     rows = _rich_features(chem, molecule) if features == "rich" else None
     return Graph(ids, nodes=nodes, edges=edges, features=rows, key=key, scaffold=scaffold)
+
+
+def _without_hydrogens(chem: Any, molecule: Any) -> Any:
+    """RDKit's parser keeps the [H] that shows a double bond's shape. Isotopes and lone hydrogens stay."""
+    removal = chem.RemoveHsParameters()
+    removal.removeDefiningBondStereo = True
+    removal.removeNontetrahedralNeighbors = True
+    return chem.RemoveHs(molecule, removal)
 
 
 def _bond_kinds(bond: Any) -> list[str]:

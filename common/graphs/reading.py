@@ -10,7 +10,7 @@ import numpy as np
 from common import files, folder, log
 from common.errors import InputError
 from common.graphs import npz
-from common.graphs.arrays import BONDS, ELEMENTS, Graphs, Header, report_unusable
+from common.graphs.arrays import BONDS, ELEMENTS, Graphs, Header, has_rules, report_unusable
 from common.graphs.options import FLAGS, SUFFIXES, GraphOptions
 from common.graphs.records import json_records, sdf_records
 from common.graphs.smiles import read_smiles
@@ -22,30 +22,32 @@ from common.tables.options import FLAGS as TABLE_FLAGS
 
 __all__ = ["convert", "read_graphs", "usable"]
 
-FOLLOWED_KEYS = ["features", "columns", "targets", "classes"]
+FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals", "rules"]
 START_BYTES = 1 << 16  # by which a format is recognised
 JSON_START = re.compile(rb'\s*\{\s*"')
-SDF_COUNTS_LINE = re.compile(rb" V[23]000 *\n")
+SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
 
 
 def convert(path: Path, options: GraphOptions, like: Header | None = None) -> Graphs:
     """A TU folder, JSON Lines, an SDF file or a table of SMILES, whichever the content shows."""
     header = {key: like[key] for key in FOLLOWED_KEYS if like and key in like}
+    if like is None and not options.as_released:
+        header["rules"] = 2
     indices = sorted(path.glob("*_graph_indicator.txt"))
     if indices:
         header["source"] = "TU"
-        return graphs_of_records(indices[0], tu_records(indices[0]), options.target, header)
+        return graphs_of_records(indices[0], tu_records(indices[0], has_rules(header)), options, header)
 
     parts = text.parts(path, SUFFIXES)
     start = next(text.TextFile(parts[0], options.encoding).blocks(START_BYTES), b"")
     if JSON_START.match(start):
         records = chain.from_iterable(json_records(part, options.encoding) for part in parts)
-        return graphs_of_records(path, records, options.target, header)
+        return graphs_of_records(path, records, options, header)
 
     header = {"features": options.features, **header, "node_kinds": ELEMENTS, "edge_kinds": BONDS}
-    if SDF_COUNTS_LINE.search(start):
-        records = chain.from_iterable(sdf_records(part, options.encoding, header["features"]) for part in parts)
-        return graphs_of_records(path, records, options.target, header)
+    if SDF_LINE.search(start):
+        records = chain.from_iterable(sdf_records(part, options.encoding, header) for part in parts)
+        return graphs_of_records(path, records, options, header)
     return read_smiles(path, options, header)
 
 
@@ -68,7 +70,7 @@ def read_graphs(path: str, options: GraphOptions, like: Header | None = None, ca
 
 
 def _cache_key(path: str, options: GraphOptions, like: Header | None) -> str:
-    flags = [getattr(options, name) for name in FLAGS + TABLE_FLAGS]
+    flags = [getattr(options, name) for name in [*FLAGS, *TABLE_FLAGS, "as_released"]]
     if like:
         like = like | {"key": None}  # the training file may change, as long as its header does not
     return folder.fingerprint(repr((files.stamps([path]), flags, like)).encode())

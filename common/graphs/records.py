@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
-from common.graphs.arrays import Graph
+from common.graphs.arrays import Graph, Header
 from common.graphs.molecules import chemistry, molecule_graph
 from common.graphs.targets import Record
 from common.tables.text import TextFile
@@ -22,21 +22,25 @@ SDF_PROPERTY = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.*)", re.MULTILINE)  # its 
 STRUCTURE_KEYS = ["nodes", "features", "edges"]
 
 
-def sdf_records(path: Path, encoding: str | None, features: str) -> Iterator[Record]:
+def sdf_records(path: Path, encoding: str | None, header: Header) -> Iterator[Record]:
     """The properties are read here, so that a record which RDKit rejects keeps its name and place."""
     chem = chemistry()
     block: list[str] = []
+    first_line = 1
     lines = chain(TextFile(path, encoding).lines(), [(0, SDF_END)])  # the last record may lack its end
     for number, line in lines:
         if line.strip() != SDF_END:
             block.append(line)
         elif "".join(block).strip():
             text = "\n".join(block) + "\n"
-            graph = molecule_graph(chem, chem.MolFromMolBlock(text), {}, features)
+            graph = molecule_graph(chem, chem.MolFromMolBlock(text), {}, header)
             ids = {"title": block[0].strip(), "smiles": graph.key}
-            values = {name: value.strip() for name, value in SDF_PROPERTY.findall(text)}
-            yield Record(max(1, number - len(block)), graph._replace(ids=ids), values)
+            properties = list(SDF_PROPERTY.finditer(text))
+            values = {found[1]: found[2].strip() for found in properties}
+            value_lines = {found[1]: first_line + text.count("\n", 0, found.end()) for found in properties}
+            yield Record(first_line, graph._replace(ids=ids), values, value_lines)
             block = []
+            first_line = number + 1
 
 
 def json_records(path: Path, encoding: str | None) -> Iterator[Record]:

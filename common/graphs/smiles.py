@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from common import log
-from common.graphs.arrays import Graph, Graphs, Header
+from common.graphs.arrays import Graph, Graphs, Header, has_rules
 from common.graphs.molecules import chemistry, molecule_graph, parse_smiles
 from common.graphs.options import SUFFIXES, GraphOptions
-from common.graphs.targets import ID_NAMES, choose_targets, read_labels
+from common.graphs.smi import open_smi
+from common.graphs.targets import ID_NAMES, Column, choose_targets, read_labels
 from common.tables.cells import Chunk
 from common.tables.columns import Roles, name_key
+from common.tables.matching import ID_NAME
 from common.tables.table import Table
+from common.tables.text import TextFile
 
 __all__ = ["read_smiles"]
 
 ROWS_FOR_HEADER = 20  # how many are parsed to tell a header from data
 ROWS_FOR_COLUMN = 50  # and to find the column of SMILES
+SPACE_INSIDE = re.compile(r"\S+\s+[^|\s]")  # but CXSMILES has its |notes| after one
 WORDS = re.compile("[a-zA-Z_ ]{4,}")
 
 # A dict, since it is stored in the header. "names" holds the file's columns, "smiles" an index into them, "ids" a list
@@ -34,8 +38,9 @@ def read_smiles(path: Path, options: GraphOptions, header: Header) -> Graphs:
     smiles = columns["smiles"]
     optional = [*columns["targets"].values(), *columns["ids"]]
     chunks = list(table.chunks(columns["names"], [smiles], optional, synonyms={smiles: ["smiles"]}))
-    labels = read_labels(chunks, columns["targets"], header)  # first, since it is quick and may fail
-    graphs = Graphs.of(_molecules(chem, chunks, columns, header["features"]), header)
+    targets = {name: Column(chunks, column) for name, column in columns["targets"].items()}
+    labels = read_labels(targets, sum(map(len, chunks)), header)  # first, since it is quick and may fail
+    graphs = Graphs.of(_molecules(chem, chunks, columns, header), header)
     graphs.labels = labels
     return graphs
 
@@ -44,7 +49,8 @@ def _open(chem: Any, path: Path, options: GraphOptions, header: Header) -> Table
     known = ["smiles", *ID_NAMES, *header.get("targets", ())]
     known.append(options.smiles_column or "")
     known += (options.target or "").split(",")
-    table = Table(path, options, known, SUFFIXES)
+    open_file = TextFile if options.delimiter else open_smi
+    table = Table(path, options, known, SUFFIXES, open_file=open_file)
     if options.header is not None or any(table.names):
         return table
 
@@ -53,7 +59,7 @@ def _open(chem: Any, path: Path, options: GraphOptions, header: Header) -> Table
 
     first, *rest = table.sample[:ROWS_FOR_HEADER]
     if WORDS.fullmatch("".join(first)) and not has_molecule(first) and any(map(has_molecule, rest)):
-        return Table(path, options, first, SUFFIXES)  # words above molecules are a header
+        return Table(path, options, first, SUFFIXES, open_file=open_file)  # words above molecules are a header
     return table
 
 
@@ -96,14 +102,14 @@ def _choose_columns(chem: Any, table: Table, options: GraphOptions, header: Head
     targets = {name: names.index(name) for name in choose_targets(others, options.target, header, table.path)}
     roles.give("target", targets.values())
     if has_header:
-        ids = [c for c in roles.free() if name_key(table.names[c]) in ID_NAMES]
+        ids = [c for c in roles.free() if name_key(table.names[c]) in ID_NAMES or ID_NAME.search(table.names[c])]
     else:  # in a .smi file the second column is a name
         ids = [c for c in roles.free() if c == 1]
     log.info(f"SMILES: {roles.shown(roles.columns['SMILES'])}; targets: {', '.join(targets) or 'none'}")
     return {"names": table.names, "smiles": roles.column("SMILES"), "targets": targets, "ids": ids}
 
 
-def _molecules(chem: Any, chunks: Sequence[Chunk], columns: Columns, features: str) -> Iterator[Graph]:
+def _molecules(chem: Any, chunks: Sequence[Chunk], columns: Columns, header: Header) -> Iterator[Graph]:
     smiles = columns["smiles"]
     for chunk in chunks:
         shown = {}  # the columns that a file of predictions repeats
@@ -111,6 +117,10 @@ def _molecules(chem: Any, chunks: Sequence[Chunk], columns: Columns, features: s
             if column in chunk.places:
                 usual_name = "smiles" if column == smiles else "name"
                 shown[columns["names"][column] or usual_name] = chunk.texts(column)
+        shown |= chunk.carried()
         for row, cell in enumerate(log.counted(chunk.texts(smiles), "converting", "molecules")):
             ids = {name: cells[row] for name, cells in shown.items()}
-            yield molecule_graph(chem, parse_smiles(chem, cell), ids, features)
+            if has_rules(header) and SPACE_INSIDE.match(cell):  # RDKit would read only what is before it
+                yield Graph(ids, note="the SMILES has a space in it")
+            else:
+                yield molecule_graph(chem, parse_smiles(chem, cell), ids, header)

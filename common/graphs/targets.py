@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import InputError
-from common.graphs.arrays import Graph, Graphs, Header
+from common.graphs.arrays import Graph, Graphs, Header, has_rules
+from common.graphs.options import GraphOptions
 from common.tables.cells import Chunk
+from common.tables.checks import check_classes, missing_labels
 from common.tables.columns import find_column, name_key
-from common.tables.numbers import numeric_share
+from common.tables.numbers import MISSING, common_affix, numeric_share
 
-__all__ = ["ID_NAMES", "Record", "choose_targets", "find_targets", "graphs_of_records", "read_labels"]
+__all__ = ["ID_NAMES", "Column", "Record", "choose_targets", "find_targets", "graphs_of_records", "read_labels"]
 
 ID_NAMES = ["id", "name", "title", "molid", "moleculeid", "compoundid", "cid", "index"]
 SAMPLE_RECORDS = 2000  # by which the targets are chosen
@@ -24,6 +26,18 @@ class Record(NamedTuple):
     line: int
     graph: Graph
     values: dict[str, str]
+    value_lines: Mapping[str, int] = {}  # where they differ from `line`
+
+
+class Column(NamedTuple):
+    chunks: Sequence[Chunk]
+    number: int
+
+    def cells(self) -> list[str]:
+        cells = []
+        for chunk in self.chunks:
+            cells += chunk.texts(self.number) if self.number in chunk.places else [""] * len(chunk)
+        return cells
 
 
 def find_targets(names: Sequence[str], typed: str, source: object) -> list[int]:
@@ -39,8 +53,8 @@ def find_targets(names: Sequence[str], typed: str, source: object) -> list[int]:
 
 
 def _is_text(cells: Sequence[str]) -> bool:
-    """Assays often have cells such as >100 among their numbers."""
-    return numeric_share(cells) < 0.5
+    """Assays often have cells such as >100 among their numbers. Those are then refused with their line."""
+    return numeric_share(cells) < 0.5 and not common_affix(cells)
 
 
 def choose_targets(columns: Mapping[str, Sequence[str]], typed: str | None, header: Header, path: Path) -> list[str]:
@@ -65,63 +79,76 @@ def choose_targets(columns: Mapping[str, Sequence[str]], typed: str | None, head
     return candidates
 
 
-def read_labels(chunks: Sequence[Chunk], columns: Mapping[str, int], header: Header) -> np.ndarray:
+def read_labels(columns: Mapping[str, Column], rows: int, header: Header) -> np.ndarray:
     """(rows, targets). The targets and their classes are put in `header`, in place of the training data's.
 
     A column of text becomes classes, as does one that the training data had as classes.
     """
+    is_training = "targets" not in header
     known_keys = map(name_key, header.get("targets", ()))
-    had_classes = dict(zip(known_keys, header.get("classes", ()), strict=True))
+    trained_classes = dict(zip(known_keys, header.get("classes", ()), strict=True))
     if header.get("source") == "TU":  # whose classes are written as numbers
-        had_classes["class"] = True
-    header["targets"] = list(columns)
-    header["classes"] = []
-    labels = np.full((sum(map(len, chunks)), len(columns)), np.nan)
+        trained_classes["class"] = True
+    header.update(targets=list(columns), classes=[], decimals=dict(header.get("decimals", {})))
+    labels = np.full((rows, len(columns)), np.nan)
     for place, (name, column) in enumerate(columns.items()):
-        cells = []
-        for chunk in chunks:
-            cells += chunk.texts(column) if column in chunk.places else [""] * len(chunk)
-        classes = None
-        if had_classes.get(name_key(name), _is_text(cells)):
-            classes = sorted(set(cells) - {""})
-            numbers = {cell: number for number, cell in enumerate(classes)}
-            labels[:, place] = [numbers.get(cell, np.nan) for cell in cells]
-        else:
-            labels[:, place] = np.concatenate([_numbers(chunk, column) for chunk in chunks])
-        header["classes"].append(classes)
+        cells = column.cells()
+        known = trained_classes.get(name_key(name), _is_text(cells))
+        if not known:
+            labels[:, place] = _numbers(name, column, header["decimals"])
+            header["classes"].append(None)
+            continue
+        found = set(cells) - {""}
+        if isinstance(known, list):
+            found = {cell for cell in found if cell in known or cell.lower() not in MISSING}
+        elif has_rules(header):
+            found -= missing_labels(found)
+        if is_training and has_rules(header) and len(found) > 2:
+            check_classes(column.chunks[0].path, found, rows, "--target")
+        numbers = {cell: number for number, cell in enumerate(sorted(found))}
+        labels[:, place] = [numbers.get(cell, np.nan) for cell in cells]
+        header["classes"].append(list(numbers))
     return labels
 
 
-def _numbers(chunk: Chunk, column: int) -> np.ndarray:
-    if column not in chunk.places:
-        return np.full(len(chunk), np.nan)
-    return chunk.numbers(column)
+def _numbers(name: str, column: Column, decimals: dict[str, str]) -> np.ndarray:
+    """`decimals` holds the decimal marks that are known, by the targets' keys, and gains this one's."""
+    key = name_key(name)
+    marks = {column.number: decimals[key]} if key in decimals else {}
+    parts = []
+    for chunk in column.chunks:
+        chunk.decimals = marks
+        if column.number in chunk.places:
+            parts.append(chunk.numbers(column.number, f"or leave that value of {name} empty"))
+        else:
+            parts.append(np.full(len(chunk), np.nan))
+    if marks:
+        decimals[key] = marks[column.number]
+    return np.concatenate(parts)
 
 
-def graphs_of_records(path: Path, records: Iterable[Record], typed: str | None, header: Header) -> Graphs:
-    """The records' values become ids and labels. `typed` is the value of --target."""
-    lines = []
-    properties = []
+def graphs_of_records(path: Path, records: Iterable[Record], options: GraphOptions, header: Header) -> Graphs:
+    """The records' values become ids and labels."""
+    described = []
 
     def noting_values() -> Iterator[Graph]:  # one at a time, since a Graph takes far more memory than its arrays
         for record in records:
-            lines.append(record.line)
-            properties.append(record.values)
+            described.append(record._replace(graph=Graph({})))
             ids = {name: value for name, value in record.values.items() if name_key(name) in ID_NAMES}
             yield record.graph._replace(ids={**ids, **record.graph.ids})
 
     graphs = Graphs.of(noting_values(), header)
-    names = dict.fromkeys(name for values in properties for name in values)
+    names = dict.fromkeys(name for record in described for name in record.values)
     sample = {}
     for name in names:
-        sample[name] = [values.get(name, "") for values in properties[:SAMPLE_RECORDS]]
-    targets = choose_targets(sample, typed, header, path)
+        sample[name] = [record.values.get(name, "") for record in described[:SAMPLE_RECORDS]]
 
-    # As a table, so that numbers are read as in any other. A last, empty column keeps it from having none.
-    cells = []
-    for values in properties:
-        cells += [values.get(name, "").replace("\0", "") for name in [*targets, ""]]
-    columns = {name: column for column, name in enumerate(targets)}
-    places = {column: column for column in columns.values()}
-    graphs.labels = read_labels([Chunk.of_cells(path, cells, lines, places, {})], columns, header)
+    columns = {}
+    for name in choose_targets(sample, options.target, header, path):  # as a table, so that numbers are read alike
+        cells = [record.values.get(name, "").replace("\0", "") for record in described]
+        lines = [record.value_lines.get(name, record.line) for record in described]
+        chunk = Chunk.of_cells(path, cells, lines, {0: 0}, {})
+        chunk.decimal = options.decimal
+        columns[name] = Column([chunk], 0)
+    graphs.labels = read_labels(columns, len(graphs), header)
     return graphs

@@ -46,7 +46,13 @@ def _read_edges(index: Path, graph_of_node: np.ndarray) -> np.ndarray:
     return pairs
 
 
-def tu_records(index: Path) -> Iterator[Record]:
+def _kinds(labels: np.ndarray, all_columns: bool) -> list[str]:
+    """Each combination of labels is a kind."""
+    rows = labels if all_columns else labels[:, :1]
+    return [",".join(f"{label:g}" for label in row) for row in rows.tolist()]
+
+
+def tu_records(index: Path, all_columns: bool = True) -> Iterator[Record]:
     """`index` is NAME_graph_indicator.txt. Nodes without a label get their degree as one."""
     graph_of_node = _numbers(index, "graph_indicator")[:, 0].astype(int) - 1
     pairs = _read_edges(index, graph_of_node)
@@ -70,10 +76,10 @@ def tu_records(index: Path) -> Iterator[Record]:
         ends = (pairs[own_edges] - first_nodes[g]).tolist()
         kinds = ["edge"] * len(ends)
         if edge_labels is not None:
-            kinds = [f"{kind:g}" for kind in edge_labels[own_edges, 0]]
+            kinds = _kinds(edge_labels[own_edges], all_columns)
         graph = Graph(
             ids={"graph": str(g + 1)},
-            nodes=[f"{kind:g}" for kind in node_labels[own_nodes, 0]],
+            nodes=_kinds(node_labels[own_nodes], all_columns),
             edges=[(i, j, kind) for (i, j), kind in zip(ends, kinds, strict=True)],
             features=None if features is None else features[own_nodes],
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from common.errors import InputError
 from common.regression.fitted import Z_95, Network, Regression, merge_copies
 from common.regression.process import log_density
 from common.regression.reading import Columns, Data, is_id, report_counts
+from common.tables.columns import name_key
+from common.tables.matching import ID_NAME
 from common.tables.options import ReadOptions, Sources
 from common.tables.table import Table
 
@@ -90,8 +93,11 @@ def path_beside(source: str) -> Path:
 
 def write_predictions(path: Path, gp: Regression, columns: Columns, source: str, options: ReadOptions) -> None:
     """Predict each row of the file `source`, and score the rows that have a target."""
-    table = Table(source, options, columns.names)
-    id_names = list(filter(is_id, table.names))
+    table = Table(source, replace(options, keep_empty=True), columns.names)
+    used = [*columns.groups(), columns.target]
+    used_keys = {name_key(columns.names[column]) for column in used}
+    id_names = [name for name in table.names if is_id(name) or ID_NAME.search(name)]
+    id_names = [name for name in id_names if name_key(name) not in used_keys]
     names = columns.names + [name for name in id_names if name not in columns.names]  # it may have ids of its own
     id_columns = [names.index(name) for name in id_names]
     header = [*(id_names or ["row"]), "prediction", "std"]
@@ -99,7 +105,8 @@ def write_predictions(path: Path, gp: Regression, columns: Columns, source: str,
     parts = []
     next_row = 1
     with predictions.writer(path, header) as write:
-        for chunk in table.chunks(names, sorted(columns.groups()), [*id_columns, columns.target]):
+        optional = [*id_columns, columns.target]
+        for chunk in table.chunks(names, sorted(columns.groups()), optional, decimals=dict(columns.decimals)):
             x, y = columns.encode(chunk, tally)
             mean, deviation = gp.predict(x)
             ids: list[Sequence[Any]] = [chunk.texts(column) for column in id_columns]

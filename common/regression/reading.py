@@ -9,11 +9,12 @@ import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.tables.cells import Chunk
+from common.tables.cells import Chunk, is_day_first
 from common.tables.columns import Roles, find_column, name_key
-from common.tables.numbers import MISSING, numeric_share
+from common.tables.numbers import MISSING, common_affix, is_number, numeric_share
 from common.tables.options import ReadOptions
 from common.tables.table import Table
+from common.tables.times import MOMENT
 
 __all__ = ["MAX_ROWS", "Columns", "Data", "is_id", "numbers", "read_table", "report_counts"]
 
@@ -22,6 +23,7 @@ MIN_ROWS = 3
 MAX_INPUTS = 200
 MAX_COLUMNS = 2_000  # with those that are constant or ignored
 MAX_CATEGORIES = 10
+SECONDS_PER_DAY = 86_400
 ID_NAMES = ["id", "index", "rowid"]
 FREE_TEXT = f"text of more than {MAX_CATEGORIES} values, so left out"
 
@@ -34,6 +36,8 @@ class Columns:
     target: int
     means: dict[int, float] = field(default_factory=dict)  # of numeric columns, to fill in their missing cells
     categories: dict[int, list[str]] = field(default_factory=dict)  # of text columns, which give an input for each
+    day_first: dict[int, bool | None] = field(default_factory=dict)  # of the numeric columns that hold dates
+    decimals: dict[int, str] = field(default_factory=dict)  # as Table.chunks takes them
 
     def name(self, column: int) -> str:
         return self.names[column] or f"column {column + 1}"
@@ -47,11 +51,17 @@ class Columns:
             start += len(values)
         return groups
 
+    def values(self, chunk: Chunk, column: int) -> np.ndarray:
+        """Those of a numeric column. A date counts in days."""
+        if column in self.day_first:
+            return chunk.dates(column, self.day_first[column], "or see --ignore") / SECONDS_PER_DAY
+        return numbers(chunk, column)
+
     def encode(self, chunk: Chunk, tally: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
         """The inputs, and the targets with NaN where there is none. `tally` counts the cells that needed a fallback."""
         inputs = []
         for column, mean in self.means.items():
-            values = numbers(chunk, column)
+            values = self.values(chunk, column)
             missing = np.isnan(values)
             inputs.append(np.where(missing, mean, values))
             tally["missing cells were filled in with their column's mean"] += int(missing.sum())
@@ -100,6 +110,7 @@ def read_table(path: str, options: ReadOptions, target: str | None = None, ignor
         raise InputError(f"{path} {problem}. Save it with the target and at most {MAX_INPUTS} inputs")
     chunks = _read_rows(table)
     columns = _choose_columns(table, chunks, target, ignored)
+    columns.decimals = chunks[0].decimals  # which all the chunks share
 
     tally = Counter[str]()
     encoded = [columns.encode(chunk, tally) for chunk in chunks]
@@ -135,6 +146,7 @@ def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, i
     if "target" not in roles:
         not_blank = [column for column in roles.free() if names[column] or any(cells[column])]
         usable = [column for column in not_blank if column not in left_out and not is_id(names[column])]
+        usable = [column for column in usable if not _holds_dates(cells[column])] or usable
         roles.give("target", [max(usable, default=0)])
 
     columns = Columns(names, roles.columns["target"][0])
@@ -142,8 +154,12 @@ def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, i
         distinct = sorted(set(cells[column]))
         has_content = any(cell.lower() not in MISSING for cell in distinct)
         values = None
-        if column not in left_out and _is_numeric(cells[column], len(distinct)):
-            values = np.concatenate([numbers(chunk, column) for chunk in chunks])
+        is_input = column not in left_out and not is_id(names[column])
+        if is_input and _holds_dates(distinct):
+            given = table.options.day_first
+            columns.day_first[column] = is_day_first(chunks, column) if given is None else given
+        if column in columns.day_first or (is_input and _is_numeric(cells[column], len(distinct))):
+            values = np.concatenate([columns.values(chunk, column) for chunk in chunks])
         is_unnamed_index = any(names) and not names[column] and has_content  # as pandas and R write it
         is_one_number = values is not None and np.nanmin(values) == np.nanmax(values)
 
@@ -154,7 +170,7 @@ def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, i
         elif len(distinct) == 1 or not has_content or is_one_number:
             roles.give("constant, so left out", [column])
         elif values is not None:
-            roles.give("numbers", [column])
+            roles.give("dates" if column in columns.day_first else "numbers", [column])
             columns.means[column] = float(np.nanmean(values))
         elif len(distinct) <= MAX_CATEGORIES:
             roles.give("categories", [column])
@@ -179,6 +195,15 @@ def _cells_of(chunks: Sequence[Chunk], column: int) -> list[str]:
 
 
 def _is_numeric(cells: Sequence[str], distinct: int) -> bool:
-    """A column of few values may be categories such as 2, 4 and `more`, so it needs a larger share of numbers."""
+    """A column of few values may be categories such as 2, 4 and `more`, so it needs a larger share of numbers.
+
+    Measurements such as `12 kg` count too, so that they are refused with their line and not left out.
+    """
     needed = 0.9 if distinct <= MAX_CATEGORIES else 0.5
-    return numeric_share(cells) > needed
+    return numeric_share(cells) > needed or bool(common_affix(cells))
+
+
+def _holds_dates(cells: Sequence[str]) -> bool:
+    present = [cell for cell in cells if cell.lower() not in MISSING]
+    dates = [cell for cell in present if MOMENT.fullmatch(cell) and not is_number(cell)]
+    return len(dates) > len(present) / 2

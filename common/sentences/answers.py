@@ -13,6 +13,7 @@ from common import log, predictions
 from common.errors import InputError
 from common.sentences import scores
 from common.sentences.encoding import NO_LABEL, Encoded, Encoding
+from common.sentences.labels import with_rules
 from common.sentences.lines import Sentence
 from common.sentences.reading import Reader
 from common.sentences.texts import Texts
@@ -29,8 +30,9 @@ class Classifier(NamedTuple):
     encoders: Mapping[str, Any]
     encoding: Encoding
 
-    def encode(self, sentences: Sequence[Sentence]) -> Encoded:
-        texts = Texts.of(sentences, lowercase=self.encoding.lowercase, is_binary=self.encoding.is_binary)
+    def encode(self, sentences: Sequence[Sentence], source: object) -> Encoded:
+        texts = Texts.of(sentences, lowercase=self.encoding.lowercase)
+        texts = with_rules(texts, self.encoders["schema"].get("label_rules"), self.encoding.is_binary, source)
         return Encoded(texts, self.encoders, self.encoding)
 
 
@@ -50,7 +52,7 @@ def write_predictions(path: Path, classifier: Classifier, source: str, reader: R
     labels = []
     with predictions.writer(path, header) as write:
         while block:
-            encoded = classifier.encode(block)
+            encoded = classifier.encode(block, source)
             logits = scores.logits_of(classifier.model, encoded, batch_size)
             write(_rows(block, id_names, encoded, logits.softmax(1).numpy()))
             has_label = encoded.labels != NO_LABEL

@@ -1,7 +1,9 @@
 """The formats with named fields, tables and JSON Lines: which field is the text, which the label and which the id."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,11 @@ from typing import Any
 from common import log
 from common.errors import InputError
 from common.sentences.lines import NumberedLines, Sentence
+from common.tables.checks import warn_of_unused
 from common.tables.columns import Roles, name_key
 from common.tables.options import ReadOptions
 from common.tables.table import Table
+from common.tables.times import looks_like_time
 
 __all__ = ["ALL_USUAL_NAMES", "USUAL_NAMES", "Schema", "is_training", "read_json", "read_table"]
 
@@ -21,12 +25,15 @@ USUAL_NAMES = {  # the likeliest first
     "id": "id idx index rowid guid uid docid textid sentenceid phraseid reviewid tweetid messageid questionid "
     "commentid contentid bodyid utteranceid descriptionid",
 }
+WORD_AND_MORE = re.compile(r"[^\W\d]{2}\W*\s\S")
 ROLES = list(USUAL_NAMES)
 ALL_USUAL_NAMES = list(chain.from_iterable(map(str.split, USUAL_NAMES.values())))
 
 # A dict, since it is stored in checkpoints. The training data fills it in, and later files follow it. "format" is that
-# data's format and "classes" its labels. A table adds its "names", and in "columns" each role's index into them. JSON
-# adds each role's key in "keys". "bare_labels" says whether the training lines started with an unmarked label.
+# data's format and "classes" its labels. A table adds its "names", in "columns" each role's index into them, in
+# "more_text" the columns that are joined to the text, and in "typed" the flags that chose them. JSON adds each role's
+# key in "keys". "bare_labels" says whether the training lines started with an unmarked label. For "label_rules" see
+# labels.py.
 Schema = dict[str, Any]
 Typed = Mapping[str, str | None]  # the value of --ROLE_column, by role
 
@@ -43,48 +50,70 @@ def _decided(roles: Roles) -> dict[str, int]:
 
 
 def read_table(path: str, options: ReadOptions, typed: Typed, schema: Schema) -> Iterator[Sentence]:
-    """By the training table's columns, unless there was none, or a header or a flag says otherwise."""
-    typed_names = [name for name in typed.values() if name]
+    """By the training table's columns, unless there was none, or a header or a new flag says otherwise."""
+    typed_names = [name for names in typed.values() if names for name in (names, *names.split(","))]
     table = Table(path, options, [*ALL_USUAL_NAMES, *schema.get("names", []), *typed_names])
-    if not typed_names and _fits(table, schema):
-        names = schema["names"]
-        columns = schema["columns"]
-    else:
-        columns = _choose_columns(table, typed, needs_label=is_training(schema))
-        if options.header is None and _has_unusual_header(table, columns):
+    if options.header is None and _has_other_names(table, schema):
+        table = Table(path, options, known=table.sample[0])
+    has_new_flags = typed_names and typed != schema.get("typed")
+    layout = schema
+    if has_new_flags or not _fits(table, schema):
+        layout = _choose_columns(table, typed, needs_label=is_training(schema))
+        if options.header is None and _has_unusual_header(table, layout["columns"]):
             table = Table(path, options, known=table.sample[0])
-        names = table.names
-        if is_training(schema):
-            schema.update(names=names, columns=columns)
-        shown = {role: names[column] or column + 1 for role, column in columns.items()}
+        layout["names"] = table.names
+        shown = {role: table.names[column] or column + 1 for role, column in layout["columns"].items()}
         log.info(f"columns: {log.fields(shown)}")
+        if is_training(schema):
+            schema.update(layout, typed=dict(typed))
+    return _sentences(table, layout)
 
+
+def _sentences(table: Table, layout: Schema) -> Iterator[Sentence]:
+    names = layout["names"]
+    columns = layout["columns"]
+    text_columns = [columns["text"], *layout.get("more_text", [])]
     optional = [columns[role] for role in ("label", "id") if role in columns]
     synonyms = {}
     if "label" in columns:
         synonyms[columns["label"]] = USUAL_NAMES["label"].split()
-    for chunk in table.chunks(names, [columns["text"]], optional, synonyms):
-        cells = {role: chunk.texts(column) for role, column in columns.items() if column in chunk.places}
-        for row, text in enumerate(cells["text"]):
-            label = cells["label"][row] if "label" in cells else ""
-            ids = {}
-            if "id" in cells:
-                ids[names[columns["id"]]] = cells["id"][row]
-            yield Sentence(label, text, ids)
+    for chunk in table.chunks(names, text_columns, optional, synonyms):
+        pieces = zip(*map(chunk.texts, text_columns), strict=True)
+        labels = chunk.texts(columns["label"]) if columns.get("label") in chunk.places else [""] * len(chunk)
+        ids = chunk.carried()
+        if columns.get("id") in chunk.places:
+            ids = {names[columns["id"]]: chunk.texts(columns["id"])} | ids
+        for row, own_pieces in enumerate(pieces):
+            own_ids = {name: cells[row] for name, cells in ids.items()}
+            yield Sentence(labels[row], " ".join(filter(None, own_pieces)), own_ids)
+
+
+def _has_other_names(table: Table, schema: Schema) -> bool:
+    """After a training table with a header, single words above prose are a header, unless one of them is a class."""
+    if any(table.names) or not any(schema.get("names", [])):
+        return False
+    are_words = all(cell.isidentifier() and cell not in schema["classes"] for cell in table.sample[0])
+    return are_words and len(table.names) > 1 and any(_is_prose(cells[1:]) for cells in table.sample_columns())
 
 
 def _fits(table: Table, schema: Schema) -> bool:
-    """Whether the training data was a table, and this one has its text column or no header at all."""
+    """Whether the training data was a table, and this one can be matched to it, by name or else by width."""
     if not schema.get("names"):
         return False
+    keys = set(map(name_key, table.names))
     text_name = schema["names"][schema["columns"]["text"]]
-    return not any(table.names) or name_key(text_name) in map(name_key, table.names)
+    if not any(table.names) or name_key(text_name) in keys:
+        return True
+    same_width = len(table.names) == len(schema["names"])
+    return same_width and keys.isdisjoint([*ALL_USUAL_NAMES, *map(name_key, schema["names"])])
 
 
-def _choose_columns(table: Table, typed: Typed, needs_label: bool) -> dict[str, int]:
+def _choose_columns(table: Table, typed: Typed, needs_label: bool) -> Schema:
     """By flag, then by name. Failing those, the text is the longest column, and the label the only one that repeats."""
     roles = Roles(table.names, table.path)
-    roles.by_flag("text", typed.get("text"))
+    typed_text = typed.get("text") or ""
+    for name in [typed_text] if typed_text in table.names else typed_text.split(","):
+        roles.by_flag("text", name.strip())
     try:
         roles.by_flag("label", typed.get("label"))
     except InputError:
@@ -97,15 +126,38 @@ def _choose_columns(table: Table, typed: Typed, needs_label: bool) -> dict[str, 
 
     cells = table.sample_columns()
 
-    def candidates() -> list[int]:
+    def filled() -> list[int]:
         return [column for column in roles.free() if any(cells[column])]
 
-    longest_first = sorted(candidates(), key=lambda column: -len("".join(cells[column])))
-    roles.by_content("text", longest_first[:1])
     if needs_label:
-        repeating = [column for column in candidates() if len(set(cells[column])) < len(table.sample)]
-        roles.by_content("label", repeating or candidates())
-    return named | _decided(roles)  # so the log lists the guessed columns last
+        longest_first = sorted(filled(), key=lambda column: -len("".join(cells[column])))
+        roles.by_content("text", longest_first[:1])
+        usual_ones = [column for column in filled() if not _is_stray(cells[column])] or filled()
+        repeating = [column for column in usual_ones if len(set(cells[column])) < len(table.sample)]
+        roles.by_content("label", repeating or usual_ones)
+        if not typed_text:
+            _warn_of_unused_text(roles, [column for column in filled() if _is_prose(cells[column])])
+    else:
+        roles.by_content("text", [column for column in filled() if _is_prose(cells[column])] or filled())
+    return {"columns": named | _decided(roles), "more_text": roles.columns["text"][1:]}  # the guessed ones come last
+
+
+def _is_stray(cells: Sequence[str]) -> bool:
+    """A spreadsheet makes such a column of the few texts that spill over."""
+    return cells.count("") > 0.9 * len(cells)
+
+
+def _is_prose(cells: Sequence[str]) -> bool:
+    """Whether most cells that are filled differ, and have several words."""
+    filled = [cell for cell in cells if cell]
+    phrases = {cell for cell in filled if WORD_AND_MORE.search(cell)}
+    return len(phrases) > len(filled) / 2 and not looks_like_time(filled)
+
+
+def _warn_of_unused_text(roles: Roles, unused: list[int]) -> None:
+    every = roles.shown(sorted([*roles.columns["text"], *unused])).replace(", ", ",")
+    remedy = f"To join it to the text, set --text_column {shlex.quote(every)}"
+    warn_of_unused(roles.source, [roles.shown([column]) for column in unused], remedy)
 
 
 def _has_unusual_header(table: Table, columns: Mapping[str, int]) -> bool:
@@ -139,7 +191,8 @@ def read_json(path: Path, lines: NumberedLines, typed: Typed, schema: Schema) ->
             if isinstance(value, list) and len(value) == 1:
                 value = value[0]
             if isinstance(value, list | dict):
-                raise InputError(f"{path}, line {number}: the {role} must be one value")
+                remedy = "A text can have one label: keep one, or join them with _" if role == "label" else "Mend it"
+                raise InputError(f"{path}, line {number}: the {role} must be one value, but has several. {remedy}")
             cells[role] = _as_text(value)
         ids = {keys["id"]: cells["id"]} if "id" in keys else {}
         yield Sentence(cells.get("label", ""), cells["text"], ids)

@@ -11,11 +11,12 @@ import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.sentences.columns import Schema
+from common.sentences.columns import Schema, is_training
 from common.sentences.encoding import Encoded, Encoding, build_vocabulary
-from common.sentences.labels import BINARY, NEUTRAL, choose_classes, to_binary
+from common.sentences.labels import BINARY, NEUTRAL, choose_classes, label_rules, to_binary, with_rules
 from common.sentences.reading import Reader
 from common.sentences.texts import Texts
+from common.tables.checks import warn_of_overlap
 from common.tables.options import Sources
 
 __all__ = ["Corpus", "Data", "Selection", "encode", "read_corpus"]
@@ -58,19 +59,19 @@ class Data:
         return {name: part.texts.fingerprint() for name, part in parts.items() if len(part)}
 
 
-def read_corpus(sources: Sources, reader: Reader, selection: Selection) -> Corpus:
+def read_corpus(sources: Sources, reader: Reader, selection: Selection, stored: Schema | None = None) -> Corpus:
+    """`stored` is the schema of a run that is resumed."""
     schema: Schema = {}
     is_binary = selection.is_binary
     graded = selection.graded and is_binary
+    has_rules = not stored or "label_rules" in stored
 
     def read_part(path: str, phrases: bool, keep_neutral: bool = False) -> Texts:
-        texts = Texts.of(
-            reader.read(path, schema),
-            lowercase=selection.lowercase,
-            is_binary=is_binary,
-            split_seed=sources.split_seed,
-            phrases=phrases,
-        )
+        sentences = reader.read(path, schema)
+        texts = Texts.of(sentences, lowercase=selection.lowercase, split_seed=sources.split_seed, phrases=phrases)
+        if has_rules and is_training(schema):
+            schema["label_rules"] = label_rules(texts)
+        texts = with_rules(texts, schema.get("label_rules"), is_binary, path)
         return _usable(texts, path, is_binary, keep_neutral)
 
     train = read_part(sources.train_data, phrases=True, keep_neutral=graded)
@@ -83,6 +84,7 @@ def read_corpus(sources: Sources, reader: Reader, selection: Selection) -> Corpu
     )
     if sources.valid_data:
         valid = read_part(sources.valid_data, phrases=True)
+        _check_overlap("validation", valid, train)
     else:
         held = _held_out(train, sources)
         valid = train[held]
@@ -92,6 +94,7 @@ def read_corpus(sources: Sources, reader: Reader, selection: Selection) -> Corpu
     test = train[np.zeros(0, int)]
     if sources.test_data:
         test = read_part(sources.test_data, phrases=False)
+        _check_overlap("test", test, train)
 
     random = np.random.default_rng(sources.split_seed)
     train = train[random.random(len(train)) < selection.train_ratio]
@@ -117,6 +120,11 @@ def _usable(texts: Texts, path: str, is_binary: bool, keep_neutral: bool) -> Tex
     if skipped.all():
         raise InputError(f"{path} has no text with a label")
     return texts[~skipped]
+
+
+def _check_overlap(part: str, texts: Texts, train: Texts) -> None:
+    draws = texts.draws[texts.whole]  # which are hashes of the words
+    warn_of_overlap(part, int(np.isin(draws, train.draws).sum()), len(draws), "texts")
 
 
 def _held_out(texts: Texts, sources: Sources) -> np.ndarray:

@@ -3,11 +3,18 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from common import log
 from common.errors import InputError
+from common.sentences.texts import Texts
+from common.tables.checks import check_classes, missing_labels
+from common.tables.numbers import MISSING
 
-__all__ = ["BINARY", "GRADES", "NEUTRAL", "choose_classes", "to_binary"]
+__all__ = ["BINARY", "GRADES", "NEUTRAL", "choose_classes", "label_rules", "to_binary", "with_rules"]
 
 GRADES = ["0", "1", "2", "3", "4"]  # from very negative to very positive
 NEUTRAL = "2"
@@ -18,6 +25,36 @@ MAX_NUMBERED_CLASSES = 100_000
 def to_binary(labels: Iterable[str]) -> list[str]:
     """The class of each grade. A label that is no grade stays as it is."""
     return [BINARY.get(label, label) for label in labels]
+
+
+def label_rules(train: Texts) -> dict[str, Any]:
+    """How the labels of every file are understood. A dict, since it is stored with the schema."""
+    found = set(train.labels)
+    real = found - missing_labels(found)
+    return {
+        "not_missing": sorted(label for label in real if label.lower() in MISSING),  # such as NA beside EU
+        "two_labels": not train.from_trees and real <= {"0", "1"},  # which --is_binary must not take for grades
+    }
+
+
+def with_rules(texts: Texts, rules: dict[str, Any] | None, is_binary: bool, source: object) -> Texts:
+    """The texts with "" for a missing label, and under --is_binary with grades for labels.
+
+    A run of release 404238c has no `rules`. For it, each file is judged by itself, and NA is a label.
+    """
+    found = set(texts.labels)
+    if rules is None:
+        rules = {"not_missing": found, "two_labels": not texts.from_trees and found <= {"", "0", "1"}}
+    renamed = {label: "" for label in found if label.lower() in MISSING and label not in rules["not_missing"]}
+    real = found - {"", *renamed}
+    if is_binary and rules["two_labels"]:
+        if real & {"2", "3", "4"}:
+            raise InputError(f"{source} has labels up to 4, but the training data's were 0 and 1. Give it those two")
+        renamed["1"] = "4"
+    elif is_binary and real == {"0", "1"} and not texts.from_trees:
+        log.warn(f"{source}: both 0 and 1 count as negative, as in the training data. Write a positive label as 4")
+    labels = [renamed.get(label, label) for label in texts.labels]
+    return replace(texts, labels=np.array(labels, object))
 
 
 def choose_classes(
@@ -40,8 +77,7 @@ def choose_classes(
             raise InputError(f"--class_num is {class_num}, but the data has {len(found)} labels; drop the flag")
     classes = sorted(found, key=_numbers_in_order)
     _warn_if_alike(classes)
-    if len(classes) < 2 or len(classes) > max(20, 0.9 * len(labels)):
-        raise InputError(f"{source}: {len(classes):,} labels on {len(labels):,} texts. Check --label_column")
+    check_classes(source, classes, len(labels), "--label_column")
     return classes
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ __all__ = ["LABEL_PREFIX", "NumberedLines", "Phrase", "Sentence", "read_labelled
 
 LABEL_PREFIX = "__label__"  # fastText's
 TREE_TOKEN = re.compile(r"\([^ ()]*|\)|[^ ()]+")  # an opening bracket with its label, a closing one, or a word
+
+LABEL_AND_COMMA = re.compile(rf"({LABEL_PREFIX}[^\s,]+) ?,")
+SAMPLE_LINES = 200
 
 NumberedLines = Iterable[tuple[int, str]]
 
@@ -66,8 +70,13 @@ def read_trees(path: Path, lines: NumberedLines) -> Iterator[Sentence]:
 
 def read_labelled(path: Path, lines: NumberedLines) -> Iterator[Sentence]:
     """The first word is the label, unless the file marks its labels with fastText's prefix."""
+    lines = iter(lines)
+    sample = list(islice(lines, SAMPLE_LINES))
+    has_commas = _commas_end_labels([line for _, line in sample])
     marks_labels = False
-    for number, line in lines:
+    for number, line in chain(sample, lines):
+        if has_commas:
+            line = LABEL_AND_COMMA.sub(r"\1 ", line)
         words = line.split()
         if not words:
             continue
@@ -83,3 +92,10 @@ def read_labelled(path: Path, lines: NumberedLines) -> Iterator[Sentence]:
         else:
             label = words.pop(0)
         yield Sentence(label, " ".join(words))
+
+
+def _commas_end_labels(sample: Sequence[str]) -> bool:
+    """As in `__label__pos,the film`, which a CSV writer makes. `__label__1, text` has the right classes as it is."""
+    marked = [word for line in sample for word in line.split() if word.startswith(LABEL_PREFIX)]
+    with_text = [word for word in marked if word.partition(",")[2]]
+    return all("," in word for word in marked) and len(with_text) > len(marked) / 2

@@ -40,17 +40,18 @@ class Reader:
     def read(self, path: str, schema: Schema, needs_labels: bool = True) -> Iterator[Sentence]:
         """The first file that is read, the training data, fills in `schema`, which later files follow."""
         parts = text.parts(Path(path), SUFFIXES)
+        options = replace(self.options, keep_empty=not needs_labels)
         stems = {part.name.partition(".")[0] for part in parts}
         if {"train", "test"} <= stems:
             raise InputError(f"{path} holds both training and test files; name each with its own flag")
         if self._is_one_column(parts[0], schema):
-            whole_lines = replace(self.options, delimiter="\t", header=True)
+            whole_lines = replace(options, delimiter="\t", header=True)
             yield from read_table(path, whole_lines, self.typed, schema)
             return
         form = self.format or self._guess_format(parts[0], schema, needs_labels)
         schema.setdefault("format", form)
         if form == "table":
-            yield from read_table(path, self.options, self.typed, schema)
+            yield from read_table(path, options, self.typed, schema)
             return
         log.info(f"{path}: read as {form}")
         for part in parts:

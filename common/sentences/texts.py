@@ -28,13 +28,13 @@ class Texts:
     labels: np.ndarray  # as written
     whole: np.ndarray  # whether the example is a sentence, and not a phrase
     draws: np.ndarray  # from 0 to 1, by the sentence's words: the random split keeps it on one side in any file
+    from_trees: bool
 
     @staticmethod
     def of(
         sentences: Iterable[Sentence],
         *,
         lowercase: bool,
-        is_binary: bool,
         split_seed: int = 0,
         phrases: bool = False,
     ) -> "Texts":
@@ -63,9 +63,6 @@ class Texts:
                 whole.append(place == 0)
                 draws.append(draw)
             tokens.extend(map(numbers.__getitem__, words))
-        if is_binary and not from_trees and set(labels) <= {"", "0", "1"}:
-            # These are two classes already. As a grade, 1 would be negative.
-            labels = [label.replace("1", "4") for label in labels]
         return Texts(
             words=list(numbers),
             tokens=np.array(tokens),
@@ -74,6 +71,7 @@ class Texts:
             labels=np.array(labels, object),
             whole=np.array(whole, bool),
             draws=np.array(draws),
+            from_trees=from_trees,
         )
 
     def __len__(self) -> int:

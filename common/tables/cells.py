@@ -172,7 +172,8 @@ class Chunk:
         return np.array(seconds).take(index)
 
     def error(self, row: int, column: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self.lines[row]}, column {self.places[column] + 1}: {problem}")
+        place = f", column {self.places[column] + 1}" if self.ends.shape[1] > 1 else ""
+        return InputError(f"{self.path}, line {self.lines[row]}{place}: {problem}")
 
     def spelling_error(
         self,

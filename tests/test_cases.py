@@ -1,0 +1,256 @@
+"""The files in tests/cases, each with its right result. Where a message gives advice, the advice is followed."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import train_ads_mlp
+import train_autoencoder
+import train_autofis
+import train_gp
+import train_graph
+import train_textnas
+from common.regression.reading import read_table
+from common.tables.options import ReadOptions
+from tests.helpers import column, load, quick, said, table
+
+CASES = Path(__file__).parent / "cases"
+
+ratings = quick(train_autoencoder)
+mlp = quick(train_ads_mlp)
+autofis = quick(train_autofis)
+texts = quick(train_textnas)
+graphs = quick(train_graph)
+gp = quick(train_gp)
+
+
+@pytest.fixture(autouse=True)
+def case(request, in_empty_folder):
+    """A test named test_FOLDER, or test_FOLDER__DETAIL, starts among that folder's files."""
+    name = request.node.originalname.removeprefix("test_").partition("__")[0]
+    shutil.copytree(CASES / name, ".", dirs_exist_ok=True)
+
+
+def encoders():
+    return load()["encoders"]
+
+
+def click_columns(role):
+    schema = encoders()["schema"]
+    return [schema["names"][index] for index in np.atleast_1d(schema[role])]
+
+
+def test_one_column_text_csv():
+    texts("--train_data t.csv")
+    for name in ("new.csv", "short.csv"):
+        texts(f"--predict {name}")
+        assert [row["text"] for row in table()] == Path(name).read_text().splitlines()[1:]
+
+
+def test_names_differ_by_case():
+    gp("--preset tuned")
+    answers = []
+    for name in "ab":
+        gp(f"--fit t.csv --predict {name}.csv --refine 50")
+        answers += column(path=f"{name}.predictions.csv")
+    assert answers[0] == answers[1] == pytest.approx(48, abs=2)
+
+
+def test_gp_id_case():
+    gp("--preset tuned")
+    gp("--fit table.csv --predict new.csv")
+    (row,) = table("new.predictions.csv")
+    assert list(row) == ["ID", "prediction", "std"]
+
+
+def test_empty_predict_row():
+    mlp("--train_data c.csv --predict p.csv")
+    assert [row["row"] for row in table()] == ["1", "2", "3"]
+    shutil.rmtree("out")
+    graphs("--train_data m.csv --predict mp.csv")
+    assert [(row["smiles"], bool(row["prediction"])) for row in table()] == [("CCO", True), ("", False), ("CCN", True)]
+
+
+def test_ids_with_spaces():
+    ratings("--train_data t.csv")
+    assert (len(encoders()["users"]), len(encoders()["items"])) == (30, 20)
+
+
+def test_gp_year_header():
+    data = read_table("t.csv", ReadOptions())
+    assert data.columns.names == ["region", "2021", "2022", "2023"]
+    assert len(data.y) == 30
+
+
+def test_invoice_as_item():
+    ratings("--train_data shop.csv --rating_column none")
+    assert all(item.endswith("A") for item in encoders()["items"])
+
+
+def test_title_and_body(capsys):
+    texts("--train_data news.csv")
+    advice = re.search(r"nothing is learnt from column 2.* set (--text_column \S+)", said(capsys))[1]
+    assert "superb" not in encoders()["vocabulary"]
+    texts(f"--train_data news.csv {advice} --restart")
+    assert "nothing is learnt" not in said(capsys)
+    texts("--predict news.csv")
+    assert table()[0]["text"].startswith("dull news 0 story music")
+
+
+def test_fasttext_comma():
+    texts("--train_data a.txt --predict a.txt")
+    assert encoders()["classes"] == ["neg", "pos"]
+    assert table()[0]["text"] == "was the awful quite plot music"
+
+
+def test_ratings_matrix(capsys):
+    ratings("--train_data matrix.csv", 2)
+    assert re.search("looks like a matrix.*user,item,rating", said(capsys))
+
+
+def test_adjacency_lists(capsys):
+    ratings("--train_data train.txt", 2)
+    assert re.search("looks like adjacency lists.*user,item,rating", said(capsys))
+
+
+@pytest.mark.parametrize(("run", "name"), [(mlp, "c.vw"), (mlp, "s.vw"), (ratings, "r.vw")])
+def test_vowpal_wabbit(run, name, capsys):
+    run(f"--train_data {name}", 2)
+    assert re.search("Vowpal Wabbit.*Save it as CSV", said(capsys))
+
+
+def test_netflix_blocks():
+    fingerprints = []
+    for name in ("training_set", "combined.txt"):
+        ratings(f"--train_data {name} --restart")
+        assert sorted(encoders()["items"]) == list("123456")
+        fingerprints.append(load()["data"])
+    assert fingerprints[0] == fingerprints[1]
+
+
+def test_recbole_click_header():
+    mlp("--train_data c.inter")
+    assert click_columns("label") == ["label:float"]
+    assert click_columns("time") == ["timestamp:float"]
+    assert click_columns("categorical") == ["user_id:token", "item_id:token", "is_new:token"]
+
+
+def test_libffm_autofis():
+    autofis("--train_data tr.txt --predict tr.txt")
+    assert len(click_columns("categorical")) == 3
+    assert len(table()) == 120
+
+
+def test_stray_columns():
+    texts("--train_data t.csv")
+    assert encoders()["schema"]["columns"] == {"label": 0, "text": 1}
+
+
+def test_smi_names_with_spaces():
+    graphs("--train_data m.csv")
+    for name, middle in (("a.smi", "acetic acid"), ("cx.smi", "x1")):
+        graphs(f"--predict {name}")
+        assert [row["name"] for row in table()] == ["ethanol", middle, "ethylamine"]
+        assert len(column()) == 3
+
+
+@pytest.mark.parametrize("folder", ["first", "second"])
+def test_tu_label_columns(folder):
+    summary = graphs(f"--train_data {folder} --test_data {folder} --max_epoch 60 --hidden_dim 16")
+    assert summary["test"]["accuracy"] == 1
+
+
+def test_comment_header():
+    assert len(read_table("t.txt", ReadOptions()).y) == 40
+
+
+def test_arff():
+    rows = Path("t.arff").read_text().partition("@data\n")[2].split()
+    data = read_table("t.arff", ReadOptions())
+    assert data.y.tolist() == [float(row.split(",")[-1]) for row in rows]
+    assert all(data.columns.names)
+
+
+def test_backslash_quote():
+    ratings("--train_data r.csv --valid_fraction 0")
+    assert sum('"' in item for item in encoders()["items"]) == 1
+
+
+def test_cp1252_taken_for_utf8():
+    texts("--train_data t.csv --predict t.csv")
+    lines = Path("t.csv").read_text("cp1252").splitlines()[1:]
+    assert [row["text"] for row in table()] == [line.rpartition(",")[0] for line in lines]
+
+
+@pytest.mark.parametrize("name", ["cut.vec", "phrase.vec"])
+def test_word_vectors(name, capsys):
+    texts(f"--train_data t.csv --embedding_path {name}")
+    assert re.search("skipped 1 entries.*4-wide vectors", said(capsys), re.DOTALL)
+
+
+def test_na_label(capsys):
+    texts("--train_data t.csv")
+    assert encoders()["classes"] == ["0", "1"]
+    missing = Path("t.csv").read_text().count(",NA")
+    assert f"{missing} without a label" in said(capsys)
+
+    shutil.rmtree("out")
+    graphs("--train_data m.csv --test_data m.csv")
+    assert encoders()["classes"] == [["active", "inactive"]]
+    missing = Path("m.csv").read_text().count(",NA")
+    assert f"skipped {missing} graphs without a label" in said(capsys)
+
+
+def test_na_label__among_regions():
+    for run, name, regions in ((texts, "t.csv", ["1", "0"]), (graphs, "m.csv", ['"active"', '"inactive"'])):
+        content = Path(name).read_text().replace(f",{regions[0]}", ",EU").replace(f",{regions[1]}", ",AS")
+        Path(name).write_text(content)
+        run(f"--train_data {name} --test_data {name}")
+        assert np.ravel(encoders()["classes"]).tolist() == ["AS", "EU", "NA"]
+        shutil.rmtree("out")
+
+
+def test_numbers_with_units():
+    mlp("--train_data clicks.csv")
+    assert "price" in click_columns("numeric")
+    shutil.rmtree("out")
+    graphs("--train_data m.csv --target yield --valid_fraction 0")
+    yields = [float(row["yield"].rstrip("%")) for row in table("m.csv")]
+    assert encoders()["mean"] == [pytest.approx(np.mean(yields))]
+
+
+def test_click_iso_time():
+    mlp("--train_data clicks.csv")
+    assert click_columns("time") == ["timestamp"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "b.csv"])
+def test_click_year_first_dates(name):
+    mlp(f"--train_data {name}")
+    assert click_columns("time") == ["date"]
+
+
+def test_gp_dates():
+    days = read_table("t.csv", ReadOptions()).x[:, 0]
+    assert np.diff(days)[:3].tolist() == [31, 29, 31]
+
+
+def test_smiles_with_space():
+    graphs("--train_data m.csv --predict p.csv")
+    broken, butane = table()
+    assert (broken["prediction"], broken["note"]) == ("", "the SMILES has a space in it")
+    assert butane["prediction"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("b.csv", "line 2, column 2: '<0.32'.*'<'.*logS"), ("c.sdf", "line 34: '>10000'.*'>'.*IC50")],
+)
+def test_bounded_values(name, message, capsys):
+    graphs(f"--train_data {name}", 2)
+    assert re.search(message, said(capsys))
+    Path(name).write_text(re.sub(r"[<>](?=\d)", "", Path(name).read_text()))
+    graphs(f"--train_data {name}")
