@@ -122,13 +122,13 @@ def build_parser() -> cli.Parser:
     add("--optimizer", choices=["sgd", "adagrad"], default="sgd", help="The optimizer.")
     add(
         "--rateOfLearning",
-        type=cli.nonnegative,
+        type=cli.factor,
         default=0.02,
         help="The learning rate at step t is r (1 + d t)^-p. This is r.",
     )
-    add("--learnRateDecay", type=cli.nonnegative, default=1e-6, help="This is d in that learning rate.")
-    add("--learnRatePower", type=cli.nonnegative, default=0.5, help="This is p in that learning rate.")
-    add("--l2", type=cli.nonnegative, default=0.0, help="The strength of the L2 penalty, against the summed loss.")
+    add("--learnRateDecay", type=cli.factor, default=1e-6, help="This is d in that learning rate.")
+    add("--learnRatePower", type=cli.factor, default=0.5, help="This is p in that learning rate.")
+    add("--l2", type=cli.factor, default=0.0, help="The strength of the L2 penalty, against the summed loss.")
     add("--numThreads", type=cli.positive, default=1, help="Train with this many processes that share the weights.")
 
     add = parser.group("upstream's other flags")

@@ -121,17 +121,22 @@ def build_parser() -> cli.Parser:
     add("--num_epochs", type=cli.positive, default=50, help="The number of passes over the data.")
     add("--batch_size", type=cli.positive, default=64, help="The number of vectors in a step, over all devices.")
     add("--optimizer", choices=list(OPTIMIZERS), default="momentum", help="`momentum` is SGD with a momentum of 0.9.")
-    add("--lr", type=cli.nonnegative, default=1e-5, help="The learning rate.")
+    add("--lr", type=cli.factor, default=1e-5, help="The learning rate.")
     add(
         "--lr_schedule",
         choices=["halving", "linear"],
         default="halving",
         help="`linear` lowers the rate to 0. `halving` halves it at five set epochs, under --optimizer momentum only.",
     )
-    add("--weight_decay", type=cli.nonnegative, default=0.0, help="The weight decay, which adamw decouples.")
+    add("--weight_decay", type=cli.factor, default=0.0, help="The weight decay, which adamw decouples.")
     add("--drop_prob", type=cli.fraction, default=0.0, help="The dropout rate between encoder and decoder.")
     add("--hide_prob", type=cli.fraction, default=0.0, help="The share of ratings to hide from the input and predict.")
-    add("--aug_step", type=int, default=-1, help="How often to train on a batch's own output. Below 1 means never.")
+    add(
+        "--aug_step",
+        type=cli.repeats(-10_000),
+        default=-1,
+        help="How often to train on a batch's own output. Below 1 means never.",
+    )
     add("--noise_prob", type=cli.fraction, default=0.0, help="The dropout rate on an output that is fed back in.")
 
     add = parser.group("outputs and other modes")

@@ -97,6 +97,7 @@ NO_EFFECT_ON_WEIGHTS = [
     "use_fleet",
     *columns.FLAGS,  # the data itself is compared
 ]
+LEAST_VALUES = {"train_batch_size": 2, "pair_eps": 1e-30, "gate_rate": 1e-30, "last_epoch": -1}
 MAX_FIELDS = 1_000
 
 
@@ -108,19 +109,19 @@ def build_parser() -> cli.Parser:
     add = parser.group("the search for pairs")
     add(
         "--threshold",
-        type=cli.nonnegative,
+        type=cli.factor,
         default=0.0,
         help="gRDA's threshold at the end of the search. A higher one keeps fewer pairs. With 0, --grad_c sets it.",
     )
     add(
         "--grad_c",
-        type=cli.nonnegative,
+        type=cli.factor,
         default=0.0005,
         help="The threshold at step t is c rate^(0.5+mu) t^mu. This is c.",
     )
     add("--grad_mu", type=cli.fraction, default=0.8, help="This is mu in that threshold.")
-    add("--gate_rate", type=cli.nonnegative, default=1.0, help="The learning rate of the gates.")
-    add("--gate_noise", type=cli.nonnegative, default=0.1, help="gRDA's sums start at random within this of 0.")
+    add("--gate_rate", type=cli.factor, default=1.0, help="The learning rate of the gates.")
+    add("--gate_noise", type=cli.factor, default=0.1, help="gRDA's sums start at random within this of 0.")
     add("--stage", choices=["0", "1", "both"], default="both", help="Search (0), retrain (1), or do both in turn.")
     add(
         "--comb_mask",
@@ -131,17 +132,17 @@ def build_parser() -> cli.Parser:
     add = parser.group("model")
     add("--embedding_size", type=cli.positive, default=40, help="The width of the embeddings.")
     add("--width", type=cli.positive, default=700, help="The width of the hidden layers.")
-    add("--depth", type=cli.count, default=5, help="The number of hidden layers. With 0, the model is AutoFM.")
+    add("--depth", type=cli.repeats(0), default=5, help="The number of hidden layers. With 0, the model is AutoFM.")
     add("--hidden_norm", **cli.ON, help="Put a batch norm after each hidden layer.")
     add("--pair_scale", **cli.ON, help="Give the pairs' batch norm a scale and a shift. The authors' has neither.")
-    add("--pair_eps", type=cli.nonnegative, default=1e-5, help="That norm's epsilon, which keeps weak pairs weak.")
+    add("--pair_eps", type=cli.factor, default=1e-5, help="That norm's epsilon, which keeps weak pairs weak.")
 
     add = parser.group("training")
     add("--epochs", type=cli.positive, default=1, help="The number of passes over the data in each stage.")
     add("--train_batch_size", type=cli.positive, default=2000, help="The number of rows in a step, over all devices.")
-    add("--learning_rate", type=cli.nonnegative, default=0.001, help="Adam's learning rate.")
-    add("--gamma", type=cli.nonnegative, default=0.7, help="The factor on that rate after each fifth of a stage.")
-    add("--l2", type=cli.nonnegative, default=0.0, help="The strength of the L2 penalty, against the summed loss.")
+    add("--learning_rate", type=cli.factor, default=0.001, help="Adam's learning rate.")
+    add("--gamma", type=cli.factor, default=0.7, help="The factor on that rate after each fifth of a stage.")
+    add("--l2", type=cli.factor, default=0.0, help="The strength of the L2 penalty, against the summed loss.")
     add("--dense_adam", **cli.OFF, help="Move all table rows at every step, as upstream does, not only the batch's.")
     add("--shuffle", **cli.ON, help="Take the rows in random order.")
     add("--validations", type=cli.count, default=0, help="Validate N times in a stage. 0 means after each epoch.")
@@ -184,8 +185,9 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser.check_data_flags(args, args.train_data_dir or args.infer)
     if "grad_c" in args.typed and "threshold" not in args.typed:
         args.threshold = 0.0
-    if args.train_batch_size == 1 or args.last_epoch < -1 or not args.gate_rate:
-        parser.error("--train_batch_size starts at 2 for batch norm, --last_epoch at -1, and --gate_rate above 0")
+    for name, least in LEAST_VALUES.items():
+        if name in args.typed and getattr(args, name) < least:
+            parser.error(f"{args.typed[name]} must be at least {least}")
     if args.init_from and Path(args.init_from).is_dir():
         args.init_from = str(Path(args.init_from, "model.pt"))
     if not (args.use_gpu or args.forcecuda):
@@ -468,7 +470,7 @@ class GRDA(torch.optim.Optimizer):
                 state["accumulator"] += gates
             state["accumulator"] -= rate * gates.grad
             threshold = group["c"] * rate ** (0.5 + mu) * state["t"] ** mu
-            gates.copy_(F.softshrink(state["accumulator"], threshold))
+            gates.copy_(F.softshrink(state["accumulator"], min(threshold, torch.finfo().max)))
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:

@@ -82,6 +82,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
 WITHOUT_COSINES = "GpSMDoubleAttNoMu"
 WITH_COSINES = "GpSMDoubleAtt"
+MAX_SETS = 100_000
 
 
 def build_parser() -> cli.Parser:
@@ -126,21 +127,26 @@ def build_parser() -> cli.Parser:
     )
     add("--num_mix", type=cli.positive, default=10, help="The number of mixture components for each column.")
     add("--att1_hidden_dim", "--att2_hidden_dim", type=cli.positive, default=256, help="The width, a multiple of 4.")
-    add("--num_attentions1", type=cli.count, default=8, help="The number of attention blocks over a column's points.")
-    add("--num_attentions2", type=cli.count, default=8, help="The number of attention blocks over the columns.")
+    add(
+        "--num_attentions1",
+        type=cli.repeats(0),
+        default=8,
+        help="The number of attention blocks over a column's points.",
+    )
+    add("--num_attentions2", type=cli.repeats(0), default=8, help="The number of attention blocks over the columns.")
     for head in HEADS:
         add(f"--hidden_dim_{head}", type=cli.integers(1), default=[256, 128], help=f"The {head} head's hidden widths.")
     add("--partial_residuals", **cli.OFF, help="Also show the network what the other columns leave unexplained.")
     add("--dropout", type=cli.fraction, default=0.1, help="The dropout rate in the heads.")
     add("--block_dropout", type=cli.fraction, default=0.1, help="The dropout rate in the attention blocks.")
-    add("--input_gain", type=cli.nonnegative, default=1.0, help="A factor on the starting weights that read x.")
+    add("--input_gain", type=cli.factor, default=1.0, help="A factor on the starting weights that read x.")
 
     add = parser.group("training")
     add("--max_epoch", type=cli.positive, default=200, help="The number of epochs.")
     add("--batch_size", type=cli.positive, default=64, help="The number of data sets in a step, over all devices.")
     add("--optimizer", choices=["Adam", "SGD"], default="Adam", help="The optimizer that updates the weights.")
-    add("--lr", type=cli.nonnegative, default=1e-5, help="The learning rate.")
-    add("--wd", type=cli.nonnegative, default=0.0, help="The weight decay.")
+    add("--lr", type=cli.factor, default=1e-5, help="The learning rate.")
+    add("--wd", type=cli.factor, default=0.0, help="The weight decay.")
     add("--momentum", type=cli.fraction, default=0.9, help="The momentum of SGD.")
     add(
         "--lr_schedule",
@@ -179,6 +185,10 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
 
     if args.att1_hidden_dim % ATTENTION_HEADS:
         parser.error(f"--att1_hidden_dim must be a multiple of {ATTENTION_HEADS}")
+    if args.generator == "varied" and max(args.batch_size, args.subsample_size) > MAX_SETS:
+        parser.error(
+            f"--batch_size and --subsample_size are limited to {MAX_SETS:,} data sets, which are held in memory"
+        )
     ahgp_flags.check_flags(parser, args)
     cli.warn_unused(args, "target ignore refine", not args.fit, "without --fit")
     cli.warn_unused(args, "pretrain", args.pretrain and not args.is_resume, "without is_resume")

@@ -139,7 +139,7 @@ def build_parser() -> cli.Parser:
         default=[128],
         help="The width of all layers, or a list with one for each. In GAT it is the width of one head.",
     )
-    add("--num_layer", type=cli.positive, default=7, help="The number of layers. GGNN, GPNN and MPNN use --num_prop.")
+    add("--num_layer", type=cli.repeats(1), default=7, help="The number of layers. GGNN, GPNN and MPNN use --num_prop.")
     add("--dropout", type=cli.fraction, default=0.0, help="The dropout rate after each layer or round.")
     add("--residual", **cli.OFF, help="Use residual layers with LayerNorm. GAT, GGNN, GPNN and MPNN have none.")
     add(
@@ -171,21 +171,21 @@ def add_network_flags(parser: cli.Parser) -> None:
     add("--use_reorthogonalization", **cli.ON, help="Keep the Lanczos vectors of AdaLanczosNet orthogonal.")
 
     add = parser.group("ChebyNet, DCNN, GraphSAGE and GAT")
-    add("--polynomial_order", type=cli.positive, default=5, help="The highest order of ChebyNet's polynomials.")
+    add("--polynomial_order", type=cli.repeats(1), default=5, help="The highest order of ChebyNet's polynomials.")
     add("--diffusion_dist", type=distances, default=[3, 5, 7, 10, 20, 30], help="The lengths of DCNN's random walks.")
     add("--num_sample_neighbors", type=cli.positive, default=40, help="How many neighbours GraphSAGE draws.")
     add("--agg_func", choices=["Mean", "Max", "LSTM"], default="Mean", help="How GraphSAGE combines those neighbours.")
     add("--num_heads", type=cli.integers(1), default=[8], help="GAT's heads for a channel, in all layers or in each.")
 
     add = parser.group("GGNN, GPNN and MPNN")
-    add("--num_prop", type=cli.positive, default=15, help="The number of rounds of messages.")
+    add("--num_prop", type=cli.repeats(1), default=15, help="The number of rounds of messages.")
     add("--aggregate_type", choices=["avg", "sum"], default="avg", help="How a node combines its neighbours' messages.")
     add("--update_func", choices=["GRU", "RNN"], default="GRU", help="The recurrent cell of GGNN and GPNN.")
     add("--msg_func", choices=["MLP", "embedding"], default="MLP", help="What makes MPNN's messages along an edge.")
-    add("--num_step_set2vec", type=cli.positive, default=10, help="The number of steps in MPNN's readout.")
+    add("--num_step_set2vec", type=cli.repeats(1), default=10, help="The number of steps in MPNN's readout.")
     add("--num_partition", type=cli.positive, default=3, help="The number of parts that GPNN cuts a graph into.")
-    add("--num_prop_cluster", type=cli.count, default=1, help="The number of steps within those parts in a round.")
-    add("--num_prop_cut", type=cli.count, default=1, help="The number of steps between those parts in a round.")
+    add("--num_prop_cluster", type=cli.repeats(0), default=1, help="The number of steps within those parts in a round.")
+    add("--num_prop_cut", type=cli.repeats(0), default=1, help="The number of steps between those parts in a round.")
 
 
 def add_training_flags(parser: cli.Parser) -> None:
@@ -200,8 +200,8 @@ def add_training_flags(parser: cli.Parser) -> None:
     )
     add("--loss", choices=["MSE", "L1"], default="MSE", help="The loss for regression, on standardised labels.")
     add("--optimizer", choices=["Adam", "AdamW", "SGD"], default="Adam", help="The optimizer.")
-    add("--lr", type=cli.nonnegative, default=1e-4, help="The learning rate.")
-    add("--wd", type=cli.nonnegative, default=0.0, help="The weight decay, which AdamW decouples.")
+    add("--lr", type=cli.factor, default=1e-4, help="The learning rate.")
+    add("--wd", type=cli.factor, default=0.0, help="The weight decay, which AdamW decouples.")
     add("--momentum", type=cli.fraction, default=0.9, help="The momentum of SGD.")
     add(
         "--lr_schedule",
@@ -209,7 +209,7 @@ def add_training_flags(parser: cli.Parser) -> None:
         default="steps",
         help="`steps` lowers the rate at set epochs. `one_cycle` raises it to --lr, and then lowers it to 0.",
     )
-    add("--lr_decay", type=cli.nonnegative, default=0.1, help="The factor by which `steps` lowers the rate.")
+    add("--lr_decay", type=cli.factor, default=0.1, help="The factor by which `steps` lowers the rate.")
     add("--lr_decay_steps", type=distances, default=[10000], help="The epochs at which `steps` lowers the rate.")
     add("--shuffle", **cli.ON, help="Take the graphs in random order.")
     add("--bucket", **cli.ON, help="When shuffling, batch graphs of similar size, which spares padding.")

@@ -22,6 +22,7 @@ __all__ = [
     "Parser",
     "command",
     "count",
+    "factor",
     "fraction",
     "integers",
     "nonnegative",
@@ -29,6 +30,7 @@ __all__ = [
     "positive",
     "program",
     "refuse_other_model",
+    "repeats",
     "settle",
     "share",
     "warn_unused",
@@ -62,12 +64,18 @@ def integers(least: int) -> Callable[[str], Any]:
     )
 
 
+def repeats(least: int) -> Callable[[str], Any]:
+    """How many layers or rounds. Millions would hang the program before its check of memory."""
+    return _value(int, lambda value: least <= value <= 10_000, f"a whole number from {least} to 10,000")
+
+
 TRUTH = dict.fromkeys(["y", "yes", "t", "true", "on", "1"], True)
 TRUTH |= dict.fromkeys(["n", "no", "f", "false", "off", "0"], False)
 boolean = _value(lambda text: TRUTH[text.lower()], lambda _: True, "true or false")
 count = _value(int, lambda value: 0 <= value < 2**63, "a whole number from 0")
 positive = _value(int, lambda value: 0 < value < 2**31, "a whole number from 1")
 nonnegative = _value(float, lambda value: 0 <= value < math.inf, "a number from 0")
+factor = _value(float, lambda value: 0 <= value <= 1e30, "a number from 0 to 1e30")  # which fits in float32
 fraction = _value(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
 share = _value(float, lambda value: 0 < value <= 1, "a number above 0, up to 1")
 
@@ -75,6 +83,13 @@ share = _value(float, lambda value: 0 < value <= 1, "a number above 0, up to 1")
 OFF: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "default": False, "metavar": "BOOL"}
 ON = OFF | {"default": True}
 GUESSED = OFF | {"default": None}
+
+
+def _ids(text: str) -> list[int]:
+    ids: list[int] = integers(0)(text)
+    if "-" in text and len(ids) <= max(ids) - min(ids):  # 0-3 could be two or four
+        raise argparse.ArgumentTypeError(f"list every id, as in 0,1,2,3, not {text!r}")
+    return ids
 
 
 class _Store(argparse.Action):
@@ -150,7 +165,7 @@ class Parser(argparse.ArgumentParser):
         add("--threads", type=count, default=0, help="The number of CPU threads. 0 follows the job's allocation.")
         add("--forcecpu", **OFF, help="Use the CPU even if there is a GPU.")
         add("--forcecuda", **OFF, help="Fail if there is no GPU.")
-        add("--gpu_ids", type=integers(0), default=[0], help="The GPUs to use. Several split each batch between them.")
+        add("--gpu_ids", type=_ids, default=[0], help="The GPUs to use. Several split each batch between them.")
         add("--amp", **OFF, help="Compute in bfloat16 on a GPU.")
         add("--silent", **OFF, help="Print nothing but errors.")
         add("--tensorboard", **OFF, help="Write event files for TensorBoard.")
@@ -163,7 +178,7 @@ class Parser(argparse.ArgumentParser):
 
         def add(*names: str, **options: Any) -> None:
             if "type" in options:
-                is_whole = options["type"] in (count, positive, int)
+                is_whole = options["type"] in (count, positive, int) or type(options.get("default")) is int
                 options.setdefault("metavar", "N" if is_whole else "X")
             aliases = self.aliases.get(names[-1], "").split()
             group.add_argument(*names, *aliases, **options)
@@ -301,11 +316,18 @@ def command(body: Callable[[Sequence[str] | None], None]) -> Callable[..., int]:
                 say = log.info if failure.status in (0, Stopped.status) else log.error
                 say(str(failure))
                 return failure.status
+            except OSError as error:  # a failed write is a WriteError by now
+                if not error.filename:
+                    raise
+                log.error(f"cannot read {error.filename}: {error.strerror}")
+                return InputError.status
             except (MemoryError, RuntimeError) as error:
                 if ranks.count() > 1 and re.search("[Cc]onnection (closed|reset)|Broken pipe", str(error)):
                     log.error("another rank has ended. If it was killed, the same command continues the run")
                     return Failure.status
-                if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
+                if isinstance(error, RuntimeError) and not re.search(
+                    "out of memory|allocate memory|size calculation overflowed", str(error)
+                ):
                     raise
                 log.error("out of memory. Use a smaller batch or model, or give the job more")
                 return InputError.status

@@ -37,7 +37,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     add("--width", type=cli.positive, default=64, help="The width of the hidden layers.")
     add("--epochs", type=cli.positive, default=20, help="The number of passes over the data.")
     add("--batch_size", type=cli.positive, default=64, help="The number of points in a step.")
-    add("--lr", type=cli.nonnegative, default=0.01, help="The learning rate.")
+    add("--lr", type=cli.factor, default=0.01, help="The learning rate.")
     args = parser.parse(argv)
     parser.apply_preset(args, "tuned")
     if any(getattr(args, name) for name in FILE_FLAGS):

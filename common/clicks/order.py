@@ -47,5 +47,5 @@ class Order:
         runs = np.random.default_rng([self.seed, lap]).permutation(whole_runs)
         runs = np.append(runs, whole_runs)  # the short one is last
         own = runs[window * self._per_window : (window + 1) * self._per_window]
-        rows = own[:, None] * self.size + np.arange(self.size)
+        rows = own[:, None] * self.size + np.arange(min(self.size, self.rows))
         return np.random.default_rng([self.seed, lap, window + 1]).permutation(rows[rows < self.rows])

@@ -25,7 +25,7 @@ USUAL_NAMES = {  # the likeliest first
     "id": "id idx index rowid guid uid docid textid sentenceid phraseid reviewid tweetid messageid questionid "
     "commentid contentid bodyid utteranceid descriptionid",
 }
-WORD_AND_MORE = re.compile(r"[^\W\d]{2}\W*\s\S")
+WORD_AND_MORE = re.compile(r"[^\W\d]\W*\s\S")
 ROLES = list(USUAL_NAMES)
 ALL_USUAL_NAMES = list(chain.from_iterable(map(str.split, USUAL_NAMES.values())))
 
