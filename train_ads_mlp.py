@@ -31,7 +31,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, files, log, predictions, ranks
+from common import checkpoint, cli, files, log, ranks
 from common.clicks import answers, columns, hogwild, scores
 from common.clicks.cache import Data, forget
 from common.clicks.columns import ColumnFlags
@@ -44,9 +44,13 @@ from common.clicks.rows import Arrays, Rows, to_tensors
 from common.errors import Diverged, InputError
 from common.hardware import Hardware, select_hardware
 from common.kernels import hand_sgd
+from common.kernels.lean_parallel import lean_parallel
 from common.kernels.linear import csr_linear
+from common.kernels.row_embedding import RowEmbedding
 from common.kernels.sparse_updates import let_any_optimizer_take_sparse_gradients
+from common.kernels.transfers import on_host, upload
 from common.run import Run
+from common.tables import predictions
 from common.tables.options import ReadOptions, Sources
 from common.upstream import ads_loader, ads_reports
 
@@ -352,11 +356,12 @@ class Segment(nn.Module):
 
     def forward(self, keys: Tensor, values: Tensor) -> Tensor:
         """(B, longest bag) each, filled up with value 0 -> (B, K)."""
-        present = values != 0
+        present = on_host(values) != 0
         sizes = present.sum(1)
-        starts = sizes.cumsum(0) - sizes
-        weights = values[present]
-        sums = F.embedding_bag(keys[present], self.table, starts, mode="sum", sparse=True, per_sample_weights=weights)
+        starts = upload(sizes.cumsum(0) - sizes, values.device)
+        places = present.nonzero(as_tuple=True)
+        weights = values[places]
+        sums = F.embedding_bag(keys[places], self.table, starts, mode="sum", sparse=True, per_sample_weights=weights)
         return sums + self.bias
 
 
@@ -384,7 +389,7 @@ class AdsMLP(nn.Module):
         self.seg = nn.ModuleList(Segment(size, sparse_dim) for size in segments)
         self.fields = None
         if fields:  # the wide weight is the table's last column, so that one look-up and one update serve both
-            self.fields = nn.Embedding(sum(fields), sparse_dim + self.wide, sparse=True)
+            self.fields = RowEmbedding(sum(fields), sparse_dim + self.wide, sparse=True)
             nn.init.normal_(self.fields.weight, std=0.01)
         let_any_optimizer_take_sparse_gradients()
 
@@ -491,7 +496,7 @@ class Learner:
 
     def __init__(self, model: AdsMLP, data: Data, recipe: Recipe, hardware: Hardware) -> None:
         self.model = model
-        self.net = hardware.parallel(model)
+        self.net = lean_parallel(model, hardware, tables=[model.fields, *model.seg])
         self.rows = data.train
         self.recipe = recipe
         self.hardware = hardware

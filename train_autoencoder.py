@@ -27,12 +27,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, log, predictions, ranks
+from common import checkpoint, cli, log, ranks
 from common.errors import InputError, require
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
 from common.kernels.masked_mse import masked_mse
 from common.kernels.sparse import with_values
+from common.kernels.transfers import upload
 from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
 from common.ratings import answers, scores
 from common.ratings.biases import PRIOR_RATINGS
@@ -43,7 +44,7 @@ from common.ratings.network import Network
 from common.ratings.predictor import Predictor
 from common.ratings.reading import ROLES, Reader, usable
 from common.run import Run
-from common.tables import options
+from common.tables import options, predictions
 from common.tables.options import ReadOptions, Sources
 from common.upstream import deep_recommender
 
@@ -461,7 +462,7 @@ def compute_loss(outputs: Tensor, ratings: Tensor, implicit: bool) -> Tensor:
 
 
 class Stepped(NamedTuple):
-    loss: float
+    loss: Tensor  # still on the device
     outputs: Tensor  # (B, N) from before the update, if they are to be fed back in
 
 
@@ -488,11 +489,11 @@ class Learner:
             wanted = batch.where(hidden)
         with self.hardware.autocast():
             outputs = self.network(given, wanted, keep_all=self.recipe.aug_step > 0)
-        ratings = torch.from_numpy(wanted.values).to(outputs.wanted)
+        ratings = upload(torch.from_numpy(wanted.values), self.hardware.device)
         count = max(ranks.total(len(ratings)), 1)
         loss = compute_loss(outputs.wanted, ratings, self.model.implicit) / count
         self.update(loss / self.model.spread**2)  # so a centred model learns alike on any rating scale
-        return Stepped(ranks.total(loss.item()), outputs.everything)
+        return Stepped(ranks.summed(loss), outputs.everything)
 
     def refeed(self, x: Tensor) -> Stepped:
         """One update towards reproducing dense vectors, at their entries that are not 0."""
@@ -501,7 +502,7 @@ class Learner:
             y = self.network.parallel(x).float()
         loss = masked_mse(y, x, unit=self.model.spread)
         self.update(loss)
-        return Stepped(ranks.total(loss.item()), y.detach())
+        return Stepped(ranks.summed(loss), y.detach())
 
     def update(self, loss: Tensor) -> None:
         self.model.zero_grad()
@@ -531,14 +532,16 @@ def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Rating
             with run.timed(len(rows)):
                 learner.optimizer.param_groups[0]["lr"] = learning_rate(recipe, run.step, len(batches))
                 stepped = learner.step(vectors.take(ranks.share(rows)))
-                losses.append(run.require_finite(stepped.loss))
+                run.note_loss(stepped.loss, losses)
                 if recipe.summary_frequency and index % recipe.summary_frequency == 0:
+                    run.read_losses()
                     recent = mean_loss(losses[-recipe.summary_frequency :], learner.model.implicit)
                     deep_recommender.report_norms(run, {"epoch": epoch, "batch": index}, recent)
                 for _ in range(recipe.aug_step):
                     stepped = learner.refeed(stepped.outputs)
-                    run.require_finite(stepped.loss)
+                    run.note_loss(stepped.loss)
             run.step += 1
+        run.read_losses()
         validate(run, learner, predictor, valid, epoch)
         losses.clear()
         run.state["epoch"] = epoch + 1
@@ -659,7 +662,7 @@ def benchmark(args: Namespace, width: int = 197_951) -> None:
         while run.step < run.steps:  # the first is not timed
             run.stop_if_asked()
             with run.timed(len(x)):
-                loss = run.require_finite(learner.refeed(x).loss)
+                loss = run.require_finite(learner.refeed(x).loss.item())
             log.info(log.fields({"step": run.step, "loss": loss}))
             run.step += 1
         run.finish({}, {}, {}, {})

@@ -26,7 +26,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, log, predictions, ranks
+from common import checkpoint, cli, log, ranks
 from common.clicks import answers, columns, scores
 from common.clicks.cache import Data, forget
 from common.clicks.columns import ColumnFlags
@@ -39,10 +39,14 @@ from common.clicks.penalties import L2_EMBEDDINGS, L2_LAYERS, add_penalty, penal
 from common.clicks.rows import Arrays, Rows
 from common.errors import InputError
 from common.hardware import Hardware, select_hardware
+from common.kernels.lean_parallel import lean_parallel
 from common.kernels.linear import LargeLinear
 from common.kernels.pair_products import pair_products
+from common.kernels.row_embedding import RowEmbedding
 from common.kernels.sparse_updates import RowAdam, let_any_optimizer_take_sparse_gradients
+from common.kernels.transfers import upload
 from common.run import Run
+from common.tables import predictions
 from common.tables.options import ReadOptions, Sources
 from common.upstream import paddle_rec
 from common.upstream.paddle_rec import IdShape
@@ -310,9 +314,9 @@ class BatchNorm(nn.Module):
         return unscaled if self.weight is None else unscaled * self.weight.abs()
 
 
-def empty_table(rows: int, width: int, sparse: bool) -> nn.Embedding:
+def empty_table(rows: int, width: int, sparse: bool) -> RowEmbedding:
     """Without the random draws of nn.Embedding's own start, which are slow for a million rows."""
-    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False, sparse=sparse)
+    return RowEmbedding.from_pretrained(torch.empty(rows, width), freeze=False, sparse=sparse)
 
 
 class AutoFIS(nn.Module):
@@ -364,8 +368,10 @@ class AutoFIS(nn.Module):
         """(B, F) ids -> (B,) logits."""
         # Each distinct id is looked up once, so the tables' sparse gradients have no repeats to be summed.
         distinct, places = torch.unique(ids.flatten(), return_inverse=True)
-        weights = self.w_embeddings(distinct).index_select(0, places).view(ids.shape)  # (B, F)
-        embedded = self.v_embeddings(distinct).index_select(0, places).unflatten(0, ids.shape)  # (B, F, K)
+        weights = self.w_embeddings(distinct, are_distinct=True).index_select(0, places).view(ids.shape)  # (B, F)
+        embedded = (
+            self.v_embeddings(distinct, are_distinct=True).index_select(0, places).unflatten(0, ids.shape)
+        )  # (B, F, K)
         logits = weights.sum(1)
         if len(self.pairs):
             products = pair_products(embedded, self.pairs)  # (B, P)
@@ -501,7 +507,7 @@ class Learner:
 
     def __init__(self, model: AutoFIS, data: Data, recipe: Recipe, hardware: Hardware) -> None:
         self.model = model
-        self.net = hardware.parallel(model)
+        self.net = lean_parallel(model, hardware, tables=[model.w_embeddings, model.v_embeddings])
         self.recipe = recipe
         self.hardware = hardware
         self.stage = data.encoder["stage"]
@@ -540,7 +546,7 @@ class Learner:
         rows = len(arrays["ids"])
         batch = {}
         for name in ("ids", "label", "weight"):
-            batch[name] = torch.from_numpy(ranks.share(arrays[name])).to(self.hardware.device)
+            batch[name] = upload(torch.from_numpy(ranks.share(arrays[name])), self.hardware.device)
         self.model.train()
         with self.hardware.autocast():
             logits = self.net(batch["ids"]).float()
@@ -554,7 +560,8 @@ class Learner:
                 add_penalty(table, rates)
         for optimizer in self.optimizers:
             optimizer.step()
-        return Stepped(ranks.total(loss.item()), ranks.joined(logits, rows).numpy())
+        results = torch.cat([loss[None], logits]).detach().cpu()  # together, so as to wait for a GPU only once
+        return Stepped(ranks.total(results[0].item()), ranks.joined(results[1:], rows).numpy())
 
 
 # ----------------------------------------------------------------------------------------------------------- loop

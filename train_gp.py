@@ -23,13 +23,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, log, predictions, ranks
+from common import checkpoint, cli, log, ranks
 from common.errors import InputError
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
+from common.kernels.lean_parallel import call_each, lean_parallel
+from common.kernels.transfers import true_places
 from common.rates import one_cycle
 from common.regression import answers
-from common.regression.batches import Batches, pieces
+from common.regression.batches import Batches, Piece, rounds
 from common.regression.fitted import Regression, require_room
 from common.regression.kernel import X_SCALE, Kernel
 from common.regression.process import nmll
@@ -37,7 +39,7 @@ from common.regression.reading import read_table
 from common.regression.scores import Scorer, baseline, headline, is_win
 from common.regression.sets import SEEDS, DataSet, SetSource, fingerprint, varied_sets, write_demo_table
 from common.run import Run
-from common.tables import options
+from common.tables import options, predictions
 from common.tables.options import ReadOptions, Sources
 from common.upstream import ahgp, ahgp_flags, ahgp_protocol, ahgp_sets, snapshots, stopping
 
@@ -281,8 +283,8 @@ def partial_residuals(x: Tensor, y: Tensor) -> Tensor:
     terms = torch.stack([z, z.tanh() / 2, smooth_size, wave], 3)  # (B, N, D, 4)
     terms = terms - terms.mean(1, keepdim=True)
     design = terms.flatten(2)
-    ridge = torch.eye(design.shape[2]).to(z)
-    slopes = torch.linalg.solve(design.mT @ design + ridge, design.mT @ y.double()[..., None])
+    ridge = torch.eye(design.shape[2], dtype=z.dtype, device=z.device)
+    slopes, _ = torch.linalg.solve_ex(design.mT @ design + ridge, design.mT @ y.double()[..., None])
     slopes = slopes.view(len(x), 1, *terms.shape[2:])
     effects = (terms * slopes).sum(3)  # (B, N, D)
     residuals = y[..., None] - effects.sum(2, keepdim=True) + effects
@@ -324,13 +326,14 @@ class KernelNet(nn.Module):
         inputs = [x, y[..., None].expand_as(x)]
         if self.residuals:
             inputs.append(partial_residuals(x, y))
-        points = torch.stack(inputs, 3).transpose(1, 2)[columns]  # (real columns, N, 2 or 3)
+        real = true_places(columns)
+        points = torch.stack(inputs, 3).transpose(1, 2)[real]  # (real columns, N, 2 or 3)
         z = self.input_projection(points)
         for block in self.self_attentions1:
             z = block(z)
 
         summaries = z.mean(1)  # (real columns, H)
-        z = z.new_zeros(*columns.shape, z.shape[2]).index_put((columns,), summaries)  # (B, D, H)
+        z = z.new_zeros(*columns.shape, z.shape[2]).index_put(real, summaries)  # (B, D, H)
         for block in self.self_attentions2:
             z = block(z, columns)
 
@@ -429,25 +432,32 @@ class Learner:
         self.model = model
         self.recipe = recipe
         self.hardware = hardware
-        self.net = hardware.parallel(model)
+        self.net = lean_parallel(model, hardware)
         extras = {"momentum": recipe.momentum} if recipe.optimizer == "SGD" else {}
         make = getattr(torch.optim, recipe.optimizer)
         self.optimizer = make(model.parameters(), weight_decay=recipe.wd, fused=True, **extras)
 
+    def losses(self, pieces: Sequence[Piece]) -> Tensor:
+        """One for each set. With several GPUs, each takes whole pieces."""
+        calls = [(piece.stacked["X"], piece.stacked["f"], piece.columns) for piece in pieces]
+        with self.hardware.autocast():
+            outputs = call_each(self.net, calls)
+        losses = []
+        for piece, (x, y, _), output in zip(pieces, calls, outputs, strict=True):
+            noise = piece.stacked.get("noise", self.recipe.epsilon)
+            losses.append(compute_loss(Kernel(**output), x, y, noise, self.recipe.free_scale))
+        return torch.cat(losses)
+
     def step(self, sets: Sequence[DataSet], rate: float) -> Stepped:
-        """One update. Each piece has its backward pass at once, while its activations are still in the cache."""
+        """One update."""
         own_sets = ranks.share(sets)
         own_losses = torch.zeros(len(own_sets), dtype=torch.float64)
         self.optimizer.zero_grad()
-        for piece in pieces(own_sets, self.hardware.device):
-            x = piece.stacked["X"]  # (B, N, D)
-            y = piece.stacked["f"]  # (B, N)
-            noise = piece.stacked.get("noise", self.recipe.epsilon)
-            with self.hardware.autocast():
-                kernel = Kernel(**self.net(x, y, piece.columns))
-            loss = compute_loss(kernel, x, y, noise, self.recipe.free_scale)
+        for pieces in rounds(own_sets, self.hardware.device):
+            loss = self.losses(pieces)
             (loss.sum() / len(sets)).backward()
-            own_losses[piece.places] = loss.detach().cpu().double()
+            places = [place for piece in pieces for place in piece.places]
+            own_losses[places] = loss.detach().cpu().double()
         ranks.sum_gradients(self.model.parameters())
         grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         self.optimizer.param_groups[0]["lr"] = rate

@@ -25,7 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, log, predictions, ranks
+from common import checkpoint, cli, log, ranks
 from common.errors import InputError
 from common.graphs import scores
 from common.graphs.answers import write_predictions
@@ -41,10 +41,12 @@ from common.graphs.splits import epoch_batches
 from common.graphs.twins import merge_twins
 from common.hardware import Hardware, select_hardware
 from common.kernels.edge_mlp import edge_mlp
+from common.kernels.lean_parallel import lean_parallel
 from common.kernels.rare_channels import RareChannels
+from common.kernels.transfers import on_host, upload
 from common.rates import one_cycle
 from common.run import Run
-from common.tables import options
+from common.tables import options, predictions
 from common.upstream import lanczos_network, snapshots, stopping
 
 __all__ = ["main"]
@@ -637,8 +639,10 @@ class LanczosNet(GCN):
 
     def add_spectrum(self, x: Tensor, batch: Batch) -> None:
         """A batch repeats many eigenvalues, so each is filtered once."""
-        distinct, batch["which"] = batch["eigenvalues"].unique(return_inverse=True)
-        batch["powers"] = distinct[:, None] ** x.new_tensor(self.arch.long_diffusion_dist)
+        distinct, which = on_host(batch["eigenvalues"]).unique(return_inverse=True)
+        exponents = torch.tensor(self.arch.long_diffusion_dist, dtype=x.dtype)
+        batch["which"] = upload(which, x.device)
+        batch["powers"] = upload(distinct[:, None] ** exponents, x.device)
 
     def long_range(self, t: int, batch: Batch) -> Tensor:
         """The R operators, (B, n, R, n)."""
@@ -724,12 +728,15 @@ class RecurrentNet(GraphNet):
             return links / (links.sum(-1, keepdim=True) + EPSILON)
         return links
 
+    def links(self, batch: Batch) -> Tensor:
+        return self.aggregator(batch["L"].sign())
+
     def before_round(self, h: Tensor, batch: Batch) -> Tensor:
         return h
 
     def propagate(self, h: Tensor, batch: Batch) -> Tensor:
         h = self.input_func(h)
-        links = self.aggregator(batch["L"].sign())
+        links = self.links(batch)
         for _ in range(self.arch.num_prop):
             h = self.before_round(h, batch)
             messages = self.messages(h, links).transpose(1, 2).flatten(2)  # (B, n, C d)
@@ -792,6 +799,11 @@ class MPNN(RecurrentNet):
             self.edge_func = nn.ModuleList(mlp(2 * d, 64, d) for _ in range(self.channels))
         else:
             self.edge_embedding = nn.Embedding(self.channels, d * d)
+
+    def links(self, batch: Batch) -> Tensor:
+        """They are made on the host, where edge_mlp can then list the edges without waiting for a GPU."""
+        operators = channel_operators(on_host(batch["adjacency"]), on_host(batch["real"]))
+        return upload(self.aggregator(operators.sign()), batch["L"].device)
 
     def messages(self, h: Tensor, links: Tensor) -> Tensor:
         if self.arch.msg_func == "MLP":
@@ -961,7 +973,7 @@ class Learner:
 
     def __init__(self, model: GraphNet, train: Encoded, recipe: Recipe, hardware: Hardware) -> None:
         self.model = model
-        self.net = hardware.parallel(model)
+        self.net = lean_parallel(model, hardware)
         self.train = train
         self.recipe = recipe
         self.hardware = hardware
@@ -974,20 +986,20 @@ class Learner:
         """One update on these graphs. Returns the mean loss over their labels."""
         device = self.hardware.device
         labels = max(1, int((~self.train.targets[rows].isnan()).sum()))
-        total = 0.0
+        total = torch.zeros((), dtype=torch.float64, device=device)
         self.optimizer.zero_grad()
         for piece in self.train.pieces(ranks.share(rows)):  # only one, unless the graphs are large
             batch = self.train.batch(piece, draw=epoch + 1, device=device)
-            targets = self.train.targets[piece].to(device)
+            targets = upload(self.train.targets[piece], device)
             with self.hardware.autocast():
                 outputs = self.net(batch).float()
             loss = compute_loss(outputs, targets, self.train.encoder["classes"], self.recipe.loss) / labels
             loss.backward()
-            total += loss.item()
+            total += loss.detach()
         ranks.sum_gradients(self.model.parameters())
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        return ranks.total(total)
+        return ranks.total(total.item())
 
 
 # ----------------------------------------------------------------------------------------------------------- loop

@@ -26,13 +26,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoint, cli, folder, log, predictions, ranks
+from common import checkpoint, cli, folder, log, ranks
 from common.errors import InputError
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
+from common.kernels.lean_parallel import lean_parallel
 from common.kernels.padded_norm import Normalised, padded_batch_norm
 from common.kernels.ragged import Layout, attend, average_pool, convolve, max_pool
 from common.kernels.ragged_gru import summed_gru
+from common.kernels.transfers import on_host, upload
 from common.run import Run
 from common.sentences import scores
 from common.sentences.answers import Classifier, write_predictions
@@ -42,7 +44,7 @@ from common.sentences.encoding import PAD, UNKNOWN, Encoded, Encoding
 from common.sentences.reading import FORMATS, Reader
 from common.sentences.texts import Texts
 from common.sentences.vectors import read_vectors
-from common.tables import options
+from common.tables import options, predictions
 from common.tables.options import ReadOptions, Sources
 from common.upstream import nni, nni_architecture
 from common.upstream.nni_architecture import STEM, Choice
@@ -466,6 +468,20 @@ class Blend(nn.Module):
         return torch.tensordot(shares, torch.stack(outputs), 1)
 
 
+class Words(nn.Embedding):
+    def forward(self, pieces: Tensor) -> Tensor:
+        """(T, G) -> (T, embedding_size): the word's vector, plus the sum of its n n-grams' over the root of n."""
+        present = pieces != PAD
+        sizes = present.sum(1)  # (T,)
+        ngram_weights = (sizes - 1).clamp(min=1).rsqrt()
+        weights = ngram_weights[:, None].repeat(1, pieces.shape[1]).to(self.weight)  # (T, G)
+        weights[:, 0] = 1
+        bag = partial(F.embedding_bag, weight=self.weight, mode="sum")
+        if not pieces.is_cpu:  # where picking out the pieces would mean waiting
+            return bag(pieces.long(), per_sample_weights=weights, padding_idx=PAD)
+        return bag(pieces[present].long(), offsets=sizes.cumsum(0) - sizes, per_sample_weights=weights[present])
+
+
 class TextNAS(nn.Module):
     """Upstream's network, with its parameter names.
 
@@ -493,7 +509,7 @@ class TextNAS(nn.Module):
         self.padding_in_norm = padding_in_norm
         self.dropouts = defaultdict(float, dropouts or {})
 
-        self.embedding = nn.Embedding(words, embedding_size, PAD)
+        self.embedding = Words(words, embedding_size, PAD)
         self.init_conv = Convolution(embedding_size, channels, 1, self.dropouts["cnn"])
         self.layers = nn.ModuleList()
         for operation, _, _ in architecture:
@@ -510,10 +526,10 @@ class TextNAS(nn.Module):
 
         The padding is dropped in here, after DataParallel has split the rows.
         """
-        ids = ids.view(*ids.shape[:2], -1)
-        layout = Layout(ids[..., 0] != PAD, self.limit, self.padding_in_norm)
-        word_dropout = self.dropouts["word"] if self.training else 0.0
-        x = self.embed(ids[layout.real], word_dropout)  # (T, embedding_size)
+        real = torch.atleast_3d(on_host(ids))[..., 0] != PAD
+        layout = Layout(real, self.limit, self.padding_in_norm, ids.device)
+        pieces = torch.atleast_3d(ids)[layout.text, layout.place]  # (T, G)
+        x = self.embed(pieces, self.dropouts["word"] if self.training else 0.0)  # (T, embedding_size)
         x = dropout(x, self.dropouts["embed"], self.training)
         x = self.init_conv(x, layout)  # the stem, (T, C)
         outputs: list[Tensor] = []
@@ -526,18 +542,10 @@ class TextNAS(nn.Module):
         return self.linear_out(pooled)
 
     def embed(self, pieces: Tensor, word_dropout: float) -> Tensor:
-        """(T, G) -> (T, embedding_size): the word's vector, plus the sum of its n n-grams' over the root of n."""
         if word_dropout:  # the n-grams stay, as they do for a word that is really unknown
             dropped = torch.rand(len(pieces), device=pieces.device) < word_dropout
             pieces[:, 0].masked_fill_(dropped, UNKNOWN)
-        table = self.embedding.weight
-        present = pieces != PAD
-        sizes = present.sum(1)  # (T,)
-        ngram_weights = (sizes - 1).clamp(min=1).rsqrt()
-        weights = ngram_weights[:, None].repeat(1, pieces.shape[1]).to(table)  # (T, G)
-        weights[:, 0] = 1
-        starts = sizes.cumsum(0) - sizes
-        return F.embedding_bag(pieces[present].long(), table, starts, mode="sum", per_sample_weights=weights[present])
+        return self.embedding(pieces)
 
     def pool(self, x: Tensor, layout: Layout) -> Tensor:
         """(T, C) -> (B, C): the mean or the maximum over each text's tokens."""
@@ -617,15 +625,16 @@ def compute_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="sum")
 
 
-def clip_each(parameters: Iterable[Tensor], bound: float) -> float:
+def clip_each(parameters: Iterable[Tensor], bound: float) -> Tensor:
     """Limit the norm of each gradient by itself, unless `bound` is 0. Returns their joint norm from before."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     squares = [gradient.flatten() @ gradient.flatten() for gradient in gradients]
-    norms = torch.stack(squares).sqrt().tolist()
-    for gradient, norm in zip(gradients, norms, strict=True):
-        if norm > bound > 0:
-            gradient.mul_(bound / (norm + 1e-6))
-    return math.hypot(*norms)
+    norms = torch.stack(squares).sqrt().double()
+    factors = torch.where(norms > (bound or math.inf), bound / (norms + 1e-6), 1)
+    for gradient, factor in zip(gradients, factors, strict=True):
+        if not factor.is_cpu or factor != 1:  # asking a GPU would cost more than the product
+            gradient.mul_(factor)
+    return norms.norm()
 
 
 class Stepped(NamedTuple):
@@ -642,7 +651,7 @@ class Learner:
         self.recipe = recipe
         self.hardware = hardware
         self.per_epoch = per_epoch
-        self.net = hardware.parallel(model)
+        self.net = lean_parallel(model, hardware, tables=[model.embedding])
         self.scored = copy.deepcopy(model) if recipe.average_epochs else model
         self.optimizer = torch.optim.Adam(
             model.parameters(),
@@ -655,26 +664,27 @@ class Learner:
     def step(self, texts: Encoded, rows: np.ndarray) -> Stepped:
         """One update on these rows."""
         self.optimizer.zero_grad()
-        loss = torch.zeros(())
-        right = 0
+        device = self.hardware.device
+        loss = right = torch.zeros((), device=device)
         own_rows = ranks.share(rows)
         if len(own_rows):  # under torchrun, a last small batch may leave a rank without any
-            ids = texts.batch(own_rows).to(self.hardware.device)
+            ids = upload(texts.batch(own_rows), device)
             with self.hardware.autocast():
                 logits = self.net(ids).float()  # (B, classes)
-            targets = labels = texts.labels[own_rows].to(self.hardware.device)
+            targets = labels = upload(texts.labels[own_rows], device)
             if texts.graded:
                 unused_classes = logits.shape[1] - 2  # --class_num may ask for more than two
                 targets = F.pad(self.grade_targets[labels], (0, unused_classes))
                 labels = labels > NEUTRAL_GRADE
             loss = compute_loss(logits, targets) / len(rows)
             loss.backward()
-            right = int((logits.argmax(1) == labels).sum())
+            right = (logits.argmax(1) == labels).sum()
         ranks.sum_gradients(self.model.parameters())
         ranks.copy_buffers(self.model)
         norm = clip_each(self.model.parameters(), self.recipe.child_grad_bound)
         self.optimizer.step()
-        return Stepped(ranks.total(loss.item()), norm, int(ranks.total(right)))
+        read = torch.stack([loss.double(), norm, right.double()]).tolist()  # together, so as to wait for a GPU once
+        return Stepped(loss=ranks.total(read[0]), norm=read[1], right=int(ranks.total(read[2])))
 
     def update_average(self, step: int) -> None:
         """Every few steps is enough. Early on the span is shorter, so that the random start is soon forgotten."""
@@ -816,7 +826,7 @@ def train(args: Namespace) -> None:
         )
         if learner.scored is not model:
             learner.scored.load_state_dict(run.state.get("average", model.state_dict()))
-            run.state["average"] = learner.scored.state_dict()  # the average's own tensors, so they stay current
+            run.state["average"] = learner.scored.state_dict(keep_vars=True)  # its own tensors, so they stay current
         if not run.finished:
             log.settings(args, "num_epochs", "batch_size", "min_count")
             train_epochs(run, learner, data)

@@ -4,6 +4,7 @@ import pickle
 import shlex
 import zipfile
 from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,18 @@ def snapshot(model: torch.nn.Module) -> dict[str, Tensor]:
 
 def save(path: Path, content: Mapping[str, Any], keep_old_as: Path | None = None) -> None:
     with files.atomic(path, keep_old_as) as file:
-        torch.save(content, file)
+        torch.save(_on_cpu(content), file)
+
+
+def _on_cpu(value: Any) -> Any:
+    """So that a bare torch.load works on a machine without a GPU."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if type(value) in (dict, OrderedDict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    if type(value) in (list, tuple) and not set(map(type, value)) <= {str, int, float}:  # ids may be millions
+        return type(value)(map(_on_cpu, value))
+    return value
 
 
 def load(path: Path, trainer: str) -> dict[str, Any]:

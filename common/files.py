@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk leaves the old content or the new, and noticing changed ones."""
 
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,8 @@ def writing(path: Path) -> Iterator[None]:
 def atomic(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` once it is whole and on disk. Rank 0 alone writes."""
     if ranks.rank():
-        path = Path(os.devnull)
+        yield io.BytesIO()  # not /dev/null, in which a zip archive loses its place
+        return
     if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout, which must not be replaced
         with writing(path), path.open("wb") as file:
             yield file

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,10 +15,19 @@ from torch import nn
 from common import log, ranks
 from common.errors import InputError
 
-__all__ = ["CPU", "Hardware", "select_hardware"]
+__all__ = ["CPU", "AutocastParallel", "Hardware", "select_hardware"]
 
 Model = TypeVar("Model", bound=nn.Module)
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
+
+
+class AutocastParallel(nn.DataParallel[nn.Module]):
+    """DataParallel's threads inherit that autocast is on, but not its type, and would compute in float16."""
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        if torch.is_autocast_enabled("cuda"):
+            replicas = [torch.autocast("cuda", torch.get_autocast_dtype("cuda"))(replica) for replica in replicas]
+        return super().parallel_apply(replicas, inputs, kwargs)
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Hardware:
     def parallel(self, model: nn.Module) -> nn.Module:
         """What to call for a forward pass. Save `model` itself, whose names have no `module.` prefix."""
         if self.device.type == "cuda" and len(self.gpu_ids) > 1:
-            return nn.DataParallel(model, self.gpu_ids)
+            return AutocastParallel(model, self.gpu_ids)
         return model
 
     def autocast(self) -> torch.autocast:
@@ -103,4 +112,7 @@ def _host_memory() -> float:
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     with suppress(KeyError, ValueError):
         limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) << 20)
+    with suppress(KeyError, ValueError):
+        cores = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("SLURM_CPUS_PER_TASK") or "1"
+        limits.append(int(os.environ["SLURM_MEM_PER_CPU"]) * int(cores) << 20)
     return min(limit for limit in limits if limit > 0)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-__all__ = ["copy_buffers", "count", "joined", "launched", "rank", "share", "sum_gradients", "total", "wait"]
+__all__ = ["copy_buffers", "count", "joined", "launched", "rank", "share", "sum_gradients", "summed", "total", "wait"]
 
 NO_GRADIENT, DENSE, SPARSE = range(3)
 
@@ -59,9 +59,16 @@ def total(value: float) -> float:
     """The sum of every rank's value."""
     if count() == 1:
         return value
-    summed = torch.tensor(float(value), dtype=torch.float64)
-    dist.all_reduce(summed)
-    return summed.item()
+    return summed(torch.tensor(float(value), dtype=torch.float64)).item()
+
+
+def summed(values: Tensor) -> Tensor:
+    """`total` for a tensor. With one process it stays on its device."""
+    if count() == 1:
+        return values.detach()
+    values = values.detach().to("cpu", torch.float64, copy=True)
+    dist.all_reduce(values)
+    return values
 
 
 def wait() -> None:

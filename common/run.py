@@ -40,6 +40,7 @@ from common.timing import StepTimer
 __all__ = ["Run"]
 
 Scores = Mapping[str, Any]
+UNREAD_LOSSES = 20
 RESTART_PENDING = ".restart"  # until the old run has moved, even a requeued job must restart
 
 
@@ -69,6 +70,7 @@ class Run:
         self.continue_from(None)
         trace = (self.folder or Path()) / "trace.json"
         self._timer = StepTimer(trace if args.profile and not ranks.rank() else None)
+        self._unread: list[tuple[torch.Tensor, list[float] | None]] = []
         self._began = False
         self._cleanup = ExitStack()
 
@@ -272,7 +274,22 @@ class Run:
             raise Diverged(f"the {what} is not finite at step {self.step}")
         return value
 
+    def note_loss(self, loss: torch.Tensor, losses: list[float] | None = None) -> None:
+        """`require_finite`, and append to `losses`. A GPU's are read every few steps, and before anything is saved."""
+        self._unread.append((loss.detach(), losses))
+        if loss.is_cpu or len(self._unread) >= UNREAD_LOSSES:
+            self.read_losses()
+
+    def read_losses(self) -> None:
+        unread, self._unread = self._unread, []
+        values = torch.stack([loss for loss, _ in unread]).tolist() if unread else []
+        for value, (_, losses) in zip(values, unread, strict=True):
+            self.require_finite(value)
+            if losses is not None:
+                losses.append(value)
+
     def require_finite_weights(self) -> None:
+        self.read_losses()
         for name, tensor in self.model.state_dict().items():
             if tensor.is_floating_point() and tensor.numel():
                 self.require_finite(float(tensor.max() - tensor.min()), f"weight {name}")

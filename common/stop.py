@@ -12,7 +12,7 @@ from common.errors import Stopped
 
 __all__ = ["SIGNALS", "after_minutes", "check", "in_step", "on_signals"]
 
-SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2]
+SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
 
 _received: list[int] = []
 _deadline = math.inf
@@ -26,7 +26,11 @@ def _note(number: int, frame: object) -> None:
 @contextmanager
 def on_signals() -> Iterator[None]:
     global _deadline
-    handled = SIGNALS if threading.current_thread() is threading.main_thread() else []
+    handled = list(SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        handled.remove(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        handled = []
     before = {number: signal.signal(number, _note) for number in handled}
     try:
         yield

@@ -7,9 +7,10 @@ from argparse import Namespace
 import pytest
 import torch
 
-from common import checkpoint, cli, predictions
+from common import checkpoint, cli
 from common.errors import InputError
 from common.hardware import select_hardware
+from common.tables import predictions
 
 
 def parse(words):

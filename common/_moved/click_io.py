@@ -4,12 +4,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import cli, predictions
+from common import cli
 from common.clicks import answers
 from common.clicks.answers import Block, block_logits
 from common.clicks.demo import DEMO_PAIRS, write_demo
 from common.clicks.encoder import Encoder
 from common.clicks.scores import Logits
+from common.tables import predictions
 from common.tables.options import ReadOptions
 
 __all__ = ["DEMO_PAIRS", "Block", "block_logits", "predict", "read_blocks", "use_demo_data"]

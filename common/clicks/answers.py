@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from common import log, predictions
+from common import log
 from common.clicks import columns, scores
 from common.clicks.encoder import UNKNOWN, Encoder, encode
 from common.clicks.rows import Arrays, Rows, select
+from common.tables import predictions
 from common.tables.options import ReadOptions
 
 __all__ = ["Block", "block_logits", "read_blocks", "write_predictions"]

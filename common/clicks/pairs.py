@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common import files, log, predictions
+from common import files, log
 from common.errors import InputError
+from common.tables import predictions
 
 __all__ = ["read_comb_mask", "write_pairs"]
 

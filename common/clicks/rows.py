@@ -16,6 +16,7 @@ from torch import Tensor
 
 from common import files, log
 from common.kernels.ranges import ranges
+from common.kernels.transfers import upload
 
 __all__ = ["Arrays", "Rows", "Store", "select", "to_tensors"]
 
@@ -83,7 +84,7 @@ def to_tensors(batch: Arrays, device: torch.device) -> dict[str, Tensor]:
             tensors[kind + segment] = padded.index_put_((rows, places), entries)
     if device.type == "cpu":
         return tensors
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+    return {name: upload(tensor, device) for name, tensor in tensors.items()}
 
 
 class Store:

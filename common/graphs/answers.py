@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from common import log, predictions
+from common import log
 from common.graphs.batches import Encoded
 from common.graphs.encoder import Encoder, decode
+from common.tables import predictions
 
 __all__ = ["prediction_columns", "write_predictions"]
 

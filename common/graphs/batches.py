@@ -24,6 +24,7 @@ from common.graphs.spectra import k_means, leading_eigenpairs
 from common.graphs.twins import find_twins
 from common.hardware import CPU
 from common.kernels.checks import are_close, trial_copy
+from common.kernels.transfers import upload
 
 __all__ = ["Batch", "Encoded", "Needs"]
 
@@ -140,7 +141,7 @@ class Encoded:
             batch[name].index_put_((real,), values)
         if self.needs.neighbours or self.needs.start:
             batch |= self._random_inputs(adjacency.numpy(), self.graphs.num_nodes[rows], draw)
-        return {name: tensor.to(device) for name, tensor in batch.items()}
+        return {name: upload(tensor, device) for name, tensor in batch.items()}
 
     def _padded(self, rows: np.ndarray) -> Padded:
         sizes = self.graphs.num_nodes[rows]

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import log, predictions
+from common import log
 from common.graphs.batches import Encoded
 from common.graphs.encoder import decode, sizes_of
 from common.scores import auc
+from common.tables import predictions
 
 __all__ = ["Scored", "baseline", "evaluate", "outputs_of", "report", "report_targets", "score", "score_target"]
 

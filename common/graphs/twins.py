@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from common.graphs.arrays import Graphs
 from common.graphs.operators import row_normalised
+from common.kernels.transfers import on_host
 
 __all__ = ["find_twins", "merge_twins"]
 
@@ -47,7 +48,8 @@ def merge_twins(batch: dict[str, Any]) -> dict[str, Any]:
     """
     if "twin" not in batch:
         return batch | {"counts": batch["real"].float()}
-    members = (F.one_hot(batch["twin"]) * batch["real"][..., None]).float()  # (B, n, groups)
+    groups = int(on_host(batch["twin"]).max()) + 1
+    members = (F.one_hot(batch["twin"], groups) * batch["real"][..., None]).float()  # (B, n, groups)
     first = members.argmax(1)
     counts = members.sum(1)
     edges = members.mT[:, None] @ batch["adjacency"] @ members[:, None]

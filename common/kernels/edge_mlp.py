@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.kernels.transfers import on_host, true_places, upload
+
 __all__ = ["edge_mlp"]
 
 
@@ -29,7 +31,7 @@ def edge_mlp(mlps: Any, weights: Tensor, h: Tensor) -> Tensor:
     as_receiver = torch.stack(received, 1).flatten(0, 2)
 
     rows = weights.flatten(0, 2)  # (B C n, n)
-    receiver, column = rows.nonzero().T
+    receiver, column = upload(on_host(weights).flatten(0, 2).nonzero(), h.device).T
     sender = receiver - receiver % n + column
     hidden = (as_receiver.index_select(0, receiver) + as_sender.index_select(0, sender)).relu_()
     weighted = hidden * rows[receiver, column, None]
@@ -51,7 +53,7 @@ def _on_edges(mlp: nn.Module, weights: Tensor, h: Tensor) -> Tensor:
     """One channel: (B, n, n), (B, n, d) -> (B, n, d)."""
     n = h.shape[1]
     states = h.flatten(0, 1)
-    graph, i, j = weights.nonzero().T
+    graph, i, j = true_places(weights)
     receiver = graph * n + i
     ends = [states.index_select(0, graph * n + j), states.index_select(0, receiver)]
     weighted = mlp(torch.cat(ends, 1)) * weights[graph, i, j, None]

@@ -19,13 +19,13 @@ class _MaskedMSE(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, target: Tensor, unit: Tensor) -> Tensor:
         error = y - target
-        count = int(torch.count_nonzero(target))
-        if count < target.numel():
+        count = torch.count_nonzero(target)
+        if not count.is_cpu or count < target.numel():  # a GPU is not asked
             error *= target != 0
-        ctx.entries = max(ranks.total(count), 1)
+        ctx.entries = ranks.summed(count).double().clamp(min=1)
         ctx.save_for_backward(error, unit)
         squares = torch.linalg.vector_norm(error, dim=1).square().sum()
-        return squares / ctx.entries / unit**2
+        return squares / ctx.entries.to(squares.dtype) / unit**2
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

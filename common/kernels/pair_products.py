@@ -26,7 +26,7 @@ class _PairProducts(torch.autograd.Function):
         e, pairs = ctx.saved_tensors
         rows, fields, _ = e.shape
         mirrored = pairs % fields * fields + pairs // fields
-        numbers = torch.arange(len(pairs)).to(pairs)
+        numbers = torch.arange(len(pairs), device=pairs.device)
         pair_at = pairs.new_full((fields * fields,), len(pairs))  # a place without a pair reads a column of zeros
         pair_at[pairs] = numbers
         pair_at[mirrored] = numbers

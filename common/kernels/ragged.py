@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.kernels.transfers import on_host, true_places, upload
+
 __all__ = ["Layout", "attend", "average_pool", "convolve", "max_pool"]
 
 REACH = 3  # the widest convolution sees this many tokens on either side
@@ -34,22 +36,25 @@ class Layout:
     """Where a batch's tokens stand. What an operation needs is worked out once, when the first one asks.
 
     `real` is (B, longest), and true at the tokens. With `padded`, batch norm counts the other places up to `limit`.
+    The layout is for `device`, by default that of `real`. Sizes come from the host, so that no GPU is waited for.
     """
 
-    def __init__(self, real: Tensor, limit: int, padded: bool) -> None:
-        self.real = real
+    def __init__(self, real: Tensor, limit: int, padded: bool, device: torch.device | None = None) -> None:
+        device = device or real.device
+        real = on_host(real)
+        self.real = upload(real, device)
         self.limit = limit
-        self.lengths = real.sum(1)  # (B,)
-        self.text, self.place = real.nonzero().T  # (T,) each: a token's text, and its place in that
+        self.lengths = upload(real.sum(1), device)  # (B,)
+        self.text, self.place = true_places(self.real)  # (T,) each: a token's text, and its place in that
         self.padding = len(real) * limit - len(self.text) if padded else 0
 
     @cached_property
     def _window(self) -> Tensor:
         size = len(self.text)
-        offsets = torch.arange(-REACH, REACH + 1).to(self.text)
+        offsets = torch.arange(-REACH, REACH + 1, device=self.text.device)
         places = self.place[:, None] + offsets
         inside = (places >= 0) & (places < self.lengths[self.text, None])
-        tokens = torch.arange(size).to(offsets)
+        tokens = torch.arange(size, device=offsets.device)
         return torch.where(inside, tokens[:, None] + offsets, size)
 
     def neighbours(self, width: int) -> Tensor:
@@ -71,22 +76,23 @@ class Layout:
         places_from_end = self.lengths[self.text] - 1 - self.place
         steps = torch.stack([self.place, places_from_end])  # (2, T)
         orders = (steps * len(self.lengths) + rank_by_length[self.text]).argsort()
-        sizes = self.real.sum(0)
+        sizes = on_host(self.real).sum(0)
         return Timeline(orders, sizes[sizes > 0].tolist())
 
     @cached_property
     def shelves(self) -> Shelves:
-        width = int(self.lengths.max())
+        lengths = on_host(self.lengths).tolist()
+        width = max(lengths)
         starts = []
         end = 0
-        for length in self.lengths.tolist():
+        for length in lengths:
             room = -end % width  # left in this row
             if length > room:
                 end += room
             starts.append(end)
             end += length
         end += -end % width
-        slots = self.text.new_tensor(starts)[self.text] + self.place
+        slots = upload(torch.tensor(starts), self.text.device)[self.text] + self.place
         owners = self.text.new_full((end,), -1).index_copy_(0, slots, self.text)
         owners = owners.view(-1, 1, width)  # (R, 1, longest)
         return Shelves(slots, owners[..., None] == owners[..., None, :])
@@ -103,9 +109,9 @@ def convolve(conv: nn.Conv1d, x: Tensor, layout: Layout) -> Tensor:
     width = conv.kernel_size[0]
     if width > 2 * REACH + 1 or width % 2 == 0 or conv.dilation != (1,) or conv.groups != 1:
         padded = x.new_zeros(*layout.real.shape, x.shape[1])  # (B, longest, C)
-        padded[layout.real] = x
+        padded[layout.text, layout.place] = x
         y = F.conv1d(padded.mT, conv.weight, conv.bias, padding="same", dilation=conv.dilation, groups=conv.groups)
-        return y.mT[layout.real]
+        return y.mT[layout.text, layout.place]
     if width > 1:
         x = _gather(x, layout.neighbours(width)).flatten(1)  # (T, width * C)
     return F.linear(x, conv.weight.mT.flatten(1), conv.bias)

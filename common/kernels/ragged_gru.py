@@ -17,9 +17,11 @@ def summed_gru(gru: nn.GRU, x: Tensor, layout: Layout) -> Tensor:
         states = _in_one_loop(gru, both_ways, sizes)
     else:
         gru.flatten_parameters()
-        packed, _ = gru(PackedSequence(x.index_select(0, orders[0]), torch.tensor(sizes)))
+        in_order = x.index_select(0, orders[0]).to(gru.all_weights[0][0])
+        with torch.autocast(x.device.type, enabled=False):  # under autocast, cuDNN would compute in float16
+            packed, _ = gru(PackedSequence(in_order, torch.tensor(sizes)))
         states = packed.data.view(len(x), 2, -1).transpose(0, 1)  # (2, T, C)
-        orders = orders[[0, 0]]  # torch gives both directions in the forward order
+        orders = orders[:1].expand(2, -1)  # torch gives both directions in the forward order
     return states.new_zeros(x.shape).index_add_(0, orders.flatten(), states.flatten(0, 1))
 
 

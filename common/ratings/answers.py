@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from common import log, predictions
+from common import log
 from common.ratings.data import stored_ratings
 from common.ratings.matrix import Ratings
 from common.ratings.predictor import Predicted, Predictor, in_batches
 from common.ratings.reading import Lines, Reader
 from common.ratings.scores import rating_scores, rmse
+from common.tables import predictions
 from common.tables.vocabulary import Vocabulary
 
 __all__ = ["Asked", "predict_pairs", "read_audience", "read_pairs", "write_predictions", "write_recommendations"]

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import folder, log, predictions
+from common import folder, log
 from common.ratings.matrix import Ratings
 from common.ratings.reading import Lines, Reader, Schema, usable
+from common.tables import predictions
 from common.tables.checks import check_ids, warn_of_overlap
 from common.tables.options import Sources
 from common.tables.vocabulary import Vocabulary

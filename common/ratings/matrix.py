@@ -11,6 +11,7 @@ from torch import Tensor
 from common import stop
 from common.kernels.ranges import ranges
 from common.kernels.sparse import csr
+from common.kernels.transfers import upload
 
 __all__ = ["Ratings"]
 
@@ -111,8 +112,8 @@ class Ratings:
 
     def index(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """What selects the entries from a dense tensor of this shape."""
-        rows = torch.from_numpy(self.rows()).to(device)
-        columns = torch.from_numpy(self.columns).to(device)
+        rows = upload(torch.from_numpy(self.rows()), device)
+        columns = upload(torch.from_numpy(self.columns), device)
         return rows, columns
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from common.hardware import Hardware
 from common.kernels.checks import are_close, trial_copy
+from common.kernels.transfers import upload
 from common.ratings.matrix import Ratings
 
 __all__ = ["Network", "Outputs", "trial_batch"]
@@ -36,7 +37,10 @@ class Network:
         if self.is_sparse:
             return given.sparse(), given.rated()
         device = self.hardware.device
-        return given.sparse().to(device).to_dense(), given.rated().to(device).to_dense()
+        places = given.index(device)
+        values = upload(torch.from_numpy(given.values), device)
+        zeros = values.new_zeros(given.shape)
+        return zeros.index_put(places, values), zeros.index_put(places, torch.ones_like(values))
 
     def __call__(self, given: Ratings, wanted: Ratings, keep_all: bool = False) -> Outputs:
         """The model's outputs at the entries of `wanted`, from the ratings that are `given`."""
@@ -50,7 +54,7 @@ class Network:
         y = self.parallel(x, rated).float()
         if self.model.implicit:
             if self.model.training and wanted is not given:  # what the user is known to have need not compete
-                y = y.index_put(given.index(y.device), y.new_tensor(-1e4))
+                y = y.index_put(given.index(y.device), y.new_full((), -1e4))
             y = y.log_softmax(1)
         return Outputs(y[wanted.index(y.device)], y.detach())
 

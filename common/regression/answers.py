@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import log, predictions
+from common import log
 from common.errors import InputError
 from common.regression.fitted import Z_95, Network, Regression, merge_copies
 from common.regression.process import log_density
 from common.regression.reading import Columns, Data, is_id, report_counts
+from common.tables import predictions
 from common.tables.columns import name_key
 from common.tables.matching import ID_NAME
 from common.tables.options import ReadOptions, Sources

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from common.kernels.transfers import upload
 from common.regression.sets import SEEN, UNSEEN, DataSet, SetSource, varied_sets
 
-__all__ = ["Batches", "Piece", "pieces"]
+__all__ = ["Batches", "Piece", "pieces", "rounds"]
 
-SETS_PER_PIECE = 8
+SETS_PER_PIECE = {"cpu": 8, "cuda": 32}
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,18 @@ def pieces(sets: Sequence[DataSet], device: torch.device) -> Iterator[Piece]:
     places_by_length: dict[int, list[int]] = defaultdict(list)
     for place, one in enumerate(sets):
         places_by_length[len(one["f"])].append(place)
+    size = SETS_PER_PIECE[device.type]
     for group in places_by_length.values():
-        for start in range(0, len(group), SETS_PER_PIECE):
-            yield _stack(sets, group[start : start + SETS_PER_PIECE], device)
+        for start in range(0, len(group), size):
+            yield _stack(sets, group[start : start + size], device)
+
+
+def rounds(sets: Sequence[DataSet], device: torch.device) -> Iterator[list[Piece]]:
+    """The pieces that share a backward pass. On a CPU each has its own, while its activations are in the cache."""
+    if device.type == "cpu":
+        yield from ([piece] for piece in pieces(sets, device))
+    elif sets:
+        yield list(pieces(sets, device))
 
 
 def _stack(sets: Sequence[DataSet], places: list[int], device: torch.device) -> Piece:
@@ -79,5 +89,5 @@ def _stack(sets: Sequence[DataSet], places: list[int], device: torch.device) -> 
             tensor = pad_sequence(by_column, batch_first=True).mT
         else:
             tensor = torch.stack([one[key] for one in own])
-        stacked[key] = tensor.to(device)
-    return Piece(places, columns.to(device), stacked)
+        stacked[key] = upload(tensor, device)
+    return Piece(places, upload(columns, device), stacked)

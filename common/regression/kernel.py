@@ -4,7 +4,7 @@ B data sets of N points and D columns; M mixture components.
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +68,10 @@ class Kernel(NamedTuple):
         return lower + lower.mT + torch.eye(n, dtype=x.dtype, device=x.device)
 
     def _block(self, a: Tensor, b: Tensor) -> Tensor:
-        return self.factors(a, b).prod(1)
+        factors = self.factors(a, b)
+        if factors.is_cpu or not factors.requires_grad:
+            return factors.prod(1)
+        return reduce(torch.mul, factors.unbind(1))  # the backward pass of prod waits for the GPU, to look for zeros
 
     def _rows_per_block(self, others: int) -> int:
         return max(1, BLOCK_VALUES // (self.var.numel() * others))

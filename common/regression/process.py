@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from common import log, stop
+from common.kernels.transfers import upload
 from common.regression.kernel import Kernel
 
 __all__ = ["Posterior", "cholesky", "log_density", "nmll", "nmll_by_factor", "optimise"]
@@ -23,7 +24,9 @@ def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
 
     Rounding may leave the sum indefinite. It is then tried again in float64, with growing jitter.
     """
-    noise = torch.as_tensor(noise, dtype=matrix.dtype, device=matrix.device)
+    noise = upload(torch.as_tensor(noise, dtype=matrix.dtype), matrix.device)
+    if matrix.requires_grad and not matrix.is_cpu:
+        return _cholesky_without_waiting(matrix, noise)
     for jitter in JITTERS:
         noisy = matrix.to(torch.float64 if jitter else matrix.dtype, copy=True)
         noisy.diagonal(0, -2, -1).add_(noise + jitter)
@@ -31,6 +34,18 @@ def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
         if not failures.any():
             return factor.to(matrix.dtype)
     return matrix * math.nan
+
+
+def _cholesky_without_waiting(matrix: Tensor, noise: Tensor) -> Tensor:
+    """For training on a GPU, which tries all the jitters and picks the least that works, unseen by the host."""
+    identity = torch.eye(matrix.shape[-1], dtype=torch.float64, device=matrix.device)
+    noisy = matrix.double() + noise.expand(matrix.shape[:-1]).diag_embed()
+    least = noisy.new_full(matrix.shape[:-2], math.nan)
+    for jitter in reversed(JITTERS):
+        failures = torch.linalg.cholesky_ex(noisy.detach() + jitter * identity).info
+        least = least.masked_fill(failures == 0, jitter)
+    factor, _ = torch.linalg.cholesky_ex(noisy + least[..., None, None] * identity)
+    return factor.to(matrix.dtype)
 
 
 def nmll(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float, free_scale: bool = False) -> Tensor:

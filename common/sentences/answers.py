@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import log, predictions
+from common import log
 from common.errors import InputError
 from common.sentences import scores
 from common.sentences.encoding import NO_LABEL, Encoded, Encoding
@@ -17,6 +17,7 @@ from common.sentences.labels import with_rules
 from common.sentences.lines import Sentence
 from common.sentences.reading import Reader
 from common.sentences.texts import Texts
+from common.tables import predictions
 
 __all__ = ["Classifier", "write_predictions"]
 

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import log, predictions
+from common import log
 from common.sentences.encoding import NO_LABEL, UNSEEN_LABEL, Encoded
+from common.tables import predictions
 
 __all__ = ["BASELINE_NAME", "baseline", "evaluate", "logits_of", "report_classes", "score"]
 

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -15,6 +15,7 @@ from common.tables.numbers import MISSING, is_number, numeric_share
 from common.tables.options import DELIMITERS, ReadOptions
 from common.tables.preamble import Preamble, read_preamble
 from common.tables.text import MAX_LINE_BYTES, TextFile
+from common.tables.times import looks_like_time
 
 __all__ = ["Dialect", "sniff"]
 
@@ -291,13 +292,17 @@ def _is_header(cells: list[str], body: list[list[str]], known: Collection[str]) 
     words_above_numbers = (
         name
         for name, column in zip(cells, columns, strict=False)
-        if name.lower() not in MISSING and not is_number(name) and numeric_share(column) > 0.5
+        if name.lower() not in MISSING and not _holds_quantities([name]) and _holds_quantities(column)
     )
     names = _known_names(cells, body, known)
     if any(map(is_number, cells)):
         mostly_known = len(names) >= max(2, len(cells) / 2)
         return mostly_known or not set(names).isdisjoint(words_above_numbers)
     return bool(names) or any(words_above_numbers)
+
+
+def _holds_quantities(cells: Sequence[str]) -> bool:
+    return numeric_share(cells) > 0.5 or looks_like_time(cells)
 
 
 def _names_years(cells: list[str], body: list[list[str]]) -> bool:

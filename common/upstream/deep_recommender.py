@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import log, predictions
+from common import log
 from common.errors import InputError
 from common.ratings.answers import Asked
 from common.ratings.matrix import Ratings
@@ -16,6 +16,7 @@ from common.ratings.predictor import in_batches
 from common.ratings.reading import Lines
 from common.ratings.scores import rmse
 from common.run import Run
+from common.tables import predictions
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 
