@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test faults slurm peers
+.PHONY: demo test gpu faults slurm peers
 
 demo: .venv/demo.installed
 	$(BIN)/python train_autoencoder.py
@@ -12,6 +12,10 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m pytest --quiet --numprocesses 2
+
+# For a machine with a GPU. DATA may name the folder of public data.
+gpu: .venv/test.installed
+	$(BIN)/python -m benchmarks.gpu $(DATA)
 
 # The long form of the campaign of kills.
 faults: .venv/test.installed

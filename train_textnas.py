@@ -469,8 +469,10 @@ class Blend(nn.Module):
 
 
 class Words(nn.Embedding):
-    def forward(self, pieces: Tensor) -> Tensor:
-        """(T, G) -> (T, embedding_size): the word's vector, plus the sum of its n n-grams' over the root of n."""
+    def forward(self, pieces: Tensor, summed: bool = False) -> Tensor:
+        """If `summed`, (T, G) -> (T, embedding_size): a word's vector, plus its n n-grams' sum over the root of n."""
+        if not summed:
+            return super().forward(pieces)
         present = pieces != PAD
         sizes = present.sum(1)  # (T,)
         ngram_weights = (sizes - 1).clamp(min=1).rsqrt()
@@ -545,7 +547,7 @@ class TextNAS(nn.Module):
         if word_dropout:  # the n-grams stay, as they do for a word that is really unknown
             dropped = torch.rand(len(pieces), device=pieces.device) < word_dropout
             pieces[:, 0].masked_fill_(dropped, UNKNOWN)
-        return self.embedding(pieces)
+        return self.embedding(pieces, summed=True)
 
     def pool(self, x: Tensor, layout: Layout) -> Tensor:
         """(T, C) -> (B, C): the mean or the maximum over each text's tokens."""

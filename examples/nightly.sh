@@ -5,6 +5,7 @@
 # Each night starts from the last good weights, and adds rows for new ids. Its validation rows have never been trained
 # on: under every default split, appending to a file moves no row from training to validation.
 set -eu
+command -v flock >/dev/null || { echo "nightly.sh needs flock, from util-linux, on the PATH" >&2; exit 2; }
 mkdir -p "$1"
 cd "$1"
 shift

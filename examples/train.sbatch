@@ -8,6 +8,11 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+job=$SLURM_JOB_ID
+if [[ -n $SLURM_ARRAY_JOB_ID ]]; then  # the plain id of one task can stand for the whole array
+    job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
+
 # USR1 is the warning before the time limit. TERM may be scancel, so it never leads to a requeue.
 warned=false cancelled=false
 "$@" &
@@ -24,6 +29,6 @@ done
 
 # 75: saved and stopped. 138: the warning came while Python was still starting.
 if $warned && ! $cancelled && ((status == 75 || status == 138)); then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$job"
 fi
 exit $status

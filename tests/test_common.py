@@ -2,14 +2,15 @@
 
 import gzip
 import os
+import signal
 from argparse import Namespace
 
 import pytest
 import torch
 
-from common import checkpoint, cli
+from common import checkpoint, cli, stop
 from common.errors import InputError
-from common.hardware import select_hardware
+from common.hardware import CPU, select_hardware
 from common.tables import predictions
 
 
@@ -113,3 +114,21 @@ def test_predictions_may_not_land_on_or_among_the_inputs(tmp_path):
         args = vars(parse("")) | {"predict": tmp_path / source, "predictions_path": tmp_path / target}
         with pytest.raises(InputError, match="overwrite"):
             predictions.output_path(Namespace(**args))
+
+
+def test_memory_per_cpu_limits_a_job(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
+    CPU.require_memory(400 << 20, "this", "")
+    with pytest.raises(InputError, match=r"but there are 0\.4"):
+        CPU.require_memory(401 << 20, "this", "")
+
+
+def test_a_hangup_that_nohup_ignores_stays_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with stop.on_signals():
+            assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    finally:
+        signal.signal(signal.SIGHUP, before)

@@ -69,7 +69,7 @@ def test_stopping_and_resuming_changes_nothing(bench, unbroken):
     assert bench.result() == unbroken.result()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP])
 def test_a_signal_saves_and_stops(bench, number):
     job = bench.endless()
     job.send(number)

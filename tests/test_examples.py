@@ -15,6 +15,7 @@ import train_ads_mlp
 import train_autoencoder
 import train_graph
 import train_textnas
+from benchmarks import gpu
 from tests.helpers import write
 from tests.launch import ROOT
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
@@ -85,15 +86,59 @@ def test_appending_moves_no_row_from_training_to_validation(parts, rows):
     assert validated and not trained & validated
 
 
-@pytest.mark.parametrize("number, requeued", [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
-def test_the_template_requeues_after_a_warning_only(tmp_path, number, requeued):
-    write("scontrol", ["#!/bin/sh", 'echo "$@" > called'])
-    (tmp_path / "scontrol").chmod(0o755)
-    trainer = ["sh", "-c", "trap 'sleep 0.1; exit 75' USR1 TERM; sleep 0.2; touch ready; while :; do sleep 0.01; done"]
-    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
-    job = subprocess.Popen(["bash", ROOT / "examples/train.sbatch", *trainer], env=env)
-    while not (tmp_path / "ready").exists():
+def test_the_nightly_job_names_a_missing_flock(tmp_path):
+    command = ["/bin/sh", ROOT / "examples/nightly.sh", "models", "true"]
+    night = subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert night.returncode == 2
+    assert "needs flock" in night.stderr
+
+
+def batch_job(template, words, programs, **variables):
+    """`programs` are stand-ins for SLURM's, as shell lines. Each also writes its arguments to NAME.called."""
+    for name, line in programs.items():
+        Path(write(name, ["#!/bin/sh", f'echo "$@" > {name}.called', line])).chmod(0o755)
+    env = {"PATH": f"{Path.cwd()}:/usr/bin:/bin", "SLURM_JOB_ID": "7", **variables}
+    return subprocess.Popen(["bash", ROOT / "examples" / template, *words], env=env)
+
+
+STOPPABLE = "trap 'sleep 0.1; exit 75' USR1 TERM; sleep 0.2; echo $$ > ready; while :; do sleep 0.01; done"
+ARRAY_TASK = {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2"}
+
+
+def send_when_ready(job, number):
+    while not Path("ready").exists():
         assert job.poll() is None
         time.sleep(0.01)
     job.send_signal(number)
-    assert job.wait(60) == 75 and (tmp_path / "called").exists() == requeued
+
+
+@pytest.mark.parametrize(("variables", "name"), [({}, "7"), (ARRAY_TASK, "5_2")])
+@pytest.mark.parametrize("template", ["train.sbatch", "multi_node.sbatch"])
+def test_a_warning_requeues_the_job_or_its_task(template, variables, name):
+    programs = {"scontrol": "", "srun": STOPPABLE, "scancel": "kill $(cat ready)"}
+    job = batch_job(template, ["sh", "-c", STOPPABLE], programs, **variables)
+    send_when_ready(job, signal.SIGUSR1)
+    assert job.wait(60) == 75
+    assert Path("scontrol.called").read_text() == f"requeue {name}\n"
+
+
+def test_a_cancelled_job_is_not_requeued():
+    job = batch_job("train.sbatch", ["sh", "-c", STOPPABLE], {"scontrol": ""})
+    send_when_ready(job, signal.SIGTERM)
+    assert job.wait(60) == 75
+    assert not Path("scontrol.called").exists()
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_multi_node_job_ends_as_its_launch_did(status):
+    write("out/summary.json", ['{"status": "finished"}'])  # of an earlier job
+    programs = {"scontrol": "", "srun": f"exit {status}"}
+    assert batch_job("multi_node.sbatch", ["out", "train.py"], programs, SLURM_CPUS_PER_TASK="16").wait(60) == status
+    assert Path("srun.called").read_text().startswith("--cpus-per-task 16 torchrun")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_gpu_check_fails_without_one(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu"])
+    with pytest.raises(SystemExit, match="sees no GPU"):
+        gpu.main()

@@ -65,6 +65,13 @@ def test_two_ranks_compute_what_one_process_does_and_can_hand_over_to_it(bench):
     assert bench.summary()["test"] == pytest.approx(scores, rel=1e-4)
 
 
+@pytest.mark.parametrize("unbroken", TRAINERS[4:5], indirect=True, ids=["train_graph"])
+def test_the_graph_demo_on_two_ranks(bench):
+    bench.flags = "--output_dir out --threads 1 --stop_after_steps 2"
+    end(two_ranks(bench), 75)
+    assert bench.summary()["steps"] == 2
+
+
 def test_a_signal_to_one_rank_stops_both_and_a_killed_one_ends_the_job(bench):
     flags = f"{bench.trainer.epochs} 100000 --checkpoint_seconds 0"
     first, second = two_ranks(bench, flags)
