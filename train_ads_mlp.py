@@ -42,6 +42,7 @@ from common.clicks.order import Order
 from common.clicks.penalties import L2_EMBEDDINGS, L2_LAYERS, add_penalty, penalty_rates
 from common.clicks.rows import Arrays, Rows, to_tensors
 from common.errors import Diverged, InputError
+from common.folder import output_path
 from common.hardware import Hardware, select_hardware
 from common.kernels import hand_sgd
 from common.kernels.lean_parallel import lean_parallel
@@ -50,7 +51,6 @@ from common.kernels.row_embedding import RowEmbedding
 from common.kernels.sparse_updates import let_any_optimizer_take_sparse_gradients
 from common.kernels.transfers import on_host, upload
 from common.run import Run
-from common.tables import predictions
 from common.tables.options import ReadOptions, Sources
 from common.upstream import ads_loader, ads_reports
 
@@ -754,7 +754,7 @@ def predict(args: Namespace) -> None:
     compressed = sum(isinstance(layer, Compressed) for layer in model.fc)
     log.info(log.fields({"negDownsampleRate": rate, "layers_in_csr_form": compressed}))
     blocks = answers.read_blocks(args.predict, encoder, cli.pick(ReadOptions, args))
-    answers.write_predictions(predictions.output_path(args), encoder, blocks, partial(logits_of, model), rate)
+    answers.write_predictions(output_path(args), encoder, blocks, partial(logits_of, model), rate)
 
 
 @cli.command

@@ -29,6 +29,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, log, ranks
 from common.errors import InputError, require
+from common.folder import output_path
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
 from common.kernels.masked_mse import masked_mse
@@ -44,7 +45,7 @@ from common.ratings.network import Network
 from common.ratings.predictor import Predictor
 from common.ratings.reading import ROLES, Reader, usable
 from common.run import Run
-from common.tables import options, predictions
+from common.tables import options
 from common.tables.options import ReadOptions, Sources
 from common.upstream import deep_recommender
 
@@ -705,7 +706,7 @@ def predict(args: Namespace) -> None:
     as_upstream = args.preset == "upstream" and args.predict == args.valid_data
     if as_upstream and not args.predictions_path:
         args.predictions_path = "out.txt"
-    path = predictions.output_path(args)
+    path = output_path(args)
     predictor, saved = load_model(args)
     asked = answers.read_pairs(args.predict, reader_of(args), saved["encoders"])
     if as_upstream:
@@ -719,7 +720,7 @@ def predict(args: Namespace) -> None:
 
 def recommend(args: Namespace) -> None:
     """Write the best unrated items of every known user, or of the users in --predict."""
-    path = predictions.output_path(args, "recommendations.csv")
+    path = output_path(args, "recommendations.csv")
     predictor, saved = load_model(args)
     answers.write_recommendations(
         path,

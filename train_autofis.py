@@ -38,6 +38,7 @@ from common.clicks.pairs import read_comb_mask, write_pairs
 from common.clicks.penalties import L2_EMBEDDINGS, L2_LAYERS, add_penalty, penalty_rates
 from common.clicks.rows import Arrays, Rows
 from common.errors import InputError
+from common.folder import output_path
 from common.hardware import Hardware, select_hardware
 from common.kernels.lean_parallel import lean_parallel
 from common.kernels.linear import LargeLinear
@@ -46,7 +47,6 @@ from common.kernels.row_embedding import RowEmbedding
 from common.kernels.sparse_updates import RowAdam, let_any_optimizer_take_sparse_gradients
 from common.kernels.transfers import upload
 from common.run import Run
-from common.tables import predictions
 from common.tables.options import ReadOptions, Sources
 from common.upstream import paddle_rec
 from common.upstream.paddle_rec import IdShape
@@ -729,7 +729,7 @@ def predict(args: Namespace) -> None:
     saved = checkpoint.load_trained(args, TRAINER)
     model = load_model(args, saved, hardware)
     blocks = read_blocks(args.predict, saved["encoders"], cli.pick(ReadOptions, args))
-    answers.write_predictions(predictions.output_path(args), saved["encoders"], blocks, partial(logits_of, model))
+    answers.write_predictions(output_path(args), saved["encoders"], blocks, partial(logits_of, model))
 
 
 def infer(args: Namespace) -> None:

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, log, ranks
 from common.errors import InputError
+from common.folder import output_path
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
 from common.kernels.lean_parallel import call_each, lean_parallel
@@ -39,7 +40,7 @@ from common.regression.reading import read_table
 from common.regression.scores import Scorer, baseline, headline, is_win
 from common.regression.sets import SEEDS, DataSet, SetSource, fingerprint, varied_sets, write_demo_table
 from common.run import Run
-from common.tables import options, predictions
+from common.tables import options
 from common.tables.options import ReadOptions, Sources
 from common.upstream import ahgp, ahgp_flags, ahgp_protocol, ahgp_sets, snapshots, stopping
 
@@ -632,7 +633,7 @@ def predict(args: Namespace) -> None:
     model, _ = load_model(args)
     args.predictions_path = args.predictions_path or answers.path_beside(args.predict)
     args.train_data = args.fit  # so that it is protected from being overwritten
-    path = predictions.output_path(args)
+    path = output_path(args)
     read_options = cli.pick(ReadOptions, args)
     data = read_table(args.fit, read_options, args.target, args.ignore)
     require_room(model, len(data.y))

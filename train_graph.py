@@ -27,6 +27,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, log, ranks
 from common.errors import InputError
+from common.folder import output_path
 from common.graphs import scores
 from common.graphs.answers import write_predictions
 from common.graphs.arrays import Graphs, has_rules, report_unusable
@@ -46,7 +47,7 @@ from common.kernels.rare_channels import RareChannels
 from common.kernels.transfers import on_host, upload
 from common.rates import one_cycle
 from common.run import Run
-from common.tables import options, predictions
+from common.tables import options
 from common.upstream import lanczos_network, snapshots, stopping
 
 __all__ = ["main"]
@@ -1137,7 +1138,7 @@ def load_model(args: Namespace) -> tuple[GraphNet, Encoder]:
 def predict(args: Namespace) -> None:
     """Write a prediction for each graph of --predict, and score them if the file has labels."""
     model, encoder = load_model(args)
-    path = predictions.output_path(args)
+    path = output_path(args)
     reading = replace(cli.pick(GraphOptions, args), keep_empty=True)
     graphs = read_graphs(args.predict, reading, encoder["header"])
     report_unusable(graphs, args.predict, "left empty")

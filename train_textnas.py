@@ -28,6 +28,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, folder, log, ranks
 from common.errors import InputError
+from common.folder import output_path
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
 from common.kernels.lean_parallel import lean_parallel
@@ -44,7 +45,7 @@ from common.sentences.encoding import PAD, UNKNOWN, Encoded, Encoding
 from common.sentences.reading import FORMATS, Reader
 from common.sentences.texts import Texts
 from common.sentences.vectors import read_vectors
-from common.tables import options, predictions
+from common.tables import options
 from common.tables.options import ReadOptions, Sources
 from common.upstream import nni, nni_architecture
 from common.upstream.nni_architecture import STEM, Choice
@@ -862,7 +863,7 @@ def load_model(args: Namespace) -> Classifier:
 def predict(args: Namespace) -> None:
     """Write a label and the classes' probabilities for each text of --predict."""
     classifier = load_model(args)
-    path = predictions.output_path(args)
+    path = output_path(args)
     write_predictions(path, classifier, args.predict, reader_of(args), args.eval_batch_size)
 
 

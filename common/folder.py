@@ -4,6 +4,8 @@ import fcntl
 import hashlib
 import itertools
 import json
+import zipfile
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,7 +15,16 @@ import numpy as np
 from common import checkpoint, files, log
 from common.errors import FolderInUse, InputError
 
-__all__ = ["WAYS_OUT", "archive", "fingerprint", "last_checkpoint", "lock", "read_json", "refuse_changes"]
+__all__ = [
+    "WAYS_OUT",
+    "archive",
+    "fingerprint",
+    "last_checkpoint",
+    "lock",
+    "output_path",
+    "read_json",
+    "refuse_changes",
+]
 
 # In the order in which --restart moves them: once the checkpoints have gone, nothing can resume from a part.
 RUN_FILES = [
@@ -60,6 +71,7 @@ OPERATIONAL_FLAGS = {
     "tensorboard",
     "profile",
 }
+RUN_RECORDS = ["config.json", "summary.json", "metrics.csv", "log.txt", "model.onnx"]
 WAYS_OUT = "Add --restart to start over (the old run moves to a subfolder), or choose another --output_dir"
 
 
@@ -175,3 +187,29 @@ def _as_typed(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "not given" if value is None else str(value)
+
+
+def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
+    """--predictions_path, else beside the model. Nothing that the command reads, or a run needs, may be lost to it."""
+    model = Path(args.checkpoint or args.output_dir)
+    folder = model.parent if model.is_file() else model
+    default_folder = Path(args.output_dir) if "output_dir" in args.typed else folder
+    path = Path(args.predictions_path or default_folder / name)
+    if path.is_dir():
+        raise InputError(f"--predictions_path {path} is a folder; name a file")
+    protected = [args.predict, args.train_data, args.valid_data, args.test_data]
+    protected += [folder / name for name in RUN_RECORDS]
+    if model.is_file():
+        protected.append(model)
+    if path.is_file() and zipfile.is_zipfile(path):  # any other file of weights
+        protected.append(path)
+    for source in protected:
+        if isinstance(source, str | Path) and _would_overwrite(path, Path(source)):
+            raise InputError(f"{path} would overwrite or join {source}; choose another --predictions_path")
+    return path
+
+
+def _would_overwrite(path: Path, source: Path) -> bool:
+    """A new file in a folder of parts would be read as one of them."""
+    target = path.parent if source.is_dir() else path
+    return source.exists() and target.exists() and target.samefile(source)

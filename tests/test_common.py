@@ -10,6 +10,7 @@ import torch
 
 from common import checkpoint, cli, stop
 from common.errors import InputError
+from common.folder import output_path
 from common.hardware import CPU, select_hardware
 from common.tables import predictions
 
@@ -113,7 +114,7 @@ def test_predictions_may_not_land_on_or_among_the_inputs(tmp_path):
     for source, target in (("in/a.csv", "link"), ("in", "in/a.csv"), ("in", "in/new.csv")):
         args = vars(parse("")) | {"predict": tmp_path / source, "predictions_path": tmp_path / target}
         with pytest.raises(InputError, match="overwrite"):
-            predictions.output_path(Namespace(**args))
+            output_path(Namespace(**args))
 
 
 def test_memory_per_cpu_limits_a_job(monkeypatch):

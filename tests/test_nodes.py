@@ -48,6 +48,7 @@ def test_two_nodes_train_stop_and_resume(nodes, tmp_path):
         launchers = []
         for number, name in enumerate(names):
             torchrun = f"-m torch.distributed.run --nnodes 2 --node-rank {number} --master-addr {ADDRESSES[0]}"
+            torchrun += f" --local-addr {ADDRESSES[number]}"
             words = f"{torchrun} spy.py {bench.flags} --prune_to 0 {flags}".split()
             env = os.environ | {"GLOO_SOCKET_IFNAME": "cable"}
             launchers.append(

@@ -10,7 +10,7 @@ from common.clicks.answers import Block, block_logits
 from common.clicks.demo import DEMO_PAIRS, write_demo
 from common.clicks.encoder import Encoder
 from common.clicks.scores import Logits
-from common.tables import predictions
+from common.folder import output_path
 from common.tables.options import ReadOptions
 
 __all__ = ["DEMO_PAIRS", "Block", "block_logits", "predict", "read_blocks", "use_demo_data"]
@@ -25,4 +25,4 @@ def read_blocks(path: str, encoder: Encoder, args: Namespace) -> Iterator[Block]
 
 
 def predict(args: Namespace, encoder: Encoder, blocks: Iterator[Block], logits_of: Logits, rate: float = 1.0) -> None:
-    answers.write_predictions(predictions.output_path(args), encoder, blocks, logits_of, rate)
+    answers.write_predictions(output_path(args), encoder, blocks, logits_of, rate)

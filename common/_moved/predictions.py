@@ -1,5 +1,6 @@
-"""Moved to common.tables.predictions."""
+"""Moved to common.folder and common.tables.predictions."""
 
-from common.tables.predictions import output_path, writer
+from common.folder import output_path
+from common.tables.predictions import writer
 
 __all__ = ["output_path", "writer"]
