@@ -34,6 +34,7 @@ from torch import Tensor, nn
 from common import checkpoint, cli, files, log, ranks
 from common.clicks import answers, columns, hogwild, scores
 from common.clicks.cache import Data, forget
+from common.clicks.closing import Closing, blended, catch_up_batches
 from common.clicks.columns import ColumnFlags
 from common.clicks.data import load_log, stored_schema
 from common.clicks.demo import write_demo
@@ -84,7 +85,12 @@ TUNED = {
     "learnRatePower": 1.0,
     "l2": 16.0,
     "negDownsampleRate": 1.0,
+    "min_count": 0,
+    "peaks_apart": True,
+    "blend": True,
+    "catch_up": 3,
 }
+RELEASED = {"peaks_apart": False, "blend": False, "catch_up": 0}  # for runs that are older than these flags
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED,
     "tuned": TUNED,
@@ -133,6 +139,10 @@ def build_parser() -> cli.Parser:
     add("--learnRateDecay", type=cli.factor, default=1e-6, help="This is d in that learning rate.")
     add("--learnRatePower", type=cli.factor, default=0.5, help="This is p in that learning rate.")
     add("--l2", type=cli.factor, default=0.0, help="The strength of the L2 penalty, against the summed loss.")
+    add("--blend", **cli.OFF, help="Also fit logistic regression on crossed fields, and predict with a blend of both.")
+    add(
+        "--catch_up", type=cli.repeats(0), default=0, help="Under --split last, end with N passes with the latest rows."
+    )
     add("--numThreads", type=cli.positive, default=1, help="Train with this many processes that share the weights.")
 
     add = parser.group("upstream's other flags")
@@ -212,6 +222,8 @@ def load_data(args: Namespace, folder: Path, stored: columns.Schema | None = Non
         cli.pick(ColumnFlags, args),
         min_count=args.min_count,
         buckets=args.buckets,
+        peaks_apart=args.peaks_apart,
+        catches_up=args.catch_up > 0,
         given=schema,
         stored=stored,
     )
@@ -233,6 +245,8 @@ class Recipe:
     learnRateDecay: float
     learnRatePower: float
     l2: float
+    blend: bool
+    catch_up: int
     prune_to: float
     prune_thres: float
     compress_lb: float
@@ -606,7 +620,7 @@ class Learner:
 # ----------------------------------------------------------------------------------------------------------- loop
 
 LOGGED = ["logloss", "auc", "ne", "calibration"]
-OWN_FILES = ["net.dot", "sparse.pt"]
+OWN_FILES = ["net.dot", "sparse.pt", "fields.csv"]
 
 
 def train_epochs(run: Run, learner: Learner, valid: Rows | None, workers: hogwild.Workers | None) -> None:
@@ -670,11 +684,27 @@ def validate(run: Run, learner: Learner, tally: scores.Tally, valid: Rows | None
         learner.observer.report(batch)
 
 
-def finish(run: Run, recipe: Recipe, data: Data) -> None:
+def catch_up(model: AdsMLP, trained: Learner, data: Data, latest: Rows, step: int) -> None:
+    """Go on from the best `step`, with the rows that were held out. The learning rate falls to 0."""
+    recipe = trained.recipe
+    learner = Learner(model.train(), data, recipe, trained.hardware)
+    for own, theirs in zip(learner.optimizers, trained.optimizers, strict=True):
+        own.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    for left, arrays in catch_up_batches(latest, recipe.catch_up, recipe.batchSize, recipe.seed):
+        batch = to_tensors(arrays, learner.hardware.device)
+        learner.step(batch, left * learning_rate(recipe, step), step, may_prune=False)
+
+
+def finish(run: Run, learner: Learner, data: Data) -> None:
+    recipe = learner.recipe
     best = run.best_model()
-    rate = recipe.negDownsampleRate
-    test = evaluate(best, data.test, rate)
-    run.save()
+    closing = Closing(partial(logits_of, best), data, recipe.negDownsampleRate, with_partner=recipe.blend)
+    if run.folder:
+        closing.write_fields(run.folder / "fields.csv")
+    if data.valid and data.latest:
+        catch_up(best, learner, data, data.latest, run.best["step"])
+        closing.catch_up()
+        run.final["model"] = checkpoint.snapshot(best)
     dense = len(data.encoder["schema"]["numeric"])
     if best.pruned_layers():
         sparse = compress(best)
@@ -684,19 +714,20 @@ def finish(run: Run, recipe: Recipe, data: Data) -> None:
         if min(layer.density() for layer in best.pruned_layers()) > 0.99:
             log.warn("almost nothing was pruned. Raise --prune_thres, or use --prune_to DENSITY")
         if run.folder:
-            checkpoint.save(run.folder / "sparse.pt", run.best_checkpoint() | {"model": checkpoint.snapshot(sparse)})
+            content = run.best_checkpoint() | {"model": checkpoint.snapshot(sparse), "partner": None}
+            checkpoint.save(run.folder / "sparse.pt", content)
+            log.info("sparse.pt holds the network alone")
     if run.folder:
         files.write_text(run.folder / "net.dot", ads_reports.graphviz(best, dense))
-    baseline_valid = scores.baseline(data.valid, data.encoder, rate)
-    baseline_test = scores.baseline(data.test, data.encoder, rate)
-    run.finish(run.best["valid"], test, baseline_valid, baseline_test)
+    closing.finish(run)
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=bool(args.output_dir)) as run:
+        run.inherit(NO_EFFECT_ON_WEIGHTS, RELEASED)
         hardware = select_hardware(args)
         source = run.starting_weights()
-        data = load_data(args, run.workspace(), stored_schema(run))
+        data = load_data(args, run.workspace(), stored_schema(run, source))
         size_to_data(args, len(data.train), run.saved_settings)
         recipe = cli.pick(Recipe, args)
         model = new_model(vars(args), data.encoder, hardware)
@@ -720,7 +751,7 @@ def train(args: Namespace) -> None:
             log.settings(args, "batchSize", "epochSize", "maxEpoch", "learnRateDecay", "negDownsampleRate")
             with learner.start_workers() as workers:
                 train_epochs(run, learner, data.valid, workers)
-            finish(run, recipe, data)
+            finish(run, learner, data)
         run.report("logloss", "constant", [] if args.benchmark else None)
 
 
@@ -754,7 +785,8 @@ def predict(args: Namespace) -> None:
     compressed = sum(isinstance(layer, Compressed) for layer in model.fc)
     log.info(log.fields({"negDownsampleRate": rate, "layers_in_csr_form": compressed}))
     blocks = answers.read_blocks(args.predict, encoder, cli.pick(ReadOptions, args))
-    answers.write_predictions(output_path(args), encoder, blocks, partial(logits_of, model), rate)
+    blend = blended(partial(logits_of, model), saved.get("partner"))
+    answers.write_predictions(output_path(args), encoder, blocks, blend, rate)
 
 
 @cli.command

@@ -28,6 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoint, cli, log, ranks
+from common.blend import finish_blend
 from common.errors import InputError, require
 from common.folder import output_path
 from common.hardware import Hardware, select_hardware
@@ -38,11 +39,12 @@ from common.kernels.transfers import upload
 from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
 from common.ratings import answers, scores
 from common.ratings.biases import PRIOR_RATINGS
+from common.ratings.closing import close
 from common.ratings.data import Data, load_ratings, stored_ratings
 from common.ratings.export import export_onnx
 from common.ratings.matrix import Ratings
 from common.ratings.network import Network
-from common.ratings.predictor import Predictor
+from common.ratings.predictor import Blend, Predictor
 from common.ratings.reading import ROLES, Reader, usable
 from common.run import Run
 from common.tables import options
@@ -58,21 +60,26 @@ TRAINER = "train_autoencoder"
 TUNED = {
     "major": "auto",  # size_to_data settles each "auto"
     "hidden_layers": "auto",
-    "non_linearity_type": "relu",
+    "non_linearity_type": "auto",
+    "constrained": "auto",
     "skip_last_layer_nl": True,
     "normalise": True,
     "num_epochs": "auto",
     "batch_size": "auto",
     "optimizer": "adamw",
-    "lr": 0.003,
+    "lr": "auto",
     "lr_schedule": "linear",
     "weight_decay": "auto",
-    "drop_prob": 0.3,
+    "drop_prob": "auto",
     "hide_prob": 0.3,
     "save_every": 1,
     "snapshots": False,
     "summary_frequency": 0,
+    "min_ratings": "auto",
+    "counts": None,
+    "blend": True,
 }
+RELEASED = {"counts": False, "blend": False}  # for runs that are older than these flags
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"hidden_layers": [128]},
     "tuned": TUNED,
@@ -109,6 +116,7 @@ def build_parser() -> cli.Parser:
     add("--item_column", metavar="COLUMN", help="The column of item ids.")
     add("--rating_column", metavar="COLUMN", help="The column of ratings. With `none`, rows are only interactions.")
     add("--time_column", metavar="COLUMN", help="The column that --split last sorts by. `none` keeps the file's order.")
+    add("--counts", **cli.OFF, help="Whether the ratings are counts, such as plays. `tuned` guesses it unless given.")
     options.add_flags(parser.group)
 
     add = parser.group("model")
@@ -118,6 +126,7 @@ def build_parser() -> cli.Parser:
     add("--skip_last_layer_nl", **cli.OFF, help="Leave the activation function off the output layer.")
     add("--major", choices=["user", "item"], default="user", help="What one input vector stands for.")
     add("--normalise", **cli.OFF, help="Subtract the user and item biases, and scale each vector by its length.")
+    add("--blend", **cli.OFF, help="Also fit EASE, a linear model, and predict with a blend of both.")
 
     add = parser.group("training")
     add("--num_epochs", type=cli.positive, default=50, help="The number of passes over the data.")
@@ -196,9 +205,14 @@ def size_to_data(args: Namespace, data: Data, inherited: Mapping[str, Any]) -> N
     cli.settle(args, inherited, hidden_layers=[hidden], batch_size=batch_size)
 
     per_epoch = math.ceil(vectors / args.batch_size)
+    if data.implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
+        cli.settle(args, inherited, non_linearity_type="none", constrained=True, lr=0.012, drop_prob=0.1)
+        cli.settle(args, inherited, num_epochs=max(10, 240 // per_epoch), min_ratings=0)
+    cli.settle(args, inherited, non_linearity_type="relu", constrained=False, lr=0.003, drop_prob=0.3)
+    cli.settle(args, inherited, num_epochs=max(30, 360 // per_epoch), min_ratings=5)
     # Weights fade over the same number of epochs, however many steps an epoch has.
-    decay = round(36 / max(per_epoch, 24), 5) if args.optimizer == "adamw" else 0.0
-    cli.settle(args, inherited, num_epochs=max(30, 360 // per_epoch), weight_decay=decay)
+    decay = (18 if data.implicit else 36) / max(per_epoch, 24)
+    cli.settle(args, inherited, weight_decay=round(decay, 5) if args.optimizer == "adamw" else 0.0)
 
 
 def check_against_data(args: Namespace, data: Data) -> None:
@@ -213,7 +227,7 @@ def check_against_data(args: Namespace, data: Data) -> None:
 
 def reader_of(args: Namespace) -> Reader:
     typed = {role: getattr(args, f"{role}_column") for role in ROLES}
-    return Reader(cli.pick(ReadOptions, args), typed, as_upstream=args.preset == "upstream")
+    return Reader(cli.pick(ReadOptions, args), typed, as_upstream=args.preset == "upstream", counts=args.counts)
 
 
 def load_data(args: Namespace) -> Data:
@@ -241,6 +255,7 @@ class Recipe:
     snapshots: bool
     summary_frequency: int
     onnx: bool | None
+    blend: bool
 
 
 # ---------------------------------------------------------------------------------------------------------- model
@@ -457,8 +472,8 @@ def learning_rate(recipe: Recipe, step: int, per_epoch: int) -> float:
 
 def compute_loss(outputs: Tensor, ratings: Tensor, implicit: bool) -> Tensor:
     """Summed over the ratings that are to be predicted. Both tensors are (ratings,)."""
-    if implicit:  # an output is the log-probability of an item that the user has picked
-        return -outputs.sum()
+    if implicit:  # an output is the log-probability of an item that the user picked, and a rating its weight
+        return -(outputs * ratings).sum()
     return ((outputs - ratings) ** 2).sum()
 
 
@@ -575,15 +590,11 @@ def validate(run: Run, learner: Learner, predictor: Predictor, valid: Ratings | 
 
 def finish(run: Run, recipe: Recipe, data: Data, learned: np.ndarray) -> None:
     best = run.best_model()
-    valid = test = scores.Assessed({}, {})
-    if data.valid:
-        predictor = Predictor(best, recipe.major, data.train, learned)
-        valid = scores.assess_valid(predictor, data.valid, run.best["valid"], recipe.min_ratings)
-    if data.test:
-        predictor = Predictor(best, recipe.major, data.known, learned)
-        test = scores.assess_test(predictor, data, valid.choice_weight, recipe.min_ratings)
-    run.best["choice_weight"] = valid.choice_weight
-    run.save()
+    make_predictor = partial(Predictor, best, recipe.major, learned=learned)
+    closing = close(make_predictor, data, run.best["valid"], recipe.min_ratings, with_partner=recipe.blend)
+    run.best["choice_weight"] = closing.choice_weight
+    if closing.partner:
+        run.final["partner"] = closing.partner
     if run.folder:
         checkpoint.save(run.folder / "model.last", checkpoint.snapshot(run.model))
         (run.folder / "model.onnx").unlink(missing_ok=True)  # of the run before it was extended
@@ -591,15 +602,18 @@ def finish(run: Run, recipe: Recipe, data: Data, learned: np.ndarray) -> None:
             export_onnx(run.folder / "model.onnx", best, data, recipe.major)
         if data.is_demo:
             data.write_test(run.folder / "demo_test.csv")
-    run.finish(valid.scores, test.scores, valid.baseline, test.baseline)
+    finish_blend(run, closing.valid, closing.test, closing.baselines)
 
 
 def train(args: Namespace) -> None:
     folder = Path(args.output_dir)
     with Run(args, TRAINER, __file__, OWN_FILES, write=not args.nooutput) as run:
+        run.inherit(NO_EFFECT_ON_WEIGHTS, RELEASED)
         hardware = select_hardware(args)
         upstreams_start = folder / "model"
         source = run.starting_weights(upstreams_start if upstreams_start.is_file() else None)
+        if "encoders" in source and "counts" not in args.typed:  # it must stay the same kind of model
+            args.counts = "count_scale" in source["encoders"]["schema"]
         data = load_data(args)
         source_shapes = {name: value for name, value in source.get("settings", {}).items() if name in MODEL_FLAGS}
         size_to_data(args, data, run.saved_settings or source_shapes)
@@ -698,7 +712,9 @@ def load_model(args: Namespace) -> tuple[Predictor, dict[str, Any]]:
     model = build_model(settings, len(learned), encoders["schema"]["implicit"])
     checkpoint.copy_weights(model, saved["model"])
     known = stored_ratings(encoders, "known")
-    return Predictor(model.to(hardware.device), settings["major"], known, learned), saved
+    predictor = Predictor(model.to(hardware.device), settings["major"], known, learned)
+    predictor.blend = Blend.of(saved.get("partner"), known, model.implicit)
+    return predictor, saved
 
 
 def predict(args: Namespace) -> None:
@@ -729,7 +745,7 @@ def recommend(args: Namespace) -> None:
         answers.read_audience(args.predict, reader_of(args), saved["encoders"]),
         count=args.recommend,
         choice_weight=saved.get("choice_weight", scores.DEFAULT_CHOICE_WEIGHT),
-        min_ratings=args.min_ratings,
+        min_ratings=saved["settings"]["min_ratings"] if args.min_ratings == "auto" else args.min_ratings,
     )
 
 

@@ -10,6 +10,7 @@ The data is a raw click log: a table with a label, numbers and categories, or li
   python train_autofis.py --predict new.csv
 """
 
+import copy
 import math
 import sys
 import time
@@ -29,12 +30,14 @@ from torch import Tensor, nn
 from common import checkpoint, cli, log, ranks
 from common.clicks import answers, columns, scores
 from common.clicks.cache import Data, forget
+from common.clicks.closing import Closing, blended, catch_up_batches
 from common.clicks.columns import ColumnFlags
 from common.clicks.data import load_log, stored_schema
 from common.clicks.demo import write_demo
 from common.clicks.encoder import Encoder, copy_weights, field_names
 from common.clicks.order import Order
-from common.clicks.pairs import read_comb_mask, write_pairs
+from common.clicks.pairs import Search, choose_pairs, read_comb_mask, write_pairs
+from common.clicks.partner import pair_gains
 from common.clicks.penalties import L2_EMBEDDINGS, L2_LAYERS, add_penalty, penalty_rates
 from common.clicks.rows import Arrays, Rows
 from common.errors import InputError
@@ -59,6 +62,7 @@ TRAINER = "train_autofis"
 
 TUNED = {
     "threshold": "auto",  # size_to_data settles each "auto"
+    "validate_pairs": True,
     "gate_noise": 0.0,
     "embedding_size": 8,
     "width": 64,
@@ -74,7 +78,17 @@ TUNED = {
     "validations": 10,
     "print_interval": 0,
     "snapshots": False,
+    "min_count": 0,
+    "peaks_apart": True,
+    "blend": True,
+    "catch_up": 3,
 }
+RELEASED = {
+    "validate_pairs": False,
+    "peaks_apart": False,
+    "blend": False,
+    "catch_up": 0,
+}  # for runs that are older than these flags
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED,
     "tuned": TUNED,
@@ -102,6 +116,7 @@ NO_EFFECT_ON_WEIGHTS = [
     *columns.FLAGS,  # the data itself is compared
 ]
 LEAST_VALUES = {"train_batch_size": 2, "pair_eps": 1e-30, "gate_rate": 1e-30, "last_epoch": -1}
+OPEN_THRESHOLD = 0.5
 MAX_FIELDS = 1_000
 
 
@@ -126,6 +141,7 @@ def build_parser() -> cli.Parser:
     add("--grad_mu", type=cli.fraction, default=0.8, help="This is mu in that threshold.")
     add("--gate_rate", type=cli.factor, default=1.0, help="The learning rate of the gates.")
     add("--gate_noise", type=cli.factor, default=0.1, help="gRDA's sums start at random within this of 0.")
+    add("--validate_pairs", **cli.OFF, help="Of the open gates, keep only as many as validation finds useful.")
     add("--stage", choices=["0", "1", "both"], default="both", help="Search (0), retrain (1), or do both in turn.")
     add(
         "--comb_mask",
@@ -147,6 +163,10 @@ def build_parser() -> cli.Parser:
     add("--learning_rate", type=cli.factor, default=0.001, help="Adam's learning rate.")
     add("--gamma", type=cli.factor, default=0.7, help="The factor on that rate after each fifth of a stage.")
     add("--l2", type=cli.factor, default=0.0, help="The strength of the L2 penalty, against the summed loss.")
+    add("--blend", **cli.OFF, help="Also fit logistic regression on crossed fields, and predict with a blend of both.")
+    add(
+        "--catch_up", type=cli.repeats(0), default=0, help="Under --split last, end with N passes with the latest rows."
+    )
     add("--dense_adam", **cli.OFF, help="Move all table rows at every step, as upstream does, not only the batch's.")
     add("--shuffle", **cli.ON, help="Take the rows in random order.")
     add("--validations", type=cli.count, default=0, help="Validate N times in a stage. 0 means after each epoch.")
@@ -189,6 +209,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser.check_data_flags(args, args.train_data_dir or args.infer)
     if "grad_c" in args.typed and "threshold" not in args.typed:
         args.threshold = 0.0
+    if args.typed.keys() & {"grad_c", "threshold"} and "validate_pairs" not in args.typed:
+        args.validate_pairs = False
     for name, least in LEAST_VALUES.items():
         if name in args.typed and getattr(args, name) < least:
             parser.error(f"{args.typed[name]} must be at least {least}")
@@ -209,7 +231,8 @@ def size_to_data(args: Namespace, rows: int, inherited: Mapping[str, Any]) -> No
     # gradient of the order of 1 / sqrt(rows) at every step.
     steps = args.epochs * rows / args.train_batch_size
     drift = 0.2 * args.gate_rate * steps / math.sqrt(rows)
-    cli.settle(args, inherited, threshold=round(1 + drift, 3))
+    # If validation has the last word, the gates need only be thinned out.
+    cli.settle(args, inherited, threshold=OPEN_THRESHOLD if args.validate_pairs else round(1 + drift, 3))
 
 
 def load_data(args: Namespace, folder: Path, stored: columns.Schema | None = None) -> Data:
@@ -225,7 +248,17 @@ def load_data(args: Namespace, folder: Path, stored: columns.Schema | None = Non
         sources = replace(sources, train_data=args.train_data_dir, test_data=args.test_data or args.test_data_dir)
         return paddle_rec.load_ids(cache, sources, reading, cli.pick(IdShape, args), args.embedding_size)
     typed = cli.pick(ColumnFlags, args)
-    data = load_log(cache, sources, reading, typed, min_count=args.min_count, buckets=args.buckets, stored=stored)
+    data = load_log(
+        cache,
+        sources,
+        reading,
+        typed,
+        min_count=args.min_count,
+        buckets=args.buckets,
+        peaks_apart=args.peaks_apart,
+        catches_up=args.catch_up > 0,
+        stored=stored,
+    )
     if data.encoder["schema"]["segments"]:
         remedy = "Set --libsvm fields if the entries are field:index:value, or else use train_ads_mlp.py"
         raise InputError(f"AutoFIS needs fields with one value each, but these lines are a bag of entries. {remedy}")
@@ -264,11 +297,14 @@ class Recipe:
     grad_mu: float
     gate_rate: float
     gate_noise: float
+    validate_pairs: bool
     epochs: int
     train_batch_size: int
     learning_rate: float
     gamma: float
     l2: float
+    blend: bool
+    catch_up: int
     dense_adam: bool
     shuffle: bool
     validations: int
@@ -566,7 +602,7 @@ class Learner:
 
 # ----------------------------------------------------------------------------------------------------------- loop
 
-OWN_FILES = ["comb_mask.npy", "pairs.csv", "stage0", "stage1"]
+OWN_FILES = ["comb_mask.npy", "pairs.csv", "fields.csv", "stage0", "stage1"]
 
 
 def train_epochs(run: Run, learner: Learner, data: Data) -> None:
@@ -613,6 +649,8 @@ def evaluate(model: AutoFIS, rows: Rows | None, batch_size: int) -> dict[str, An
 def validate(run: Run, learner: Learner, data: Data, tally: scores.Tally) -> None:
     step = run.step - run.state["start"]
     found = evaluate(learner.model, data.valid, learner.recipe.infer_batch_size)
+    if learner.stage == 0 and step == learner.steps:
+        run.state["kept"] = end_search(run.workspace(), learner, data)
     run.keep_if_best(found, "logloss")
     row = {
         "stage": learner.stage,
@@ -623,36 +661,66 @@ def validate(run: Run, learner: Learner, data: Data, tally: scores.Tally) -> Non
     }
     run.record(row)
     tally.reset()
-    if learner.stage == 0 and step == learner.steps and run.folder:
-        report_search(run.folder, learner, data.encoder)
 
 
-def report_search(folder: Path, search: Learner, encoder: Encoder) -> None:
-    model = search.model
-    gates = model.mask[0].detach().cpu().numpy()
-    evidence = search.grda.state[model.mask]["accumulator"][0].abs().cpu().numpy()
-    write_pairs(folder, field_names(encoder), gates, model.importance().numpy(), evidence)
-    kept = np.count_nonzero(gates)
-    log.info(f"the search kept {kept} of {len(gates)} pairs")
-    if not kept:
+def end_search(folder: Path, learner: Learner, data: Data) -> list[int]:
+    """Write the search's files, and return a 1 for each pair that is kept."""
+    model = learner.model
+    validates = learner.recipe.validate_pairs
+    search = Search(
+        gates=model.mask[0].detach().cpu().numpy(),
+        importance=model.importance().numpy(),
+        evidence=learner.grda.state[model.mask]["accumulator"][0].abs().cpu().numpy(),
+        gains=pair_gains(data.train) if validates else None,
+    )
+    kept = search.gates != 0
+    if validates and data.valid:
+        kept = choose_pairs(search, partial(logits_with_pairs, model, data.valid), data.valid)
+    write_pairs(folder, field_names(data.encoder), search, kept.astype(np.int64))
+    log.info(f"the search kept {kept.sum()} of {len(kept)} pairs")
+    if not kept.any():
         log.warn("the search kept none of the pairs; pairs.csv shows which came closest")
-    elif kept == len(gates):
+    elif kept.all() and not validates:
         log.warn("the search kept all of the pairs; raise --threshold to close some")
+    return kept.astype(int).tolist()
 
 
-def finish(run: Run, recipe: Recipe, data: Data) -> None:
-    test = evaluate(run.best_model(), data.test, recipe.infer_batch_size)
-    run.save()
-    baseline_valid = scores.baseline(data.valid, data.encoder)
-    baseline_test = scores.baseline(data.test, data.encoder)
-    run.finish(run.best["valid"], test, baseline_valid, baseline_test)
+def logits_with_pairs(model: AutoFIS, rows: Rows, kept: np.ndarray) -> np.ndarray:
+    """With the gates of all other pairs closed."""
+    trial = copy.deepcopy(model)
+    trial.mask.data *= torch.from_numpy(kept).to(model.mask)
+    return scores.all_logits(partial(logits_of, trial), rows)
+
+
+def catch_up(model: AutoFIS, trained: Learner, data: Data, latest: Rows, step: int) -> None:
+    """Go on from the stage's best `step`, with the rows that were held out. The learning rate falls to 0."""
+    recipe = trained.recipe
+    learner = Learner(model, data, recipe, trained.hardware)
+    for own, theirs in zip(learner.optimizers, trained.optimizers, strict=True):
+        own.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    for left, arrays in catch_up_batches(latest, recipe.catch_up, recipe.train_batch_size, recipe.seed):
+        learner.set_rate(left * learning_rate(recipe, step, trained.steps))
+        learner.step(arrays)
+
+
+def finish(run: Run, learner: Learner, data: Data) -> None:
+    best = run.best_model()
+    closing = Closing(partial(logits_of, best), data, rate=1.0, with_partner=learner.recipe.blend)
+    if run.folder:
+        closing.write_fields(run.folder / "fields.csv")
+    if data.valid and data.latest and learner.stage == 1:
+        catch_up(best, learner, data, data.latest, run.best["step"] - run.state["start"])
+        closing.catch_up()
+        run.final["model"] = checkpoint.snapshot(best)
+    closing.finish(run)
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
+        run.inherit(NO_EFFECT_ON_WEIGHTS, RELEASED)
         hardware = select_hardware(args)
         source = run.starting_weights()
-        data = load_data(args, run.workspace(), stored_schema(run))
+        data = load_data(args, run.workspace(), stored_schema(run, source))
         size_to_data(args, len(data.train), run.saved_settings)
         recipe = cli.pick(Recipe, args)
         if args.stage == "1":
@@ -688,7 +756,7 @@ def train(args: Namespace) -> None:
             train_epochs(run, learner, data)
             if retraining_ahead:  # nothing here can be interrupted, so no checkpoint mixes the stages
                 open_gates = (learner.model.mask[0] != 0).int().tolist()
-                kept = given_pairs(args, data.encoder) if args.stage == "1" else open_gates
+                kept = given_pairs(args, data.encoder) if args.stage == "1" else state.get("kept", open_gates)
                 data.encoder.update(stage=1, comb_mask=kept)
                 state.update(stage=1, comb_mask=kept, start=run.step, validated=0)
                 torch.manual_seed(args.seed + 1)  # the same fresh model on every rank
@@ -699,7 +767,7 @@ def train(args: Namespace) -> None:
                 run.optimizers = learner.optimizers
                 run.best = {}
                 train_epochs(run, learner, data)
-            finish(run, recipe, data)
+            finish(run, learner, data)
         run.report("logloss", "constant")
 
 
@@ -729,7 +797,8 @@ def predict(args: Namespace) -> None:
     saved = checkpoint.load_trained(args, TRAINER)
     model = load_model(args, saved, hardware)
     blocks = read_blocks(args.predict, saved["encoders"], cli.pick(ReadOptions, args))
-    answers.write_predictions(output_path(args), saved["encoders"], blocks, partial(logits_of, model))
+    blend = blended(partial(logits_of, model), saved.get("partner"))
+    answers.write_predictions(output_path(args), saved["encoders"], blocks, blend)
 
 
 def infer(args: Namespace) -> None:

@@ -567,6 +567,7 @@ def finish(run: Run, learner: Learner, scorer: Scorer, sets: Mapping[str, Sequen
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, snapshots.FILES) as run:
+        run.inherit(ahgp_flags.NO_EFFECT_ON_WEIGHTS)
         hardware = select_hardware(args)
         model = new_model(vars(args), hardware)
         start = run.starting_weights()

@@ -1073,6 +1073,7 @@ def finish(run: Run, learner: Learner, data: Data) -> None:
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
+        run.inherit(NO_EFFECT_ON_WEIGHTS)
         hardware = select_hardware(args)
         resumed = snapshots.resume(run, args.resume_model) if args.is_resume else {}
         lanczos_network.refuse_unrepaired(resumed, args.model)

@@ -795,6 +795,7 @@ def finish(run: Run, learner: Learner, data: Data) -> None:
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
+        run.inherit(NO_EFFECT_ON_WEIGHTS)
         hardware = select_hardware(args)
         torch.backends.cudnn.deterministic = args.fixed_seed
         architecture = read_architecture(args)

@@ -67,6 +67,7 @@ class Run:
         self.step = 0
         self.seconds = 0.0  # spent in steps since the last `record`
         self.best: dict[str, Any] = {}  # model, step and valid
+        self.final: dict[str, Any] = {}  # what the run's end adds to best.pt, or replaces in it
         self.continue_from(None)
         trace = (self.folder or Path()) / "trace.json"
         self._timer = StepTimer(trace if args.profile and not ranks.rank() else None)
@@ -112,6 +113,18 @@ class Run:
         self.saved_encoders: dict[str, Any] = saved["encoders"] if saved else {}
         # The script's own plain values and tensors, such as its epoch. They are saved and restored with the run.
         self.state: dict[str, Any] = saved["state"] if saved else {}
+
+    def inherit(self, not_these: Sequence[str], released: Mapping[str, Any] | None = None) -> None:
+        """On a resume, flags that were not typed take the stored values, so that a run keeps its own recipe.
+
+        `released` has the values that stand in for flags which are newer than the run.
+        """
+        if self.saved_settings.get("preset") != self.args.preset:
+            return
+        stored = {**(released or {}), **self.saved_settings}
+        for name in stored.keys() - {*self.args.typed, *folder.OPERATIONAL_FLAGS, *not_these}:
+            setattr(self.args, name, stored[name])
+        self.saved_settings.update(stored)  # so that a newer flag which is typed counts as a change
 
     def starting_weights(self, implied: Path | None = None) -> dict[str, Any]:
         """The checkpoint that a new run starts from: --init_from, else `implied`, else an empty dict."""
@@ -202,6 +215,7 @@ class Run:
             raise InputError(f"{self.folder} holds a run of a model with other shapes. {folder.WAYS_OUT}") from error
         self.step = saved["step"]
         self.best = saved["best"]
+        self.final = saved.get("final", {}) if self.step == self.steps else {}
         self.metrics.lines = saved["metrics"]
         torch.set_rng_state(saved["random"])
         if torch.cuda.is_initialized():
@@ -314,6 +328,7 @@ class Run:
             "step": self.step,
             "state": self.state,
             "best": self.best,
+            "final": self.final,
             "metrics": self.metrics.lines,
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
@@ -337,7 +352,7 @@ class Run:
         """What best.pt holds. Until the first validation, that is the latest weights."""
         if not self.best:
             return self.latest(self.model)
-        return self.config | {"encoders": self.encoders} | self.best
+        return self.config | {"encoders": self.encoders} | self.best | self.final
 
     def latest(self, model: torch.nn.Module) -> dict[str, Any]:
         """The present weights of the run's model or of an average of it, in the form of best.pt."""
@@ -345,7 +360,14 @@ class Run:
         weights = checkpoint.snapshot(model)
         return self.config | {"encoders": self.encoders, "model": weights, "step": self.step, "valid": {}}
 
-    def finish(self, valid: Scores, test: Scores, baseline_valid: Scores, baseline_test: Scores) -> None:
+    def finish(
+        self,
+        valid: Scores,
+        test: Scores,
+        baseline_valid: Scores,
+        baseline_test: Scores,
+        more: Scores | None = None,
+    ) -> None:
         """Record the scores of the best model and of the trivial predictor. Call after `save` and any exports."""
         for name, score in [*valid.items(), *test.items()]:
             if isinstance(score, float):
@@ -353,7 +375,8 @@ class Run:
         self._timer.report_profile()
         self.metrics.plot(baseline_valid)
         baseline = baseline_test or baseline_valid
-        self._write_summary("finished", valid=valid, test=test, baseline=baseline, baseline_valid=baseline_valid)
+        found = {"valid": valid, "test": test, "baseline": baseline, "baseline_valid": baseline_valid}
+        self._write_summary("finished", **found, **(more or {}))
         self.finished = True
 
     def report(self, metric: str, baseline_name: str, next_flags: Sequence[str] | None = None) -> None:
@@ -364,6 +387,10 @@ class Run:
         for part, baseline_key in (("valid", "baseline_valid"), ("test", "baseline")):
             scores = self.summary[part]
             baseline = self.summary[baseline_key]
+            if scores and "partner" in self.summary:
+                for name in ("network", "partner"):
+                    log.info(f"{part}, the {name} alone: {log.fields(self.summary[name][part])}")
+                log.info(f"{part}, their blend, of which the partner is {self.summary['partner_share']:.0%}:")
             if scores:
                 log.scores(scores, baseline_name, baseline, f"{part}: ")
             if scores.get(metric) is not None and not is_better(metric, scores[metric], baseline[metric]):

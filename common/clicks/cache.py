@@ -28,12 +28,14 @@ class Data:
     train: Rows
     valid: Rows | None = None
     test: Rows | None = None
+    latest: Rows | None = None  # under --split last, the held-out rows and some of the others, to catch up on
+    drifts: bool = False  # whether the held-out rows' click rate is unlike the others'
 
 
 def cached(cache: Path, sources: Iterable[str], settings: object, build: Callable[[dict[str, Store]], Encoder]) -> Data:
     """The data, from the cache if that was made from these very files and settings.
 
-    Otherwise `build` fills the stores train, valid and test. It may use a fourth, raw, as scratch space.
+    Otherwise `build` fills the stores train, valid, test and latest. It may use raw as scratch space.
     """
     key = folder.fingerprint(repr((files.stamps(sources), settings)).encode())
     index = cache / "index.pt"
@@ -44,7 +46,7 @@ def cached(cache: Path, sources: Iterable[str], settings: object, build: Callabl
             log.info(f"reusing the encoded rows in {cache}")
             return data
 
-    stores = {part: Store(cache / part) for part in (*PART_TITLES, "raw")}
+    stores = {part: Store(cache / part) for part in (*PART_TITLES, "latest", "raw")}
     with files.writing(cache):
         index.unlink(missing_ok=True)
         for store in stores.values():
@@ -86,8 +88,8 @@ def _seal(store: Store) -> str:
 
 def _open(cache: Path, saved: Mapping[str, Any]) -> Data:
     parts = {part: Store(cache / part, layout).open() for part, layout in saved["layouts"].items()}
-    log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items()})}")
+    log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items() if part in PART_TITLES})}")
     if "valid" in parts and np.ptp(parts["valid"].arrays["label"]) == 0:
         log.warn("the validation rows have only one class, so they cannot choose a model well; see --split")
-    fingerprints = {PART_TITLES[part]: mark for part, mark in saved["fingerprints"].items()}
+    fingerprints = {PART_TITLES[part]: mark for part, mark in saved["fingerprints"].items() if part in PART_TITLES}
     return Data(saved["encoder"], fingerprints, **parts)

@@ -43,6 +43,11 @@ LABEL_NAMES = [
     "outcome",
     "converted",
     "conversion",
+    "churn",
+    "churned",
+    "fraud",
+    "isfraud",
+    "purchased",
 ]
 WEIGHT_NAMES = ["sampleweight", "exampleweight", "weight"]
 TIME_NAMES = ["timestamp", "time", "datetime", "date", "hour", "clicktime", "eventtime", "ts"]
@@ -53,6 +58,7 @@ WHOLE_NUMBER = re.compile(r"-?\d{1,15}(\.0)?")
 LIBSVM_ROLES = {"value": "numeric", "field": "categorical", "entries": "bag"}  # by the start of the column's name
 RECBOLE_ROLES = {"token": "categorical", "float": "numeric"}
 BAG_ROWS = 1 << 18
+SMALL_QUANTITY = 100
 
 
 @dataclass(frozen=True)
@@ -87,8 +93,13 @@ def add_flags(parser: cli.Parser) -> None:
     add("--categorical", metavar="COLUMNS", help="The columns of categories, as such a list.")
     add("--ignore", metavar="COLUMNS", help="The columns to leave out, as such a list.")
     add("--libsvm", choices=libsvm.LAYOUTS, help="What part of libsvm lines becomes a column.")
-    add("--min_count", type=cli.positive, default=2, help="Values that are rarer in training count as unknown.")
+    add("--min_count", type=cli.count, default=2, help="Rarer values count as unknown. 0 means 1, or 2 in a large log.")
     add("--buckets", type=cli.count, help="Also cut each number into N quantiles. Unless given, 4 to 64 by the rows.")
+    add(
+        "--peaks_apart",
+        **cli.OFF,
+        help="Give a very common number its own bucket, and cut only the others into quantiles.",
+    )
     options.add_flags(parser.group)
 
 
@@ -249,9 +260,14 @@ def _values_stand_alone(cells: Cells, whole: list[str]) -> bool:
     """Neighbouring values of a quantity are about equally common, the lowest aside. Those of a code are not."""
     by_spelling = dict(zip(cells.spellings, np.bincount(cells.rows).tolist(), strict=True))
     counts = {int(float(text)): by_spelling[text] for text in whole}
-    alone = 0
+    commonest = max(counts, key=counts.__getitem__, default=0)  # which may stand for "none", as 999 often does
+    alone = spiky = 0
     for value, count in counts.items():
         neighbours = counts.get(value - 1, 0) + counts.get(value + 1, 0)
         if value > 1 and count > 10 * (1 + neighbours):
             alone += count
-    return alone > sum(counts.values()) / 2
+        is_round = value % 10 in (0, 5, 9)  # people heap amounts and prices on these
+        if value > SMALL_QUANTITY and not is_round and value != commonest and count > 1.5 * (2 + neighbours):
+            spiky += count
+    rows = sum(counts.values())
+    return alone > rows / 2 or (spiky > rows / 8 and len(counts) > SMALL_QUANTITY)

@@ -1,6 +1,7 @@
 """Loading a click log: parse it, hold out rows for validation, fit the encoder, and encode every part."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, astuple
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,9 @@ __all__ = ["held_out", "load_log", "stored_schema"]
 
 HeldOut = Callable[[np.ndarray, Arrays], np.ndarray]
 TIME_SAMPLE_ROWS = 1_000_000
+REPLAYED_ROWS = 300_000  # of the training rows, in catching up; but at least one in MAX_REPLAY_GAP
+MAX_REPLAY_GAP = 10
+DRIFT_RATIO = 1.25
 
 
 def load_log(
@@ -37,12 +41,14 @@ def load_log(
     *,
     min_count: int,
     buckets: int | None,
+    peaks_apart: bool = False,
+    catches_up: bool = False,
     given: Schema | None = None,
     stored: Schema | None = None,
 ) -> Data:
     """A `given` schema is upstream's: no column is guessed then, and numbers are only standardised.
 
-    A `stored` one is that of a run which is resumed with the same column flags.
+    A `stored` one is that of `stored_schema`.
     """
     paths = {"train": sources.train_data, "valid": sources.valid_data, "test": sources.test_data}
 
@@ -69,6 +75,7 @@ def load_log(
             min_count=min_count,
             buckets=buckets,
             logarithm=not given,
+            peaks_apart=peaks_apart,
         )
         encoder = fitted.encoder
         if not all(encoder["clicks"]):
@@ -76,6 +83,7 @@ def load_log(
             raise InputError(f"{sources.train_data}: {problem}")
         vocabularies.clear()  # they hold every rare value too
 
+        replay_every = min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
         counts = np.zeros(sum(encoder["sizes"]), np.int64)
         for numbers, block in raw.blocks():
             held = is_held(numbers, block)
@@ -83,6 +91,8 @@ def load_log(
             np.add.at(counts, block["ids"][~held].ravel(), 1)
             stores["train"].append(select(block, ~held))
             stores["valid"].append(select(block, held))
+            if with_times and catches_up:
+                stores["latest"].append(select(block, held | (numbers % replay_every == 0)))
         for part in ("valid", "test"):
             if paths[part]:
                 for block in _labelled(paths[part], reading, schema, encode(encoder)):
@@ -94,15 +104,32 @@ def load_log(
     for named in filter(None, paths.values()):
         every_path += [named] if isinstance(named, str) else named
     splitting = [sources.valid_fraction, sources.split, sources.split_seed]
-    flags = [*astuple(reading), *splitting, *astuple(typed), min_count, buckets]
-    return cached(cache, every_path, (paths, flags, given), build)
+    flags = [*astuple(reading), *splitting, *astuple(typed), min_count, buckets, peaks_apart, catches_up]
+    data = cached(cache, every_path, (paths, flags, given), build)
+    if data.valid and sources.holds_out and sources.split == "last":
+        data.drifts = _drifts(data.train, data.valid)
+    return data
 
 
-def stored_schema(run: Run) -> Schema | None:
-    """That of a resumed run, unless a column flag has changed."""
+def _drifts(earlier: Rows, latest: Rows) -> bool:
+    """Whether the click rate changes by much, and by more than chance. That gets a warning."""
+    before, now = (float(rows.arrays["label"].mean(dtype=np.float64)) for rows in (earlier, latest))
+    deviation = math.sqrt(before * (1 - before) * (1 / len(earlier) + 1 / len(latest)))
+    lower, higher = sorted([now * (1 - before), before * (1 - now)])  # whose ratio is that of the odds
+    if higher <= DRIFT_RATIO * lower or abs(now - before) <= 4 * deviation:
+        return False
+    drift = f"the click rate drifts, from {before:.1%} in the earlier rows to {now:.1%} in the latest"
+    log.warn(f"{drift}. Validation on those is for predicting later rows; for a mix of all, set --split random")
+    return True
+
+
+def stored_schema(run: Run, source: Mapping[str, Any]) -> Schema | None:
+    """That of a resumed run, or of the starting weights in `source`, unless a column flag has changed."""
+    settings = run.saved_settings or source.get("settings", {})
+    encoder = run.saved_encoders or source.get("encoders", {})
     typed = cli.pick(ColumnFlags, run.args)
-    same_flags = all(run.saved_settings.get(name) == value for name, value in asdict(typed).items())
-    return run.saved_encoders.get("schema") if same_flags else None
+    same_flags = all(settings.get(name) == value for name, value in asdict(typed).items())
+    return encoder.get("schema") if same_flags else None
 
 
 def _labelled(

@@ -29,6 +29,7 @@ __all__ = ["UNKNOWN", "Encoder", "copy_weights", "encode", "field_names", "fit",
 Encoder = dict[str, Any]
 
 UNKNOWN, ABSENT, FIRST_VALUE = range(3)
+SMALL_LOG = 200_000  # rows. Below this, a value that occurs once is worth its table row
 SAMPLE_ROWS = 100_000  # for quantiles
 MAX_DEVIATIONS = 8  # a wild value must not decide a prediction
 
@@ -77,6 +78,7 @@ def fit(
     min_count: int,
     buckets: int | None,
     logarithm: bool,
+    peaks_apart: bool = False,
 ) -> Fitted:
     """`blocks` are the `rows` parsed rows, each block with a mask of those that are for training."""
     tallies = [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in vocabularies]
@@ -90,6 +92,7 @@ def fit(
         clicks += np.bincount(block["label"][is_training].astype(int), block["weight"][is_training], 2)
         moments.add(_squash(block["numbers"], logarithm), is_training)
 
+    min_count = min_count or (1 if rows < SMALL_LOG else 2)
     values = []
     table_rows = []
     for vocabulary, tally in zip(vocabularies, tallies, strict=True):
@@ -101,7 +104,7 @@ def fit(
         buckets = int(np.clip(rows ** (1 / 3) / 4, 4, 64))
     edges = []
     if buckets and logarithm:
-        edges = [_edges(column[~np.isnan(column)], buckets) for column in np.concatenate(samples).T]
+        edges = [_edges(column[~np.isnan(column)], buckets, peaks_apart) for column in np.concatenate(samples).T]
     sizes = [FIRST_VALUE + len(own) for own in values]
     sizes += [FIRST_VALUE + len(own) + 1 for own in edges]
     mean, deviation = moments.mean_and_deviation()
@@ -126,12 +129,17 @@ def _table_rows(codes: int, known: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _edges(values: np.ndarray, buckets: int) -> list[float]:
-    """The upper ends of all buckets but the last."""
-    distinct = np.unique(values)
+def _edges(values: np.ndarray, buckets: int, peaks_apart: bool) -> list[float]:
+    """The upper ends of all buckets but the last. With `peaks_apart`, a value that fills a bucket gets its own."""
+    distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) <= buckets:
         return distinct[:-1].tolist()
-    edges = np.unique(np.quantile(values, np.arange(1, buckets) / buckets, method="lower"))
+    is_peak = (counts > len(values) / buckets) & peaks_apart
+    peaks = np.flatnonzero(is_peak)
+    others = np.repeat(distinct[~is_peak], counts[~is_peak])
+    parts = max(buckets - len(peaks), 1)
+    quantiles = np.quantile(others, np.arange(1, parts) / parts, method="lower")
+    edges = np.unique([*quantiles, *distinct[peaks], *distinct[peaks - 1]])
     return edges[edges < distinct[-1]].tolist()
 
 

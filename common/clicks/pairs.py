@@ -1,39 +1,59 @@
-"""The files that say which pairs of fields a search has kept."""
+"""Which pairs of fields a search keeps, and the files that say so."""
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from common import files, log
+from common.clicks.rows import Rows
+from common.clicks.scores import ranking_losses
 from common.errors import InputError
 from common.tables import predictions
 
-__all__ = ["read_comb_mask", "write_pairs"]
+__all__ = ["Search", "choose_pairs", "read_comb_mask", "write_pairs"]
 
 
-def write_pairs(
-    folder: Path,
-    fields: Sequence[str],
-    gates: np.ndarray,
-    importance: np.ndarray,
-    evidence: np.ndarray,
-) -> None:
-    """comb_mask.npy as upstream has it, and pairs.csv for people. The arrays go by the pairs (0, 1), (0, 2), ..."""
-    kept = (gates != 0).astype(np.int64)
+class Search(NamedTuple):
+    """What a search has found. The arrays go by the pairs (0, 1), (0, 2), ..."""
+
+    gates: np.ndarray
+    importance: np.ndarray
+    evidence: np.ndarray
+    gains: np.ndarray | None  # those of `pair_gains`
+
+    def ranking(self) -> np.ndarray:
+        """The pairs, best first. Where fields overlap, which of their pairs a search leans on is partly chance."""
+        merits = self.importance if self.gains is None else self.gains
+        return np.lexsort((-self.evidence, -merits))
+
+
+def choose_pairs(search: Search, logits_with: Callable[[np.ndarray], np.ndarray], valid: Rows) -> np.ndarray:
+    """Whether to keep each pair. Of the open ones, the best 1, 2, 4 or more stay, whichever validates best."""
+    ranking = search.ranking()
+    candidates = ranking[search.gates[ranking] != 0]
+    counts = 2 ** np.arange(len(candidates).bit_length() + 1)
+    masks = [np.isin(np.arange(len(ranking)), candidates[:count]) for count in counts]
+    return min(masks, key=lambda mask: ranking_losses(logits_with(mask), valid.arrays).sum())
+
+
+def write_pairs(folder: Path, fields: Sequence[str], search: Search, kept: np.ndarray) -> None:
+    """comb_mask.npy as upstream has it, and pairs.csv for people."""
     content = io.BytesIO()
     np.save(content, kept)  # given a real file, it can miss a full disk
     with files.atomic(folder / "comb_mask.npy") as file:
         file.write(content.getvalue())
     pairs = list(combinations(fields, 2))
-    ranking = np.lexsort((-evidence, -importance))
-    header = ["rank", "field_1", "field_2", "kept", "importance", "gate", "evidence"]
-    with predictions.writer(folder / "pairs.csv", header) as write:
-        for rank, pair in enumerate(ranking, 1):
-            write([[rank, *pairs[pair], kept[pair], importance[pair], gates[pair], evidence[pair]]])
+    columns = {"kept": kept, "importance": search.importance, "gate": search.gates, "evidence": search.evidence}
+    if search.gains is not None:
+        columns["gain"] = search.gains.round(2)
+    with predictions.writer(folder / "pairs.csv", ["rank", "field_1", "field_2", *columns]) as write:
+        for rank, pair in enumerate(search.ranking(), 1):
+            write([[rank, *pairs[pair], *(column[pair] for column in columns.values())]])
 
 
 def read_comb_mask(path: Path, fields: int) -> list[int]:

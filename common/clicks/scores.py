@@ -17,10 +17,12 @@ __all__ = [
     "WEIGHT",
     "Logits",
     "Tally",
+    "all_logits",
     "baseline",
     "evaluate",
     "prior_logit",
     "probabilities",
+    "ranking_losses",
     "score",
     "side_by_side",
     "table",
@@ -101,12 +103,24 @@ def score(rows: np.ndarray, rate: float = 1.0) -> Scores:
     return _scores(_sums(rows, rate), area)
 
 
+def all_logits(logits_of: Logits, rows: Rows, batch_size: int = 2000) -> np.ndarray:
+    starts = log.counted(range(0, len(rows), batch_size), "scoring")
+    return np.concatenate([logits_of(rows.take(slice(start, start + batch_size))) for start in starts])
+
+
 def evaluate(logits_of: Logits, rows: Rows, rate: float = 1.0, batch_size: int = 2000) -> Scores:
-    tables = []
-    for start in log.counted(range(0, len(rows), batch_size), "scoring"):
-        batch = rows.take(slice(start, start + batch_size))
-        tables.append(table(logits_of(batch), batch))
-    return score(np.concatenate(tables, axis=1), rate)
+    return score(table(all_logits(logits_of, rows, batch_size), rows.arrays), rate)
+
+
+def ranking_losses(logits: np.ndarray, batch: Arrays) -> np.ndarray:
+    """Each row's weighted log loss, after a shift to the rows' own click rate. So a drift of that decides nothing."""
+    labels = batch["label"]
+    weights = batch["weight"]
+    shift = 0.0
+    for _ in range(20):  # Newton's method, with bounded steps
+        chances = probabilities(logits + shift)
+        shift += np.clip(weights @ (labels - chances) / (weights @ (chances * (1 - chances)) + 1), -1, 1)
+    return weights * np.logaddexp(0, (1 - 2 * labels) * (logits.astype(np.float64) + shift))
 
 
 def prior_logit(encoder: Encoder) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from common import log
+from common.ratings.counts import confidences
 from common.ratings.data import stored_ratings
 from common.ratings.matrix import Ratings
 from common.ratings.predictor import Predicted, Predictor, in_batches
@@ -136,7 +137,8 @@ def read_audience(path: str | None, reader: Reader, encoders: Encoders) -> Audie
     lines = lines.take(lines.have_ids() & (lines.items < known_items))
     values = np.full(len(lines.users), np.nan, np.float32) if lines.ratings is None else lines.ratings
     if encoders["schema"]["implicit"]:
-        values = np.where(values <= 0, np.nan, 1).astype(np.float32)
+        given = confidences(lines.ratings, encoders["schema"].get("count_scale"), len(values))
+        values = np.where(values <= 0, np.nan, np.nan_to_num(given, nan=1)).astype(np.float32)
     has_value = ~np.isnan(values)
     log.info(f"they bring {has_value.sum():,} ratings, and {(~has_value).sum():,} items that are only to be left out")
     brought = lines.take(has_value)

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from common import folder, log
+from common.ratings.counts import confidences, look_like_counts
 from common.ratings.matrix import Ratings
-from common.ratings.reading import Lines, Reader, Schema, usable
+from common.ratings.reading import USUAL_NAMES, Lines, Reader, Schema, usable
 from common.tables import predictions
 from common.tables.checks import check_ids, warn_of_overlap
+from common.tables.columns import name_key
 from common.tables.options import Sources
 from common.tables.vocabulary import Vocabulary
 
@@ -101,6 +103,10 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
         schema = reader.choose_columns(table)
         lines = reader.read(table, schema, users, items, is_training=True, with_times=splits_last)
         lines = usable(lines, source, implicit=schema["rating"] is None)
+        if _has_counts(reader, schema, lines):
+            lines = usable(lines, source, implicit=True)
+            schema["count_scale"] = float(np.log1p(np.asarray(lines.ratings)).mean(dtype=np.float64))
+            log.info("the ratings are counts, so the rows are interactions, with counts as confidence (see --counts)")
         check_ids(source, "user", len(users), len(lines.users))
         check_ids(source, "item", len(items), len(lines.users))
     else:
@@ -109,13 +115,13 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
         schema = {"names": ["user", "item", "rating"], "user": 0, "item": 1, "rating": 2, "time": None}
         lines, demo_test = _demo_lines()
     implicit = lines.ratings is None or bool((lines.ratings == 1).all())
-    schema["implicit"] = implicit
     if implicit and lines.ratings is not None:
         log.info("every rating is 1, so the rows count as interactions")
+    implicit = schema["implicit"] = implicit or "count_scale" in schema
 
     shape = len(users), len(items)
     held = _held_last(lines, shape, sources.valid_fraction) if splits_last else None
-    known = _to_ratings(lines, shape, source, implicit)
+    known = _to_ratings(lines, shape, source, schema)
     del lines  # before the split needs its memory
     data = Data(users.ids(), items.ids(), schema, known=known, train=known, is_demo=not sources.train_data)
     if sources.holds_out and not splits_last:
@@ -126,7 +132,7 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
 
     def read_part(name: str, path: str) -> Ratings:
         lines = reader.read(reader.open(path, schema), schema, users, items)
-        part = _to_ratings(usable(lines, path, implicit), (len(users), len(items)), path, implicit)
+        part = _to_ratings(usable(lines, path, implicit), (len(users), len(items)), path, schema)
         warn_of_overlap(name, _shared_pairs(part, known), len(part.values), "pairs of user and item")
         return part
 
@@ -135,7 +141,7 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
     if sources.test_data:
         data.test = read_part("test", sources.test_data)
     if data.is_demo:
-        data.test = _to_ratings(demo_test, shape, source, implicit)
+        data.test = _to_ratings(demo_test, shape, source, schema)
     parts = {"train": data.train, "valid": data.valid, "test": data.test}
     sizes = {name: len(part.values) for name, part in parts.items() if part}
     kind = "interactions" if implicit else "ratings"
@@ -143,10 +149,19 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
     return data
 
 
-def _to_ratings(lines: Lines, shape: tuple[int, int], source: object, implicit: bool) -> Ratings:
+def _has_counts(reader: Reader, schema: Schema, lines: Lines) -> bool:
+    """A column that a flag or its own name calls a rating is believed."""
+    if lines.ratings is None or reader.counts is not None:
+        return lines.ratings is not None and bool(reader.counts)
+    name = schema["names"][schema["rating"]]
+    is_named_rating = reader.typed.get("rating") or name_key(name) in USUAL_NAMES["rating"].split()
+    return not is_named_rating and look_like_counts(name, lines.ratings)
+
+
+def _to_ratings(lines: Lines, shape: tuple[int, int], source: object, schema: Schema) -> Ratings:
     values = lines.ratings
-    if implicit or values is None:
-        values = np.broadcast_to(np.float32(1), len(lines.users))
+    if schema["implicit"] or values is None:
+        values = confidences(values, schema.get("count_scale"), len(lines.users))
     ratings = Ratings.build(lines.users, lines.items, values, shape)
     repeats = len(values) - len(ratings.values)
     if repeats:

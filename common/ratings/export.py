@@ -52,6 +52,7 @@ def export_onnx(path: Path, model: Any, data: Data, major: str) -> None:
         _check(exported, model, inputs)
     with files.atomic(path) as file:
         file.write(exported)
+    log.info(f"wrote {path}, which holds the network alone")
 
 
 @torch.no_grad()

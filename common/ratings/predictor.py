@@ -15,13 +15,28 @@ from common.kernels.checks import do_the_same
 from common.ratings.biases import fit_biases
 from common.ratings.matrix import Ratings
 from common.ratings.network import Network, trial_batch
+from common.ratings.partner import Ease
 
-__all__ = ["Predicted", "Predictor", "evenly", "in_batches"]
+__all__ = ["Blend", "Predicted", "Predictor", "evenly", "in_batches"]
 
 
 class Predicted(NamedTuple):
     values: np.ndarray
     seen: np.ndarray  # which of them come from the network, and not from the fallback
+
+
+class Blend(NamedTuple):
+    partner: Ease | None
+    share: float = 0.5  # the partner's
+    damping: float = 0.0  # for interactions, the power of an item's popularity by which its probability is divided
+
+    @staticmethod
+    def of(stored: dict[str, Any] | None, known: Ratings, implicit: bool) -> "Blend":
+        """From best.pt's "partner"."""
+        return Blend(Ease(known, implicit, stored), stored["share"], stored["damping"]) if stored else Blend(None)
+
+    def damp(self, logits: Tensor, item_counts: np.ndarray) -> Tensor:
+        return logits - self.damping * torch.from_numpy(item_counts).float().clamp(min=1).log()
 
 
 class Tastes(NamedTuple):
@@ -53,6 +68,7 @@ class Predictor:
 
     def __init__(self, model: Any, major: str, known: Ratings, learned: np.ndarray | None = None) -> None:
         self.model = model
+        self.blend = Blend(None)
         self.device = model.spread.device
         self.by_user = major == "user"
         self.known = known
@@ -89,6 +105,10 @@ class Predictor:
         rows, columns = (users, items) if self.by_user else (items, users)
         seen = _look_up(self.vectors.counts() > 0, rows, False) & _look_up(self.learned, columns, False)
         values = self.fallback(users, items)
+        if self.blend.partner:
+            seen = _look_up(self.known.counts() > 0, users, False) & (items < self.known.shape[1])
+            values[seen] = self._blended_at(users[seen], items[seen])
+            return Predicted(values, seen)
         values[seen] = self._outputs_at(rows[seen], columns[seen])
         if self.by_user:
             return Predicted(values, seen)
@@ -102,6 +122,17 @@ class Predictor:
             values[own] = self._blend_of_known_users(profile).numpy()[items[own]]
             seen[own] = True
         return Predicted(values, seen)
+
+    def _blended_at(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(users, return_inverse=True)
+        order = np.argsort(places, kind="stable")
+        starts = np.searchsorted(places[order], np.arange(len(distinct) + 1))
+        values = np.empty(len(users), np.float32)
+        for batch in in_batches(np.arange(len(distinct)), self.known.shape[1], "predicting"):
+            outputs = self.all_items(distinct[batch], self.known.take(distinct[batch])).numpy()
+            own = order[starts[batch[0]] : starts[batch[-1] + 1]]
+            values[own] = outputs[places[own] - batch[0], items[own]]
+        return np.exp(values) if self.model.implicit else values
 
     def _outputs_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         height, width = self.vectors.shape
@@ -123,6 +154,17 @@ class Predictor:
     @torch.no_grad()
     def all_items(self, users: np.ndarray, profiles: Ratings) -> Tensor:
         """(users, items) outputs, given each user's ratings. User -1 is new, or has ratings that training had not."""
+        partner, share, _ = self.blend
+        if not partner:
+            return self._network_outputs(users, profiles)
+        y = partner(profiles)
+        if share < 1:
+            deep = self._network_outputs(users, profiles)
+            is_trained = torch.from_numpy(self.learned if self.by_user else self.item_counts > 0)
+            y = torch.where(is_trained | self.model.implicit, deep.lerp(y, share), y)
+        return self.blend.damp(y, self.item_counts).log_softmax(1) if self.model.implicit else y
+
+    def _network_outputs(self, users: np.ndarray, profiles: Ratings) -> Tensor:
         self.model.eval()
         if self.by_user:
             y = self.model(*self.network.inputs(profiles)).cpu()

@@ -20,7 +20,7 @@ from common.tables.table import SUFFIXES, Table
 from common.tables.times import looks_like_time
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["ROLES", "Lines", "Reader", "Schema", "usable"]
+__all__ = ["ROLES", "USUAL_NAMES", "Lines", "Reader", "Schema", "usable"]
 
 USUAL_NAMES = {  # the likeliest first
     "user": "userid user uid customerid customer visitorid reviewerid memberid sessionid userkey username",
@@ -36,6 +36,7 @@ MAX_RATING = 1e15  # its square must fit float32
 
 # A dict, since it is stored in checkpoints. "names" holds the training file's columns, each role has an index into
 # them or None, "implicit" says whether the rows are interactions without ratings, and "decimals" holds the marks.
+# Interactions that came with counts have a "count_scale".
 Schema = dict[str, Any]
 
 
@@ -61,6 +62,7 @@ class Reader:
     options: ReadOptions
     typed: Mapping[str, str | None]  # the value of --ROLE_column, by role
     as_upstream: bool = False  # it reads only .txt files, and ignores all after the third column
+    counts: bool | None = False  # whether the ratings are counts. None means guess
 
     def open(self, path: str, schema: Schema | None = None) -> Table:
         known = " ".join(USUAL_NAMES.values()).split()

@@ -12,7 +12,18 @@ from common.ratings.data import Data
 from common.ratings.matrix import Ratings
 from common.ratings.predictor import Predictor, evenly, in_batches
 
-__all__ = ["DEFAULT_CHOICE_WEIGHT", "Assessed", "assess_test", "assess_valid", "evaluate", "rating_scores", "rmse"]
+__all__ = [
+    "DEFAULT_CHOICE_WEIGHT",
+    "TOP",
+    "Assessed",
+    "Scores",
+    "assess_test",
+    "assess_valid",
+    "evaluate",
+    "rating_scores",
+    "recall_and_ndcg",
+    "rmse",
+]
 
 TOP = 10  # recall and NDCG are taken over this many recommendations
 CHOICE_WEIGHTS = [0.0, 0.25, 0.5, 1.0, 2.0]  # of Predictor.choices beside the predicted rating; validation picks one
@@ -73,13 +84,13 @@ def ranking_scores(
         for total, weight in zip(totals, [*weights, None], strict=True):
             scores = popularity.expand_as(outputs) if weight is None else outputs + weight * choices
             best = predictor.best_items(scores, left_out, TOP, min_ratings)
-            total += _summed_recall_and_ndcg(best.numpy(), wanted)
+            total += np.sum(recall_and_ndcg(best.numpy(), wanted), 1)
     means = (totals / len(users)).tolist() if len(users) else [[None, None]] * len(totals)
     *by_weight, by_popularity = ({"recall": recall, "ndcg": ndcg} for recall, ndcg in means)
     return Ranked(by_weight, by_popularity)
 
 
-def _summed_recall_and_ndcg(best: np.ndarray, wanted: Ratings) -> tuple[float, float]:
+def recall_and_ndcg(best: np.ndarray, wanted: Ratings) -> tuple[np.ndarray, np.ndarray]:
     users, items = wanted.shape
     is_wanted = np.zeros((users, items + 1), bool)  # the spare column is item -1
     is_wanted[wanted.rows(), wanted.columns] = True
@@ -88,7 +99,7 @@ def _summed_recall_and_ndcg(best: np.ndarray, wanted: Ratings) -> tuple[float, f
     ideal = discounts.cumsum()[np.minimum(wanted.counts(), TOP) - 1]
     recall = hits.sum(1) / wanted.counts()
     ndcg = hits @ discounts[: hits.shape[1]] / ideal
-    return recall.sum(), ndcg.sum()
+    return recall, ndcg
 
 
 def evaluate(predictor: Predictor, valid: Ratings, min_ratings: int) -> Scores:
@@ -124,6 +135,9 @@ def assess_valid(predictor: Predictor, valid: Ratings, scores: Scores, min_ratin
     baseline = ranked.popularity
     if not implicit:
         baseline = {"rmse": rmse(predictor.biases.mean, valid.values), **baseline}
+        if predictor.blend.partner:
+            predicted, seen = predictor.predict(valid.rows(), valid.columns)
+            scores = rating_scores(predictor.clip(predicted), seen, valid.values)
         if scores["unseen"] > len(valid.values) / 2:
             log.warn("most validation ratings have a user or item that training lacks, and say little of the model")
     return Assessed(scores | ranked.by_weight[best], baseline, weight)

@@ -1,0 +1,206 @@
+"""The shallow partner of the click networks: logistic regression on the fields' values, and on crosses of them.
+
+A group is one field, or a cross of two or three. Each combination of a group's values has a weight, and the group
+has one more for the logarithm of how often training has that combination. Numbers also enter as bent lines.
+N rows, G groups.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common import stop
+from common.clicks.rows import Arrays, Rows
+from common.clicks.scores import ranking_losses
+
+__all__ = ["MAX_CELLS", "Partner", "Plan", "choose_plan", "fit", "in_memory", "pair_gains", "partner_logits"]
+
+# A dict, since it is stored in checkpoints: "groups"; the sorted "keys" of the combinations, and the "effects" that
+# they add to the logit; the "slopes" of the bent lines; and the "bias".
+Partner = dict[str, Any]
+Group = tuple[int, ...]
+
+MAX_CELLS = 8_000_000  # rows times columns, which takes a few minutes
+FIELD_PENALTIES = [1.5, 6.0, 24.0, 60.0]
+CROSS_PENALTIES = [4.0, 16.0, 64.0]
+SLOPE_PENALTY = 10.0
+BENDS = [-1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2]  # in standard deviations
+MAX_BENT_COLUMNS = 50
+CURVATURE = 0.1  # about that of a row's log loss. It scales the weights, so that few iterations are needed
+ITERATIONS = 30
+LEAST_GAIN = 10  # of a cross. Chance seldom gives so much
+MAX_PAIRS = 40
+EXTENDED_PAIRS = 10  # the best pairs, to which a third field is tried
+MAX_TRIPLES = 20
+MAX_CROSSED_FIELDS = 60
+SCREENED_ROWS = 50_000
+FEW_ROWS = 100
+HELD_SHARE = 0.2
+MIXER = np.int64(0x2545F4914F6CDD1D)
+
+
+class Plan(NamedTuple):
+    groups: list[Group]
+    penalties: list[float]  # for each group
+
+
+def _cautious_plan(fields: int) -> Plan:
+    return Plan([(field,) for field in range(fields)], [FIELD_PENALTIES[2]] * fields)
+
+
+def in_memory(rows: Rows, every: int = 1) -> Arrays:
+    names = rows.arrays.keys() & {"ids", "dense", "label", "weight"}
+    return {name: np.array(rows.arrays[name][::every]) for name in names}
+
+
+def _keys(ids: np.ndarray, groups: Sequence[Group]) -> np.ndarray:
+    """(N, G): a hash of each combination. Fields share no ids, so groups share no keys."""
+    keys = np.zeros((len(groups), len(ids)), np.int64)
+    for own, group in zip(keys, groups, strict=True):
+        for field in group:
+            own[:] = (own + ids[:, field] + 1) * MIXER
+    return keys.T
+
+
+def _bent(rows: Arrays) -> np.ndarray:
+    numbers = rows.get("dense", np.zeros((len(rows["ids"]), 0), np.float32))
+    bends = BENDS if numbers.shape[1] <= MAX_BENT_COLUMNS else []
+    return np.hstack([numbers, *(np.maximum(numbers - bend, 0) for bend in bends)])
+
+
+def partner_logits(partner: Partner, rows: Arrays) -> np.ndarray:
+    """A combination that training did not have adds nothing."""
+    known = partner["keys"].numpy()
+    keys = _keys(rows["ids"], partner["groups"])
+    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    effects = partner["effects"].numpy()[places] * (known[places] == keys)
+    lines = (_bent(rows) * partner["slopes"].numpy()).sum(1)
+    return (effects.sum(1, dtype=np.float64) + lines + partner["bias"]).astype(np.float32)
+
+
+def fit(rows: Arrays, plan: Plan) -> Partner:
+    stop.check()
+    keys = _keys(rows["ids"], plan.groups)
+    known, inverse, repeats = np.unique(keys, return_inverse=True, return_counts=True)
+    places = torch.from_numpy(inverse.reshape(keys.shape))  # (N, G)
+    counts = torch.from_numpy(repeats).float()
+    group_of = np.zeros(len(known), int)
+    group_of[places.numpy()] = np.arange(len(plan.groups))
+
+    # log(count) is log1p of the count among the other rows, which is what a new row will meet.
+    numbers = torch.cat([counts.log()[places], torch.from_numpy(_bent(rows))], 1)
+    centre = numbers.mean(0)
+    penalties = torch.tensor(plan.penalties)[group_of]
+    weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers - centre, rows)
+    of_counts, of_lines = slopes.tensor_split([len(plan.groups)])
+    return {
+        "groups": plan.groups,
+        "keys": torch.from_numpy(known),
+        "effects": weights + of_counts[group_of] * counts.log1p(),
+        "slopes": of_lines.clone(),
+        "bias": float(bias - centre @ slopes),
+    }
+
+
+def _logistic_regression(
+    places: Tensor,
+    counts: Tensor,
+    penalties: Tensor,
+    numbers: Tensor,
+    rows: Arrays,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights of the combinations, the slopes of the numbers, and the bias."""
+    labels = torch.from_numpy(rows["label"])
+    row_weights = torch.from_numpy(rows["weight"] / max(rows["weight"].mean(), 1e-30))
+    scales = (penalties + CURVATURE * counts).rsqrt()
+    values, vectors = torch.linalg.eigh(CURVATURE * numbers.double().T @ numbers.double())
+    whitening = (vectors * (values + SLOPE_PENALTY).rsqrt()).float()
+    bias_scale = 1 / math.sqrt(CURVATURE * len(labels))
+    free = [torch.zeros(size, requires_grad=True) for size in (len(counts), numbers.shape[1], ())]
+    optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=8, line_search_fn="strong_wolfe")
+
+    def unscaled() -> tuple[Tensor, Tensor, Tensor]:
+        return free[0] * scales, whitening @ free[1], free[2] * bias_scale
+
+    def closure() -> Tensor:
+        weights, slopes, bias = unscaled()
+        logits = weights.index_select(0, places.flatten()).view_as(places).sum(1) + numbers @ slopes + bias
+        loss = F.binary_cross_entropy_with_logits(logits, labels, row_weights, reduction="sum")
+        loss = loss + (penalties @ weights.square() + SLOPE_PENALTY * slopes @ slopes) / 2
+        optimizer.zero_grad()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    with torch.no_grad():
+        return unscaled()
+
+
+def choose_plan(rows: Arrays) -> Plan:
+    """The fields' penalty, and then that of the crosses, or none.
+
+    A random part of the rows decides, which is larger than the validation data and has not drifted.
+    """
+    cautious = _cautious_plan(rows["ids"].shape[1])
+    fields = cautious.groups
+    if len(rows["ids"]) < FEW_ROWS:
+        return cautious
+    is_held = np.random.default_rng(0).random(len(rows["ids"])) < HELD_SHARE
+    train = {name: array[~is_held] for name, array in rows.items()}
+    valid = {name: array[is_held] for name, array in rows.items()}
+
+    def loss(trial: tuple[Plan, Partner]) -> float:
+        return ranking_losses(partner_logits(trial[1], valid), valid).sum()
+
+    plans = [Plan(fields, [penalty] * len(fields)) for penalty in FIELD_PENALTIES]
+    trials = [(plan, fit(train, plan)) for plan in plans]
+    best = min(trials, key=loss)
+    crosses = _promising_crosses(train, additive=trials[plans.index(cautious)][1])
+    field_penalties = best[0].penalties
+    for penalty in CROSS_PENALTIES if crosses else []:
+        plan = Plan(fields + crosses, field_penalties + [penalty] * len(crosses))
+        best = min(best, (plan, fit(train, plan)), key=loss)
+    return best[0]
+
+
+def _gains(rows: Arrays, additive: Partner, groups: Sequence[Group]) -> np.ndarray:
+    """For each group, how much more than by chance the errors of the `additive` model agree within its combinations."""
+    rows = {name: array[:: len(array) // SCREENED_ROWS + 1] for name, array in rows.items()}
+    chances = torch.from_numpy(partner_logits(additive, rows)).sigmoid().numpy()
+    errors = rows["label"] - chances
+    gains = []
+    for group in groups:
+        _, cells = np.unique(_keys(rows["ids"], [group])[:, 0], return_inverse=True)
+        agreement = np.bincount(cells, errors) ** 2 - np.bincount(cells, errors**2)
+        gains.append((agreement / (np.bincount(cells, chances * (1 - chances)) + 3)).sum())
+    return np.array(gains)
+
+
+def _promising_crosses(train: Arrays, additive: Partner) -> list[Group]:
+    fields = range(min(train["ids"].shape[1], MAX_CROSSED_FIELDS))
+
+    def best(groups: Sequence[Group], most: int) -> list[Group]:
+        stop.check()
+        gains = _gains(train, additive, groups)
+        return [groups[place] for place in np.argsort(-gains, kind="stable")[:most] if gains[place] > LEAST_GAIN]
+
+    pairs = best(list(combinations(fields, 2)), MAX_PAIRS)
+    extended = [{*pair, third} for pair in pairs[:EXTENDED_PAIRS] for third in fields if third not in pair]
+    triples = {tuple(sorted(triple)) for triple in extended}
+    return pairs + best(sorted(triples), MAX_TRIPLES)
+
+
+def pair_gains(train: Rows) -> np.ndarray | None:
+    """The gains of the pairs (0, 1), (0, 2), ..., which depend on no seed. None if there are too many fields."""
+    fields = range(train.arrays["ids"].shape[1])
+    if len(fields) > MAX_CROSSED_FIELDS:
+        return None
+    rows = in_memory(train, every=len(train) // SCREENED_ROWS + 1)
+    additive = fit(rows, _cautious_plan(len(fields)))
+    return _gains(rows, additive, list(combinations(fields, 2)))
