@@ -92,4 +92,6 @@ def _open(cache: Path, saved: Mapping[str, Any]) -> Data:
     if "valid" in parts and np.ptp(parts["valid"].arrays["label"]) == 0:
         log.warn("the validation rows have only one class, so they cannot choose a model well; see --split")
     fingerprints = {PART_TITLES[part]: mark for part, mark in saved["fingerprints"].items() if part in PART_TITLES}
-    return Data(saved["encoder"], fingerprints, **parts)
+    return Data(
+        saved["encoder"], fingerprints, parts["train"], parts.get("valid"), parts.get("test"), parts.get("latest")
+    )

@@ -15,9 +15,9 @@ from common.ratings.predictor import Blend, Predictor, evenly, in_batches
 
 __all__ = ["Closing", "close"]
 
-STRENGTHS = 10 * 3.0 ** np.arange(8)  # of EASE's penalty
-DAMPINGS = [0.0, 0.1, 0.2, 0.3]  # powers of an item's popularity, by which its probability is divided
-TUNING_USERS = 2000
+STRENGTHS = 10 * 2.5 ** np.arange(9)  # of EASE's penalty
+DAMPINGS = [0.0, 0.1, 0.15, 0.2, 0.3]  # powers of an item's popularity, by which its probability is divided
+TUNING_USERS = 4000
 
 
 class Closing(NamedTuple):

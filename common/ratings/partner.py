@@ -23,8 +23,8 @@ __all__ = ["MAX_SIDE", "Ease", "fits"]
 MAX_SIDE = 15_000  # users or items, whichever are fewer. The inverse then takes 450 MB in best.pt
 MAX_PRODUCTS = 3e11  # ratings times that side
 BLOCK_VALUES = 1 << 22
-ITEM_EXPONENT = 0.1  # interactions are scaled down by these powers of their item's and their user's count
-USER_EXPONENT = 0.25
+ITEM_EXPONENT = 0.15  # interactions are scaled down by these powers of their item's and their user's count
+USER_EXPONENT = 0.15
 FLOOR = 0.02  # of a user's best score, below which the logarithm flattens
 
 
