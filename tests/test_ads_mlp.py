@@ -95,7 +95,7 @@ def test_upstreams_rule_prunes_by_the_gradient_of_99_steps(floor, mask):
 
 
 def test_pruning_reaches_its_density_and_the_csr_form_predicts_the_same(capsys):
-    summary = run(f"--train_data {write('log.csv', ROWS)} --hidden 128-16 --prune_to 0.1")
+    summary = run(f"--train_data {write('log.csv', ROWS)} --hidden 128-16 --prune_to 0.1 --blend false --catch_up 0")
     weights = load()["model"]
     assert all(weights[f"fc.{k}.w"].count_nonzero() / weights[f"fc.{k}.w"].numel() < 0.101 for k in (0, 1))
     for flags, layers in (("", 1), ("--checkpoint out/sparse.pt", 2)):

@@ -304,7 +304,7 @@ def test_predictions_keep_every_row_in_order_however_the_file_is_laid_out():
 @pytest.mark.parametrize(("rated", "flags"), [(True, "--major user"), (True, "--major item"), (False, "")])
 def test_recommendations(rated, flags):
     lines = two_camps(rated)
-    summary = train(lines, f"--num_epochs 20 {flags}")
+    summary = train(lines, f"--num_epochs 20 --min_ratings 5 {flags}")
     assert all(summary["valid"][name] > 1.3 * summary["baseline"][name] for name in ("recall", "ndcg"))
     rows = apply("--recommend 5")
     assert set(Counter(row["user"] for row in rows).values()) == {5} and len(rows) == 600
@@ -374,7 +374,7 @@ def test_after_training_on_ones_a_zero_is_no_interaction(capsys):
 
 
 def test_onnx_predicts_the_same_at_any_batch_size():
-    train([line.replace(",1", ",0") if line.endswith(",1") else line for line in ROWS], "--major user --onnx")
+    train([line.replace(",1", ",0") if line.endswith(",1") else line for line in ROWS], "--major user --onnx --blend false")
     data, session = load(Path("train.csv").read_text().splitlines()), onnxruntime.InferenceSession("out/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["columns"]) == data.items
     pairs = write("pairs.csv", [f"{user},{item}" for user in data.users for item in data.items])

@@ -138,7 +138,7 @@ def test_a_resume_reuses_the_cache_and_rebuilds_a_broken_one(run, capsys):
 
 
 def test_missing_rare_and_unseen_values_are_predicted(run, capsys):
-    run(f"--train_data {write('log.csv', [*ROWS[:50], 'x,1,once,,NA', 'y,,s1,a1,1', *ROWS[50:]])}")
+    run(f"--train_data {write('log.csv', [*ROWS[:50], 'x,1,once,,NA', 'y,,s1,a1,1', *ROWS[50:]])} --min_count 2")
     assert "skipped 1 rows without a label" in capsys.readouterr().err
     new = ["price,ID,ad,site", "1,a,a1,never", "1,b,a1,once", "1,c,a1,s5", ",d,,", "1e300,=e,a1,s5"]
     run(f"--predict {write('new.csv', new)}")
