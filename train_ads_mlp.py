@@ -697,6 +697,7 @@ def catch_up(model: AdsMLP, trained: Learner, data: Data, latest: Rows, step: in
 
 def finish(run: Run, learner: Learner, data: Data) -> None:
     recipe = learner.recipe
+    run.save()  # since what follows can take minutes
     best = run.best_model()
     closing = Closing(partial(logits_of, best), data, recipe.negDownsampleRate, with_partner=recipe.blend)
     if run.folder:

@@ -589,6 +589,7 @@ def validate(run: Run, learner: Learner, predictor: Predictor, valid: Ratings | 
 
 
 def finish(run: Run, recipe: Recipe, data: Data, learned: np.ndarray) -> None:
+    run.save()  # since what follows can take minutes
     best = run.best_model()
     make_predictor = partial(Predictor, best, recipe.major, learned=learned)
     closing = close(make_predictor, data, run.best["valid"], recipe.min_ratings, with_partner=recipe.blend)

@@ -704,6 +704,7 @@ def catch_up(model: AutoFIS, trained: Learner, data: Data, latest: Rows, step: i
 
 
 def finish(run: Run, learner: Learner, data: Data) -> None:
+    run.save()  # since what follows can take minutes
     best = run.best_model()
     closing = Closing(partial(logits_of, best), data, rate=1.0, with_partner=learner.recipe.blend)
     if run.folder:
