@@ -374,7 +374,10 @@ def test_after_training_on_ones_a_zero_is_no_interaction(capsys):
 
 
 def test_onnx_predicts_the_same_at_any_batch_size():
-    train([line.replace(",1", ",0") if line.endswith(",1") else line for line in ROWS], "--major user --onnx --blend false")
+    train(
+        [line.replace(",1", ",0") if line.endswith(",1") else line for line in ROWS],
+        "--major user --onnx --blend false",
+    )
     data, session = load(Path("train.csv").read_text().splitlines()), onnxruntime.InferenceSession("out/model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["columns"]) == data.items
     pairs = write("pairs.csv", [f"{user},{item}" for user in data.users for item in data.items])

@@ -84,7 +84,7 @@ def test_a_partner_that_would_not_fit_is_left_out(monkeypatch, capsys):
 
 @pytest.mark.parametrize("run", [mlp, autofis])
 def test_a_drift_gets_a_warning_and_the_model_learns_the_latest_rows(run, capsys):
-    early = [f"{n % 10 == 0:d},{'old' if n > 9 else 'new'},s{n % 7}" for n in range(1800)]
+    early = [f"{n % 10 == 0:d},old,s{n % 7}" for n in range(1800)]
     data = f"--train_data {write('a.csv', ['label,ad,site', *early, *(f'1,new,s{n % 7}' for n in range(200))])}"
     asked = f"--predict {write('new.csv', ['ad,site', 'new,s1'])} --blend false"
     run(f"{data} {asked}")

@@ -66,7 +66,7 @@ class Closing:
         return {name: scores.evaluate(model, rows, self.rate) if rows else {} for name, model in models.items()}
 
     def write_fields(self, path: Path) -> None:
-        write_fields(path, blended(self.network, self.partner), self.data)
+        _write_fields(path, blended(self.network, self.partner), self.data)
 
     def catch_up(self) -> None:
         """Fit the partner again, with the held-out rows too."""
@@ -94,7 +94,7 @@ def catch_up_batches(latest: Rows, passes: int, batch_size: int, seed: int) -> I
         yield 1 - number / steps, latest.take(order[number])
 
 
-def write_fields(path: Path, logits_of: scores.Logits, data: Data) -> None:
+def _write_fields(path: Path, logits_of: scores.Logits, data: Data) -> None:
     """For each column, by how much the validation log loss rises when its values are shuffled among the rows."""
     if not data.valid:
         return

@@ -76,6 +76,7 @@ def load_log(
             buckets=buckets,
             logarithm=not given,
             peaks_apart=peaks_apart,
+            knows_held_values=with_times and catches_up,
         )
         encoder = fitted.encoder
         if not all(encoder["clicks"]):

@@ -79,14 +79,19 @@ def fit(
     buckets: int | None,
     logarithm: bool,
     peaks_apart: bool = False,
+    knows_held_values: bool = False,
 ) -> Fitted:
-    """`blocks` are the `rows` parsed rows, each block with a mask of those that are for training."""
+    """`blocks` are the `rows` parsed rows, each block with a mask of those that are for training.
+
+    With `knows_held_values`, a category that only the held-out rows have gets a table row too, for catching up on them.
+    """
     tallies = [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in vocabularies]
     moments = _Moments(len(schema["numeric"]))
     clicks = np.zeros(2)
     samples = []
     for block, is_training in blocks:
-        for tally, codes in zip(tallies, block["codes"][is_training].T, strict=True):
+        counted = block["codes"] if knows_held_values else block["codes"][is_training]
+        for tally, codes in zip(tallies, counted.T, strict=True):
             np.add.at(tally, codes, 1)  # a missing value is -1, the last
         samples.append(block["numbers"][is_training][:: rows // SAMPLE_ROWS + 1].copy())
         clicks += np.bincount(block["label"][is_training].astype(int), block["weight"][is_training], 2)

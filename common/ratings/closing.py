@@ -17,6 +17,7 @@ __all__ = ["Closing", "close"]
 
 STRENGTHS = 10 * 2.5 ** np.arange(9)  # of EASE's penalty
 DAMPINGS = [0.0, 0.1, 0.15, 0.2, 0.3]  # powers of an item's popularity, by which its probability is divided
+USUAL_DAMPING = 0.15
 TUNING_USERS = 4000
 
 
@@ -133,7 +134,7 @@ class _Tuner:
         profiles = [self.predictor.known.take(users) for users in self.batches]
         outputs = list(map(self.ease, profiles))
         if self.implicit:
-            damped = [Blend(None, damping=DAMPINGS[2]).damp(own, self.predictor.item_counts) for own in outputs]
+            damped = [self.predictor.damped(own, USUAL_DAMPING) for own in outputs]
             return _Trial(self._losses(damped).sum(), strength, self.ease.stored, outputs)
         # EASE takes what is unrated for average, and so predicts residuals that are too small.
         bases = list(map(self.ease.baseline, profiles))
@@ -147,12 +148,15 @@ class _Tuner:
     def fit_partner(self, start: float) -> tuple[float, float]:
         """The penalty's strength and the gain. The search goes up the scale while that helps, or else down."""
         best = self._try(start)
-        for further in (STRENGTHS[start < STRENGTHS], STRENGTHS[start > STRENGTHS][::-1]):
-            for strength in further.tolist() if best.strength == start else []:
-                trial = self._try(strength)
+        upwards = [strength for strength in STRENGTHS.tolist() if strength > start]
+        downwards = [strength for strength in STRENGTHS[::-1].tolist() if strength < start]
+        for further in (upwards, downwards):
+            for trial in map(self._try, further):
                 if trial.loss >= best.loss:
                     break
                 best = trial
+            if best.strength != start:
+                break
         self.ease = Ease(self.predictor.known, self.implicit, best.stored)
         self.shallow = best.outputs
         return best.strength, best.stored["gain"]
@@ -162,11 +166,10 @@ class _Tuner:
         deep = [predictor.all_items(users, predictor.known.take(users)) for users in self.batches]
 
         def losses(share: float, damping: float) -> np.ndarray:
-            blend = Blend(None, share, damping)
             mixed = [own.lerp(other, share) for own, other in zip(deep, self.shallow, strict=True)]
-            return self._losses([blend.damp(own, predictor.item_counts) for own in mixed])
+            return self._losses([predictor.damped(own, damping) for own in mixed])
 
         dampings = DAMPINGS if self.implicit else [0.0]
-        share = choose_share(lambda share: losses(share, dampings[len(dampings) // 2]))
+        share = choose_share(lambda share: losses(share, USUAL_DAMPING if self.implicit else 0.0))
         damping = min(dampings, key=lambda damping: losses(share, damping).sum())
         return Blend(self.ease, share, damping)

@@ -35,9 +35,6 @@ class Blend(NamedTuple):
         """From best.pt's "partner"."""
         return Blend(Ease(known, implicit, stored), stored["share"], stored["damping"]) if stored else Blend(None)
 
-    def damp(self, logits: Tensor, item_counts: np.ndarray) -> Tensor:
-        return logits - self.damping * torch.from_numpy(item_counts).float().clamp(min=1).log()
-
 
 class Tastes(NamedTuple):
     mean: Tensor  # (items,) the mean prediction
@@ -154,7 +151,7 @@ class Predictor:
     @torch.no_grad()
     def all_items(self, users: np.ndarray, profiles: Ratings) -> Tensor:
         """(users, items) outputs, given each user's ratings. User -1 is new, or has ratings that training had not."""
-        partner, share, _ = self.blend
+        partner, share, damping = self.blend
         if not partner:
             return self._network_outputs(users, profiles)
         y = partner(profiles)
@@ -162,7 +159,10 @@ class Predictor:
             deep = self._network_outputs(users, profiles)
             is_trained = torch.from_numpy(self.learned if self.by_user else self.item_counts > 0)
             y = torch.where(is_trained | self.model.implicit, deep.lerp(y, share), y)
-        return self.blend.damp(y, self.item_counts).log_softmax(1) if self.model.implicit else y
+        return self.damped(y, damping).log_softmax(1) if self.model.implicit else y
+
+    def damped(self, logits: Tensor, damping: float) -> Tensor:
+        return logits - damping * torch.from_numpy(self.item_counts).float().clamp(min=1).log()
 
     def _network_outputs(self, users: np.ndarray, profiles: Ratings) -> Tensor:
         self.model.eval()
