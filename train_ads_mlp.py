@@ -512,6 +512,7 @@ class Learner:
         self.model = model
         self.net = lean_parallel(model, hardware, tables=[model.fields, *model.seg])
         self.rows = data.train
+        self.keeps_last = data.drifts and bool(data.latest)  # the rows that it will catch up on are no fair judge
         self.recipe = recipe
         self.hardware = hardware
         self.order = Order(len(self.rows), recipe.batchSize, recipe.seed, recipe.shuffle)
@@ -657,7 +658,7 @@ def validate(run: Run, learner: Learner, tally: scores.Tally, valid: Rows | None
             layer.prune_by_magnitude(recipe.prune_to)
     found = evaluate(learner.model, valid, recipe.negDownsampleRate)
     if not still_pruning:  # a model that is too dense must not become the best
-        run.keep_if_best(found, "logloss")
+        run.keep_if_best({} if learner.keeps_last else found, "logloss")
 
     trained = tally.scores()
     seconds = run.seconds
@@ -690,9 +691,12 @@ def catch_up(model: AdsMLP, trained: Learner, data: Data, latest: Rows, step: in
     learner = Learner(model.train(), data, recipe, trained.hardware)
     for own, theirs in zip(learner.optimizers, trained.optimizers, strict=True):
         own.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    if data.drifts:  # there is much to learn, which takes an earlier step's rate
+        step = trained.steps // 5
+    rate = learning_rate(recipe, step)
     for left, arrays in catch_up_batches(latest, recipe.catch_up, recipe.batchSize, recipe.seed):
         batch = to_tensors(arrays, learner.hardware.device)
-        learner.step(batch, left * learning_rate(recipe, step), step, may_prune=False)
+        learner.step(batch, left * rate, step, may_prune=False)
 
 
 def finish(run: Run, learner: Learner, data: Data) -> None:

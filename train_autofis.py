@@ -651,7 +651,8 @@ def validate(run: Run, learner: Learner, data: Data, tally: scores.Tally) -> Non
     found = evaluate(learner.model, data.valid, learner.recipe.infer_batch_size)
     if learner.stage == 0 and step == learner.steps:
         run.state["kept"] = end_search(run.workspace(), learner, data)
-    run.keep_if_best(found, "logloss")
+    keeps_last = data.drifts and data.latest  # the rows that it will catch up on are no fair judge
+    run.keep_if_best({} if keeps_last else found, "logloss")
     row = {
         "stage": learner.stage,
         "epoch": (step - 1) // learner.order.per_pass,
@@ -698,8 +699,11 @@ def catch_up(model: AutoFIS, trained: Learner, data: Data, latest: Rows, step: i
     learner = Learner(model, data, recipe, trained.hardware)
     for own, theirs in zip(learner.optimizers, trained.optimizers, strict=True):
         own.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    if data.drifts:  # there is much to learn, which takes an earlier step's rate
+        step = trained.steps // 5
+    rate = learning_rate(recipe, step, trained.steps)
     for left, arrays in catch_up_batches(latest, recipe.catch_up, recipe.train_batch_size, recipe.seed):
-        learner.set_rate(left * learning_rate(recipe, step, trained.steps))
+        learner.set_rate(left * rate)
         learner.step(arrays)
 
 
