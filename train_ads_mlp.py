@@ -88,7 +88,7 @@ TUNED = {
     "min_count": 0,
     "peaks_apart": True,
     "blend": True,
-    "catch_up": 3,
+    "catch_up": 1,
 }
 RELEASED = {"peaks_apart": False, "blend": False, "catch_up": 0}  # for runs that are older than these flags
 PRESETS: dict[str, dict[str, Any]] = {
@@ -691,10 +691,12 @@ def catch_up(model: AdsMLP, trained: Learner, data: Data, latest: Rows, step: in
     learner = Learner(model.train(), data, recipe, trained.hardware)
     for own, theirs in zip(learner.optimizers, trained.optimizers, strict=True):
         own.load_state_dict(copy.deepcopy(theirs.state_dict()))
-    if data.drifts:  # there is much to learn, which takes an earlier step's rate
+    passes = recipe.catch_up
+    if data.drifts:  # there is much to learn, which takes longer and an earlier step's rate
+        passes *= 3
         step = trained.steps // 5
     rate = learning_rate(recipe, step)
-    for left, arrays in catch_up_batches(latest, recipe.catch_up, recipe.batchSize, recipe.seed):
+    for left, arrays in catch_up_batches(latest, passes, recipe.batchSize, recipe.seed):
         batch = to_tensors(arrays, learner.hardware.device)
         learner.step(batch, left * rate, step, may_prune=False)
 

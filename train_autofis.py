@@ -81,7 +81,7 @@ TUNED = {
     "min_count": 0,
     "peaks_apart": True,
     "blend": True,
-    "catch_up": 3,
+    "catch_up": 1,
 }
 RELEASED = {
     "validate_pairs": False,
@@ -699,10 +699,12 @@ def catch_up(model: AutoFIS, trained: Learner, data: Data, latest: Rows, step: i
     learner = Learner(model, data, recipe, trained.hardware)
     for own, theirs in zip(learner.optimizers, trained.optimizers, strict=True):
         own.load_state_dict(copy.deepcopy(theirs.state_dict()))
-    if data.drifts:  # there is much to learn, which takes an earlier step's rate
+    passes = recipe.catch_up
+    if data.drifts:  # there is much to learn, which takes longer and an earlier step's rate
+        passes *= 3
         step = trained.steps // 5
     rate = learning_rate(recipe, step, trained.steps)
-    for left, arrays in catch_up_batches(latest, recipe.catch_up, recipe.train_batch_size, recipe.seed):
+    for left, arrays in catch_up_batches(latest, passes, recipe.train_batch_size, recipe.seed):
         learner.set_rate(left * rate)
         learner.step(arrays)
 

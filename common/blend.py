@@ -7,7 +7,7 @@ import numpy as np
 
 from common.run import Run
 
-__all__ = ["Assessment", "choose_share", "finish_blend"]
+__all__ = ["Assessment", "choose_share", "finish_blend", "first_as_good_as_best"]
 
 Assessment = dict[str, dict[str, Any]]  # the scores of the "blend", and with a partner of "network" and "partner"
 SHARES = sorted(np.arange(11) / 10, key=lambda share: abs(share - 0.5))
@@ -18,10 +18,14 @@ def choose_share(losses_at: Callable[[float], np.ndarray]) -> float:
 
     It is the nearest to a half of those within one standard error of the best. So with few rows it leans to a half.
     """
-    losses = np.array([losses_at(share) for share in SHARES])  # (shares, rows)
+    return float(SHARES[first_as_good_as_best(np.array([losses_at(share) for share in SHARES]))])
+
+
+def first_as_good_as_best(losses: np.ndarray) -> int:
+    """(candidates, rows) -> the first candidate whose summed loss is within one standard error of the lowest."""
     excess = losses - losses[losses.sum(1).argmin()]
     is_as_good = excess.sum(1) <= np.sqrt(np.square(excess).sum(1))
-    return float(SHARES[is_as_good.argmax()])
+    return int(is_as_good.argmax())
 
 
 def finish_blend(run: Run, valid: Assessment, test: Assessment, baselines: Sequence[Mapping[str, Any]]) -> None:

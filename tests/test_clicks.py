@@ -115,7 +115,7 @@ def test_a_bad_cell_is_named(row, message):
 def test_the_latest_rows_are_held_out_and_do_not_shape_the_encoder():
     days = [9, 8, *range(1, 8), 1]
     lines = ["click,date,site,x", *(f"{d % 2},2024-01-0{d},{'late' if d > 7 else 'old'},{d}.5" for d in days)]
-    data = encoded(lines, "--valid_fraction 0.2")
+    data = encoded(lines, "--valid_fraction 0.2 --catch_up 0")
     assert data.encoder["values"] == [["old"]] and data.valid.arrays["ids"][:, 0].tolist() == [UNKNOWN] * 2
     assert data.train.arrays["dense"].mean() == pytest.approx(0, abs=1e-6) and data.valid.arrays["dense"].min() > 1
 

@@ -131,6 +131,7 @@ def test_restart_moves_only_the_runs_files_after_reading_init_from(finished):
     (finished.out / "notes.txt").write_text("mine")
     before, start = finished.files(), finished.load("best.pt")["model"]
     flags = "--restart --init_from out/best.pt --seed 1 --stop_after_steps 1"
+    flags += " --rateOfLearning 0.01" * (finished.trainer.name == "train_ads_mlp")  # Adagrad's first step is this large
     finished.train(flags).ends(75)
     moved = {path.name: path.read_bytes() for path in (finished.out / "old-1").iterdir() if path.name != "log.txt"}
     assert moved == {name: content for name, content in before.items() if name not in ("notes.txt", ".lock")}

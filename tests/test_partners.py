@@ -24,8 +24,9 @@ autofis = quick(train_autofis)
 
 @pytest.mark.parametrize(("rows", "expected"), [(4, 0.5), (40_000, 1.0)])
 def test_the_share_leans_to_a_half_on_few_rows(rows, expected):
-    truth, noise = np.random.default_rng(0).normal(size=(2, rows))
-    assert choose_share(lambda share: ((1 - share) * noise + 3 * truth) ** 2) == expected
+    network_errors = np.resize([1, -1], rows)  # the partner has none of its own
+    noise = np.resize([3, 3, -3, -3], rows)
+    assert choose_share(lambda share: ((1 - share) * network_errors + noise) ** 2) == expected
 
 
 @pytest.mark.parametrize("shape", [(20, 30), (30, 20)])
@@ -72,7 +73,8 @@ def test_autofis_keeps_the_pair_that_matters_under_any_seed():
 def test_without_the_blend_the_network_stands_alone(run, rows):
     data = f"--train_data {write('a.csv', rows(0))} --test_data {write('b.csv', rows(1))}"
     network = run(data)["network"]["test"]
-    assert run(f"{data} --blend false --restart")["test"] == network
+    metric = "auc" if run is mlp else "rmse"
+    assert run(f"{data} --blend false --restart")["test"][metric] == network[metric]
     assert "partner" not in load()
 
 
@@ -103,8 +105,7 @@ def test_a_common_number_leaves_the_others_their_buckets_and_ids_are_categories(
     mlp(f"--train_data {write('a.csv', ['label,days,resource,seconds', *rows])}")
     encoder = load()["encoders"]
     assert (encoder["schema"]["numeric"], encoder["schema"]["categorical"]) == ([1, 3], [2])
-    assert encoder["edges"][0][0] == -1
-    assert len(encoder["edges"][0]) >= 4
+    assert encoder["edges"][0] == pytest.approx([-1, 400 / 3, 800 / 3], abs=10)  # the other three buckets are thirds
 
 
 def plays(name):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common import files, log
+from common.blend import first_as_good_as_best
 from common.clicks.rows import Rows
 from common.clicks.scores import ranking_losses
 from common.errors import InputError
@@ -33,12 +34,13 @@ class Search(NamedTuple):
 
 
 def choose_pairs(search: Search, logits_with: Callable[[np.ndarray], np.ndarray], valid: Rows) -> np.ndarray:
-    """Whether to keep each pair. Of the open ones, the best 1, 2, 4 or more stay, whichever validates best."""
+    """Whether to keep each pair. Of the open ones, the best 1, 2, 4 or more stay: the fewest that validate well."""
     ranking = search.ranking()
     candidates = ranking[search.gates[ranking] != 0]
     counts = 2 ** np.arange(len(candidates).bit_length() + 1)
     masks = [np.isin(np.arange(len(ranking)), candidates[:count]) for count in counts]
-    return min(masks, key=lambda mask: ranking_losses(logits_with(mask), valid.arrays).sum())
+    losses = np.array([ranking_losses(logits_with(mask), valid.arrays) for mask in masks])
+    return masks[first_as_good_as_best(losses)]
 
 
 def write_pairs(folder: Path, fields: Sequence[str], search: Search, kept: np.ndarray) -> None:
