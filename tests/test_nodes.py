@@ -60,7 +60,7 @@ def test_two_nodes_train_stop_and_resume(nodes, tmp_path):
     launchers = start("--maxEpoch 100000")
     deadline = time.monotonic() + 120
     log = bench.out / "log.txt"
-    while not (log.exists() and "\nstep=" in log.read_text()):
+    while not (log.exists() and " step=" in log.read_text()):
         assert time.monotonic() < deadline and launchers[0].poll() is None
         time.sleep(0.05)
     launchers[1].send_signal(signal.SIGTERM)  # not the node that saves

@@ -34,6 +34,7 @@ class Selection:
     class_num: int | None
     train_ratio: float
     valid_ratio: float
+    preset: str = "tuned"
 
 
 @dataclass
@@ -94,7 +95,8 @@ def read_corpus(sources: Sources, reader: Reader, selection: Selection, stored: 
     test = train[np.zeros(0, int)]
     if sources.test_data:
         test = read_part(sources.test_data, phrases=False)
-        _check_overlap("test", test, train)
+        if selection.preset != "demo":  # whose few words make many texts alike
+            _check_overlap("test", test, train)
 
     random = np.random.default_rng(sources.split_seed)
     train = train[random.random(len(train)) < selection.train_ratio]
