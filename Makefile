@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test gpu faults slurm peers
+.PHONY: demo test gpu faults slurm peers network
 
 demo: .venv/demo.installed
 	$(BIN)/python train_autoencoder.py
@@ -28,6 +28,11 @@ slurm: .venv/test.installed
 # The libraries that the quality benchmarks compare with.
 peers: .venv/test.installed
 	$(INSTALL) --editable ".[peers]"
+
+# Trains the GP network that the package includes, and replaces it.
+network: .venv/demo.installed
+	$(BIN)/python train_gp.py --preset tuned --output_dir runs/network
+	cp runs/network/best.pt common/regression/network.pt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

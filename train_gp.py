@@ -1,12 +1,12 @@
 """Gaussian-process regression without fitting: a network reads a table and returns a spectral-mixture kernel for it.
 
-Liu, Sun, Ramadge and Adams, NeurIPS 2020; "upstream" is their program, AHGP. The network is trained once, on data
-sets that this script generates. Your table, of numbers and a few categories, is only ever given to --fit.
+Liu, Sun, Ramadge and Adams, NeurIPS 2020; "upstream" is their program, AHGP. The network learns from data sets that
+this script generates, and a trained one is included. Your table, of numbers and a few categories, is given to --fit.
 
-  python train_gp.py                                     # a demo of a small network
-  python train_gp.py --preset tuned                      # train; the same command resumes a stopped run
   python train_gp.py --fit table.csv                     # held-out scores, and which columns matter
   python train_gp.py --fit table.csv --predict new.csv   # predictions with error bars
+  python train_gp.py                                     # a demo of training a small network
+  python train_gp.py --preset tuned                      # train your own; the same command resumes a stopped run
 """
 
 import shlex
@@ -31,10 +31,11 @@ from common.kernels.dropout import dropout
 from common.kernels.lean_parallel import call_each, lean_parallel
 from common.kernels.transfers import true_places
 from common.rates import one_cycle
-from common.regression import answers
+from common.regression import answers, shipped
 from common.regression.batches import Batches, Piece, rounds
-from common.regression.fitted import Regression, require_room
+from common.regression.fitted import Method, Regression, require_room
 from common.regression.kernel import X_SCALE, Kernel
+from common.regression.plot import plot_fit
 from common.regression.process import nmll
 from common.regression.reading import read_table
 from common.regression.scores import Scorer, baseline, headline, is_win
@@ -75,6 +76,9 @@ TUNED = {
     "display_iter": 0,
     "sample_size": 4,
     "snapshots": False,
+    "refine": 25,
+    "seasons": True,
+    "blend": True,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"att1_hidden_dim": 32, "num_sets": 160, "subsample_size": 64, "max_epoch": 5, "lr": 0.005},
@@ -86,6 +90,7 @@ ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--
 WITHOUT_COSINES = "GpSMDoubleAttNoMu"
 WITH_COSINES = "GpSMDoubleAtt"
 MAX_SETS = 100_000
+RELEASED = {"seasons": False, "blend": False}  # for runs that are older than these flags
 
 
 def build_parser() -> cli.Parser:
@@ -107,6 +112,9 @@ def build_parser() -> cli.Parser:
     add("--target", metavar="COLUMN", help="The column to predict, by name or number from 1. By default, the last.")
     add("--ignore", metavar="COLUMNS", help="The columns to leave out, separated by commas.")
     add("--refine", type=cli.count, default=0, help="Improve the network's kernel by N steps on the likelihood.")
+    add("--seasons", **cli.OFF, help="Look for columns along which the target repeats, so as to forecast it.")
+    add("--blend", **cli.OFF, help="Blend with a GP that has one length scale for each column.")
+    add("--plot", **cli.ON, help="With matplotlib, draw the fit beside the predictions, or else as TABLE.fit.png here.")
     options.add_flags(parser.group)
 
     add = parser.group("generated data")
@@ -193,7 +201,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
             f"--batch_size and --subsample_size are limited to {MAX_SETS:,} data sets, which are held in memory"
         )
     ahgp_flags.check_flags(parser, args)
-    cli.warn_unused(args, "target ignore refine", not args.fit, "without --fit")
+    cli.warn_unused(args, "target ignore refine seasons blend plot", not args.fit, "without --fit")
     cli.warn_unused(args, "pretrain", args.pretrain and not args.is_resume, "without is_resume")
     return args
 
@@ -567,7 +575,7 @@ def finish(run: Run, learner: Learner, scorer: Scorer, sets: Mapping[str, Sequen
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, snapshots.FILES) as run:
-        run.inherit(ahgp_flags.NO_EFFECT_ON_WEIGHTS)
+        run.inherit(ahgp_flags.NO_EFFECT_ON_WEIGHTS, RELEASED)
         hardware = select_hardware(args)
         model = new_model(vars(args), hardware)
         start = run.starting_weights()
@@ -588,7 +596,7 @@ def train(args: Namespace) -> None:
         fingerprints = {}
         if args.data_path:  # generated sets follow from the flags
             fingerprints = {split: fingerprint(own) for split, own in sets.items()}
-        may_change = list(ahgp_flags.NO_EFFECT_ON_WEIGHTS)
+        may_change = [*ahgp_flags.NO_EFFECT_ON_WEIGHTS, *Method._fields, "plot"]
         if args.lr_schedule == "constant":  # one cycle depends on the run's length
             may_change.append("max_epoch")
         run.begin(
@@ -619,7 +627,11 @@ def load_model(args: Namespace) -> tuple[KernelNet, dict[str, Any]]:
         args.checkpoint = args.checkpoint or args.resume_model
     args.checkpoint = args.checkpoint or args.pretrained_model
     hardware = select_hardware(args)
-    saved = checkpoint.load_trained(args, TRAINER, "--preset tuned")
+    is_named = args.checkpoint or "output_dir" in args.typed or args.preset != "tuned"
+    if is_named or Path(args.output_dir, "best.pt").exists():
+        saved = checkpoint.load_trained(args, TRAINER, "--preset tuned")
+    else:
+        saved = shipped.load(TRAINER)
     settings = saved.get("settings", {})
     if settings:
         model = build_model(settings)
@@ -629,27 +641,43 @@ def load_model(args: Namespace) -> tuple[KernelNet, dict[str, Any]]:
     return model.to(hardware.device).eval(), settings
 
 
+def method_of(args: Namespace, settings: Mapping[str, Any]) -> Method:
+    """Flags that are not typed have the values of the network's run, so that an older network keeps its results."""
+    stored = {name: settings[name] for name in Method._fields if name in settings}
+    typed = {name: getattr(args, name) for name in Method._fields if name in args.typed}
+    method = Method(**(stored | typed))
+    log.info(log.fields(method._asdict()))
+    if "seasons" not in settings and not typed:
+        log.info("this network's run has no such settings; --refine 25 --seasons --blend usually does better")
+    return method
+
+
 def predict(args: Namespace) -> None:
     """Fit the table of --fit, and write a prediction and a standard deviation for each row of --predict."""
-    model, _ = load_model(args)
+    model, settings = load_model(args)
     args.predictions_path = args.predictions_path or answers.path_beside(args.predict)
     args.train_data = args.fit  # so that it is protected from being overwritten
     path = output_path(args)
     read_options = cli.pick(ReadOptions, args)
     data = read_table(args.fit, read_options, args.target, args.ignore)
     require_room(model, len(data.y))
-    gp = Regression(model, data.x, data.y, args.refine)
+    gp = Regression(model, data.x, data.y, *method_of(args, settings))
     noise_std = gp.y_deviation * gp.amplitude * gp.noise**0.5
     log.info(log.fields({"noise_std": noise_std, "kernel_seconds": gp.kernel_seconds}))
+    answers.describe(gp, data.columns)
     answers.write_predictions(path, gp, data.columns, args.predict, read_options)
+    if args.plot:
+        plot_fit(path.with_name(f"{answers.stem_of(path)}.fit.png"), gp, data)
 
 
 def assess(args: Namespace) -> None:
     """Report how well held-out rows of --fit are predicted, and which columns matter."""
-    model, _ = load_model(args)
+    model, settings = load_model(args)
     data = read_table(args.fit, cli.pick(ReadOptions, args), args.target, args.ignore)
     require_room(model, len(data.y))
-    answers.report_held_out(model, data, cli.pick(Sources, args), args.refine)
+    gp = answers.report_held_out(model, data, cli.pick(Sources, args), method_of(args, settings))
+    if args.plot:
+        plot_fit(Path(f"{answers.stem_of(args.fit)}.fit.png"), gp, data)
 
 
 def run_protocol(args: Namespace) -> None:

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import resource
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -41,15 +42,31 @@ def _run(entrant: str, train: Path, test: Path, seed: int) -> dict[str, float]:
     return scores | {"cpu": usage.ru_utime + usage.ru_stime, "memory": usage.ru_maxrss / 1024}
 
 
-def contest(title: str, metric: str, entrants: list[str], train: Path, test: Path, seeds: int = SEEDS) -> None:
-    """An entrant is a trainer's name with any flags, or a peer's `module.function` in this folder."""
+def contest(
+    title: str,
+    metric: str,
+    entrants: list[str],
+    train: Path,
+    test: Path,
+    seeds: int = SEEDS,
+    also: Sequence[str] = (),
+) -> list[float]:
+    """Print and return each entrant's mean score. `also` names further scores to print.
+
+    An entrant is a trainer's name with any flags, or a peer's `module.function` in this folder.
+    """
+    found = []
     for entrant in entrants:
         runs = []
         for seed in range(seeds):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 runs.append(process.submit(_run, entrant, train, test, seed).result())
-        means = {name: np.mean([run[name] for run in runs]) for name in runs[0] if runs[0][name] is not None}
+        names = [name for name in runs[0] if all(run.get(name) is not None for run in runs)]
+        means = {name: float(np.mean([run[name] for run in runs])) for name in sorted(names)}
         each = ", ".join(f"{run[metric]:.4f}" for run in runs)
-        alone = "".join(f"; {name} {means[name]:.4f}" for name in sorted(means) if name.endswith(f" {metric}"))
+        shown = [name for name in means if name.endswith(f" {metric}") or name in also]
+        others = "".join(f"; {name} {means[name]:.4f}" for name in shown)
         costs = f"{means['cpu']:.0f} CPU seconds, {means['memory']:,.0f} MB"
-        print(f"{title}, {entrant}: {metric} {means[metric]:.4f} ({each}){alone}; {costs}", flush=True)
+        print(f"{title}, {entrant}: {metric} {means[metric]:.4f} ({each}){others}; {costs}", flush=True)
+        found.append(means[metric])
+    return found

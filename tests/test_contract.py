@@ -35,7 +35,11 @@ def test_a_copy_runs_its_demo_without_extras_and_beats_the_baseline(bench):
     for line in suggested:
         bench.command(line.partition(".py ")[2], missing=EXTRAS).ends(0)
     (bench.folder / "my run").rename(bench.out)
-    assert bench.trainer.data.split()[0] in bench.command(bench.trainer.apply).ends(2).err  # never the demo's model
+    applied = bench.command(bench.trainer.apply)  # never with the demo's model
+    if bench.trainer.reads_files:
+        assert bench.trainer.data.split()[0] in applied.ends(2).err
+    else:
+        assert "the network that comes with" in applied.ends(0).out
 
 
 def test_the_folder_is_as_documented(unbroken):

@@ -13,8 +13,10 @@ from torch import nn
 import train_gp as trainer
 from benchmarks.timing import peak_bytes
 from common.regression import kernel as kernels
+from common.regression import shipped
 from common.regression.kernel import Kernel
 from common.regression.process import cholesky, nmll
+from common.regression.seasons import find_seasons
 from tests.helpers import column, load, runner, table, write
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "network")
@@ -104,10 +106,11 @@ def test_refining_raises_the_likelihood_and_learns_the_noise():
     assert refined.y_deviation * refined.amplitude * refined.noise**0.5 == pytest.approx(3, rel=0.25)
 
 
-def test_the_report_finds_the_column_that_matters_and_writes_nothing(capsys):
+def test_the_report_finds_the_column_that_matters_and_leaves_the_run_alone(capsys):
     before = {path: path.read_bytes() for path in Path("out").iterdir()}
     run(f"--fit {write('a.csv', rows(150, columns=3))}")
-    scores, _, *ranking = capsys.readouterr().out.partition("folds:\n")[2].splitlines()
+    scores, _, ranking = capsys.readouterr().out.partition("folds:\n")[2].partition("shuffled):\n")
+    ranking = ranking.splitlines()[:3]
     assert logged("rows", scores) == 150
     assert 1 <= logged("rmse", scores) < 1.4  # the noise alone gives 1
     assert 0.9 <= logged("coverage", scores) < 1
@@ -183,7 +186,7 @@ def test_fit_applies_the_network_that_build_model_makes(monkeypatch):
     model.load_state_dict(load()["model"])
     train = rows(40)
     new = rows(5, 1)
-    expected = trainer.Regression(model, *arrays(train)).predict(arrays(new)[0])
+    expected = trainer.Regression(model, *arrays(train), 25, True, True).predict(arrays(new)[0])
     assert predict(train, new) == pytest.approx(np.array(expected), rel=1e-6)
 
 
@@ -296,3 +299,46 @@ def test_an_id_is_carried_through_whatever_its_case():
     write("t.csv", [f"id,{header}", *(f"{n},{line}" for n, line in enumerate(lines))])
     run(f"--fit t.csv --predict {write('new.csv', ['ID,x0,x1', 'a7,0.5,0.5'])}")
     assert [row["ID"] for row in table("new.predictions.csv")] == ["a7"]
+
+
+def fit_with_no_folder(flags, capsys):
+    assert trainer.main(flags.split()) == 0
+    return capsys.readouterr().out
+
+
+def test_the_included_network_answers_until_the_user_has_one(capsys):
+    write("a.csv", rows(60))
+    out = fit_with_no_folder("--fit a.csv", capsys)
+    assert "the network that comes with" in out
+    assert logged("rmse", out) < 1.5
+    assert Path("a.fit.png").read_bytes().startswith(b"\x89PNG")
+    assert not Path("runs").exists()
+    shutil.copytree("out", "runs/train_gp")
+    assert "model: runs/train_gp/best.pt" in fit_with_no_folder("--fit a.csv", capsys)
+
+
+def test_the_included_network_is_that_of_the_tuned_preset():
+    settings = shipped.load(trainer.TRAINER)["settings"]
+    assert {name: settings[name] for name in trainer.TUNED} == trainer.TUNED
+
+
+def test_the_noise_goes_as_low_as_the_data_asks(capsys):
+    write("a.csv", rows(150, noise=0))  # the rounding of the inputs leaves about 0.001
+    assert logged("rmse", fit_with_no_folder("--fit a.csv", capsys)) < 0.003
+
+
+def test_a_seasonal_series_is_forecast(capsys):
+    months = np.arange(240)
+    values = 300 + months / 10 + 3 * np.sin(2 * np.pi * months / 12) + np.random.default_rng(0).normal(0, 0.2, 240)
+    write("a.csv", ["month,value", *(f"{month},{value}" for month, value in enumerate(values))])
+    out = fit_with_no_folder("--fit a.csv --split last --valid_fraction 0.2", capsys)
+    assert float(re.search(r"month repeats every (\S+)", out)[1]) == pytest.approx(12, abs=0.02)
+    assert logged("rmse", out) < 0.4
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_neither_noise_nor_a_random_walk_has_seasons(seed):
+    random = np.random.default_rng(seed)
+    noise = random.normal(size=400)
+    assert find_seasons(random.random((400, 10)), noise) == []
+    assert find_seasons(np.arange(400.0)[:, None], noise.cumsum()) == []

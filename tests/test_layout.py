@@ -51,7 +51,7 @@ def test_the_parsed_flags_reach_no_kind_of_data_table_or_kernel():
     assert [path for path in below_the_edge if "argparse.Namespace" in imports_of(path)] == []
 
 
-def test_a_wheel_holds_every_module(tmp_path):
+def test_a_wheel_holds_every_module_and_the_gp_network(tmp_path):
     pytest.importorskip("setuptools", minversion="77")
     source = tmp_path / "source"
     shutil.copytree(ROOT / "common", source / "common")
@@ -60,5 +60,6 @@ def test_a_wheel_holds_every_module(tmp_path):
     build = f"from setuptools.build_meta import build_wheel; build_wheel({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
-    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")}
-    assert packed == {str(path.relative_to(ROOT)) for path in [*SCRIPTS, *ROOT.glob("common/**/*.py")]}
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith((".py", ".pt"))}
+    modules = {str(path.relative_to(ROOT)) for path in [*SCRIPTS, *ROOT.glob("common/**/*.py")]}
+    assert packed == {*modules, "common/regression/network.pt"}

@@ -1,6 +1,6 @@
 """What --fit gives: held-out scores with the relevance of each column, or a file of predictions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.regression.fitted import Z_95, Network, Regression, merge_copies
+from common.regression.fitted import Z_95, Method, Network, Regression, merge_copies
 from common.regression.process import log_density
 from common.regression.reading import Columns, Data, is_id, report_counts
 from common.tables import predictions
@@ -19,7 +19,7 @@ from common.tables.matching import ID_NAME
 from common.tables.options import ReadOptions, Sources
 from common.tables.table import Table
 
-__all__ = ["path_beside", "report_held_out", "rmse", "write_predictions"]
+__all__ = ["describe", "path_beside", "report_held_out", "rmse", "stem_of", "write_predictions"]
 
 HELD_OUT_ROWS = 500  # folds are held out in turn until this many rows have been scored
 
@@ -37,23 +37,39 @@ def rmse(y: np.ndarray, predicted: np.ndarray) -> float:
     return float(np.square(y - predicted).mean() ** 0.5)
 
 
-def report_held_out(model: Network, data: Data, sources: Sources, refine: int) -> None:
-    """Log the scores on held-out rows, and how much each column matters in the last fold."""
-    groups = data.columns.groups()
+def report_held_out(model: Network, data: Data, sources: Sources, method: Method) -> Regression:
+    """Log the scores on held-out rows, and how much each column matters in the last fold, whose GP is returned."""
     folds = list(_held_out_folds(data, sources))
-    parts = []
-    for held in folds:
-        gp = Regression(model, data.x[~held], data.y[~held], refine)
-        mean, deviation = gp.predict(data.x[held])
-        parts.append(Scored(data.y[held], mean, deviation, np.full_like(mean, gp.y_mean)))
-        if held is folds[-1]:
-            moves = gp.relevance(list(groups.values()))
-        del gp  # or two would be in memory
+    scored: dict[str, list[Scored]] = defaultdict(list)
+    for held in log.counted(folds, "fitting", "folds"):
+        gp = None  # or two would be in memory
+        gp = Regression(model, data.x[~held], data.y[~held], *method)
+        for name, (mean, deviation) in gp.predict_parts(data.x[held]).items():
+            scored[name].append(Scored(data.y[held], mean, deviation, np.full_like(mean, gp.y_mean)))
+    assert gp
+    describe(gp, data.columns)
     log.info(f"held out, in {len(folds)} folds:")
-    _report_scores(parts)
+    _report_scores(scored["blend"])
+    if len(scored["partner"]) == len(folds):
+        for name in ("network", "partner"):
+            rows = Scored(*np.concatenate(scored[name], axis=1))
+            log.info(f"the {name} alone: {log.fields({'rmse': rmse(rows.y, rows.mean)})}")
+    groups = data.columns.groups()
+    moves = gp.relevance(list(groups.values()))
     log.info("relevance (how far predictions move when the column is shuffled):")
     for move, column in sorted(zip(moves, groups, strict=True), reverse=True):
         log.info(f"  {data.columns.name(column)}: {move:.3g}")
+    return gp
+
+
+def describe(gp: Regression, columns: Columns) -> None:
+    """Log the seasons and the partner's share."""
+    numeric = list(columns.means)  # which are the first inputs
+    for place, period in gp.periods():
+        unit = " days" if numeric[place] in columns.day_first else ""
+        log.info(f"season: {columns.name(numeric[place])} repeats every {period:.4g}{unit}")
+    if "partner" in gp.shares:
+        log.info(f"the partner, a GP with one length scale for each column, is {gp.shares['partner']:.0%} of the blend")
 
 
 def _held_out_folds(data: Data, sources: Sources) -> Iterator[np.ndarray]:
@@ -87,9 +103,11 @@ def _report_scores(parts: Sequence[Scored]) -> None:
 
 def path_beside(source: str) -> Path:
     """Predictions go beside the file to predict, since one network serves many tables and its folder is not theirs."""
-    path = Path(source).absolute()
-    stem = Path(path.name.removesuffix(".gz")).stem
-    return path.with_name(f"{stem}.predictions.csv")
+    return Path(source).absolute().with_name(f"{stem_of(source)}.predictions.csv")
+
+
+def stem_of(source: str | Path) -> str:
+    return Path(Path(source).absolute().name.removesuffix(".gz")).stem
 
 
 def write_predictions(path: Path, gp: Regression, columns: Columns, source: str, options: ReadOptions) -> None:

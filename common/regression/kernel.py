@@ -31,6 +31,14 @@ class Kernel(NamedTuple):
     weights: Tensor
     mu: Tensor | None = None
 
+    def to(self, dtype: torch.dtype) -> "Kernel":
+        """In float64 the weights are made to sum to 1 as exactly, or the matrix could be indefinite."""
+        if dtype == self.var.dtype:
+            return self
+        weights = self.weights.to(dtype)
+        mu = None if self.mu is None else self.mu.to(dtype)
+        return Kernel(self.var.to(dtype), weights / weights.sum(2, keepdim=True), mu)
+
     def factors(self, a: Tensor, b: Tensor) -> Tensor:
         """(B, rows, D), (B, others, D) -> (B, D, rows, others), the kernel of each column."""
         differences = a.mT[..., None] - b.mT[:, :, None]  # (B, D, rows, others)
@@ -65,7 +73,9 @@ class Kernel(NamedTuple):
             end = start + size
             lower[:, start:end, :end] = block(x[:, start:end], x[:, :end])
         lower = lower.tril(-1)
-        return lower + lower.mT + torch.eye(n, dtype=x.dtype, device=x.device)
+        matrix = lower + lower.mT
+        matrix.diagonal(0, 1, 2).add_(1)
+        return matrix
 
     def _block(self, a: Tensor, b: Tensor) -> Tensor:
         factors = self.factors(a, b)

@@ -109,27 +109,18 @@ def optimise(
     steps: int,
     rate: float,
     lbfgs: bool = False,
-    free: bool = False,
-) -> tuple[Kernel, float]:
-    """The kernel and the noise after steps on one data set's NMLL, in the logarithms of the parameters.
-
-    `free` also frees the noise and the amplitude. It adds a unit normal prior around the start, without which a small
-    table is overfitted.
-    """
-    origins = {}
+) -> Kernel:
+    """Upstream's baseline: the kernel after steps on one data set's NMLL, in the logarithms of the parameters."""
+    logs = {}
     for name, value in start._asdict().items():
         if value is not None:
-            origins[name] = value.detach().clamp(min=1e-8).log().contiguous()
-    logs = {name: origin.clone().requires_grad_() for name, origin in origins.items()}
-    log_noise = x.new_tensor(math.log(noise), requires_grad=free)
-    parameters = list(logs.values())
-    if free:
-        parameters.append(log_noise)
+            logs[name] = value.detach().clamp(min=1e-8).log().contiguous().requires_grad_()
     optimizer: torch.optim.Optimizer
     if lbfgs:
-        optimizer = torch.optim.LBFGS(parameters, rate, max_iter=10, tolerance_grad=2e-4)
+        optimizer = torch.optim.LBFGS(logs.values(), rate, max_iter=10, tolerance_grad=2e-4)
     else:
-        optimizer = torch.optim.Adam(parameters, rate)
+        optimizer = torch.optim.Adam(logs.values(), rate)
+    bounded_noise = x.new_tensor(math.log(noise)).clamp(*LOG_NOISE_RANGE).exp()
 
     def current_kernel() -> Kernel:
         fields = {}
@@ -138,20 +129,14 @@ def optimise(
             fields[name] = bounded.softmax(2) if name == "weights" else bounded.exp()
         return Kernel(**fields)
 
-    def current_noise() -> Tensor:
-        return log_noise.clamp(*LOG_NOISE_RANGE).exp()
-
     @torch.enable_grad()
     def closure() -> Any:
         optimizer.zero_grad()
-        loss = nmll(current_kernel(), x[None], y[None], current_noise(), free)[0]
-        if free:
-            distances = [(logs[name] - origins[name]).square().sum() for name in logs]
-            loss = loss + sum(distances) / 2 / len(y)
+        loss = nmll(current_kernel(), x[None], y[None], bounded_noise)[0]
         loss.backward()
         return loss
 
     for _ in log.counted(range(steps), "optimising", "steps"):
         optimizer.step(closure)
     with torch.no_grad():
-        return current_kernel(), float(current_noise())
+        return current_kernel()

@@ -159,8 +159,7 @@ def _as_rows(standardised: np.ndarray, like: Tensor) -> Rows:
 def _methods(model: Network, train: Rows, protocol: Protocol, free_scale: bool) -> Iterator[Method]:
     def fit(start: Kernel, steps: int, rate: float) -> Kernel:
         noise = protocol.test_epsilon
-        kernel, _ = optimise(start, train.x, train.y, noise, steps=steps, rate=rate, lbfgs=protocol.opt_is_lbfgs)
-        return kernel
+        return optimise(start, train.x, train.y, noise, steps=steps, rate=rate, lbfgs=protocol.opt_is_lbfgs)
 
     started = time.perf_counter()
     predicted = model.kernel(train.x, train.y)
