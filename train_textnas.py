@@ -39,15 +39,18 @@ from common.kernels.transfers import on_host, upload
 from common.run import Run
 from common.sentences import scores
 from common.sentences.answers import Classifier, write_predictions
+from common.sentences.closing import close
 from common.sentences.data import Data, Selection, encode, read_corpus
 from common.sentences.demo import write_demo
 from common.sentences.encoding import PAD, UNKNOWN, Encoded, Encoding
+from common.sentences.labels import POSITIVE_CHANCES
+from common.sentences.pretrained import Pretrained
 from common.sentences.reading import FORMATS, Reader
 from common.sentences.texts import Texts
 from common.sentences.vectors import read_vectors
 from common.tables import options
 from common.tables.options import ReadOptions, Sources
-from common.upstream import nni, nni_architecture
+from common.upstream import nni, nni_architecture, stopping
 from common.upstream.nni_architecture import STEM, Choice
 
 __all__ = ["PUBLISHED", "TextNAS", "main"]
@@ -82,7 +85,9 @@ TUNED = {
     "child_l2_reg": 0.0,
     "average_epochs": 1.0,
     "evals_per_epoch": "auto",
+    "patience": 3,
     "log_every": 0,
+    "blend": True,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"num_epochs": 6},
@@ -106,6 +111,7 @@ NO_EFFECT_ON_WEIGHTS = ["is_cuda", "fixed_seed", "load_checkpoint", "log_every",
 NO_EFFECT_ON_WEIGHTS += ["data_path", "format", "text_column", "label_column"]  # the data itself is compared
 NO_EFFECT_ON_WEIGHTS += ["child_fixed_arc", "multi_path"]  # and so is the architecture
 NO_EFFECT_ON_WEIGHTS += ["embedding_path"]  # and the file's content
+RELEASED = {"blend": False, "encoder": None, "patience": 0}  # for runs that are older than these flags
 MAX_TOKENS = 4096
 MAX_WORDS = 50_000
 
@@ -122,6 +128,9 @@ def build_parser() -> cli.Parser:
     add("--text_column", metavar="COLUMN", help="The column or JSON key of the text. Columns such as a,b are joined.")
     add("--label_column", metavar="COLUMN", help="The column or JSON key of the label. It is guessed unless given.")
     add("--embedding_path", metavar="FILE", help="Start from the vectors in a GloVe, word2vec or fastText text file.")
+    add(
+        "--encoder", metavar="NAME", help="Also read each word through this pretrained encoder, a hub name or a folder."
+    )
     add("--is_binary", **cli.OFF, help="Make labels 0 and 1 one class and 3 and 4 another, and leave out 2.")
     add("--graded", **cli.OFF, help="With --is_binary, train on all five labels as probabilities of the two classes.")
     add("--max_input_length", type=cli.positive, default=64, help="A text is cut after this many tokens.")
@@ -138,6 +147,7 @@ def build_parser() -> cli.Parser:
     options.add_flags(parser.group)
 
     add = parser.group("model")
+    add("--blend", **cli.OFF, help="Also fit a linear model on n-grams, and predict with the best blend of the two.")
     add("--child_fixed_arc", metavar="FILE", help="Read the architecture from this JSON file, as NNI writes it.")
     add("--built_in", choices=list(BUILT_IN), default="published", help="The architecture, unless a file gives it.")
     add("--child_num_layers", type=cli.positive, default=24, help="Use the first N layers of the built-in network.")
@@ -155,6 +165,7 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("training")
     add("--num_epochs", type=cli.positive, default=10, help="The number of passes over the data.")
+    add("--patience", type=cli.count, default=0, help="Stop after N epochs with no better model. 0 means never.")
     add("--batch_size", type=cli.positive, default=128, help="The number of texts in a step, over all devices.")
     add("--eval_batch_size", type=cli.positive, default=128, help="The number of texts that are scored at a time.")
     add("--child_lr_max", type=cli.factor, default=0.002, help="The learning rate as each cosine cycle starts.")
@@ -307,6 +318,7 @@ class Recipe:
     preset: str
     seed: int
     num_epochs: int
+    patience: int
     batch_size: int
     eval_batch_size: int
     child_lr_max: float
@@ -488,7 +500,8 @@ class Words(nn.Embedding):
 class TextNAS(nn.Module):
     """Upstream's network, with its parameter names.
 
-    `dropouts` has rates for any of word, embed, cnn, lstm_out, attention and final_output.
+    `dropouts` has rates for any of word, embed, cnn, lstm_out, attention and final_output. `vector_size` is the
+    width of a pretrained encoder's vectors, if the model also reads those.
     """
 
     def __init__(
@@ -504,6 +517,7 @@ class TextNAS(nn.Module):
         is_mask: bool = True,
         padding_in_norm: bool = True,
         dropouts: Mapping[str, float] | None = None,
+        vector_size: int = 0,
     ) -> None:
         super().__init__()
         self.architecture = architecture
@@ -513,7 +527,7 @@ class TextNAS(nn.Module):
         self.dropouts = defaultdict(float, dropouts or {})
 
         self.embedding = Words(words, embedding_size, PAD)
-        self.init_conv = Convolution(embedding_size, channels, 1, self.dropouts["cnn"])
+        self.init_conv = Convolution(embedding_size + vector_size, channels, 1, self.dropouts["cnn"])
         self.layers = nn.ModuleList()
         for operation, _, _ in architecture:
             op = build_operation(operation, channels, self.dropouts)
@@ -524,15 +538,17 @@ class TextNAS(nn.Module):
             if isinstance(module, nn.Conv1d | nn.Linear):
                 nn.init.xavier_uniform_(module.weight)
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, vectors: Tensor | None = None) -> Tensor:
         """(B, longest) words, or (B, longest, G) words and n-grams, filled up with PAD -> (B, classes) logits.
 
-        The padding is dropped in here, after DataParallel has split the rows.
+        `vectors` are (B, longest, vector_size). The padding is dropped in here, after DataParallel has split the rows.
         """
         real = torch.atleast_3d(on_host(ids))[..., 0] != PAD
         layout = Layout(real, self.limit, self.padding_in_norm, ids.device)
         pieces = torch.atleast_3d(ids)[layout.text, layout.place]  # (T, G)
         x = self.embed(pieces, self.dropouts["word"] if self.training else 0.0)  # (T, embedding_size)
+        if vectors is not None:
+            x = torch.cat([x, vectors[layout.text, layout.place].to(x)], 1)
         x = dropout(x, self.dropouts["embed"], self.training)
         x = self.init_conv(x, layout)  # the stem, (T, C)
         outputs: list[Tensor] = []
@@ -575,6 +591,7 @@ def build_model(settings: Mapping[str, Any], encoders: Mapping[str, Any]) -> Tex
         is_mask=settings["is_mask"],
         padding_in_norm=settings["padding_in_norm"],
         dropouts=dropouts,
+        vector_size=encoders["pretrained"]["width"] if "pretrained" in encoders else 0,
     )
 
 
@@ -608,7 +625,6 @@ def copy_weights(model: TextNAS, source: Mapping[str, Any], encoders: Mapping[st
 
 # ----------------------------------------------------------------------------------------------------------- step
 
-POSITIVE_CHANCES = [0.02, 0.15, 0.5, 0.85, 0.98]  # what each of the five labels stands for under --graded
 NEUTRAL_GRADE = 2
 AVERAGE_EVERY = 4  # steps
 
@@ -671,9 +687,9 @@ class Learner:
         loss = right = torch.zeros((), device=device)
         own_rows = ranks.share(rows)
         if len(own_rows):  # under torchrun, a last small batch may leave a rank without any
-            ids = upload(texts.batch(own_rows), device)
+            inputs = [upload(tensor, device) for tensor in texts.inputs(own_rows)]
             with self.hardware.autocast():
-                logits = self.net(ids).float()  # (B, classes)
+                logits = self.net(*inputs).float()  # (B, classes)
             targets = labels = upload(texts.labels[own_rows], device)
             if texts.graded:
                 unused_classes = logits.shape[1] - 2  # --class_num may ask for more than two
@@ -733,6 +749,8 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
     batch_lines = nni.BatchLines(recipe.log_every)
     run.state.setdefault("sums", list(Sums()))
     for epoch in range(run.state.setdefault("epoch", run.step // per_epoch), recipe.num_epochs):
+        if run.state.get("stopped_at"):
+            return
         order = np.random.default_rng([recipe.seed, epoch]).permutation(len(data.train))
         batches = np.split(order, range(recipe.batch_size, len(order), recipe.batch_size))
         rate = learning_rate(recipe, epoch)
@@ -756,6 +774,8 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
             validate(run, learner, data, epoch)
         nni.save(run, "model.pth", learner.model, per_epoch)
         run.state["epoch"] = epoch + 1
+        if points and recipe.patience:
+            stopping.end_if_best_is_old(run, recipe.patience * per_epoch)
 
 
 def validate(run: Run, learner: Learner, data: Data, epoch: int) -> None:
@@ -776,26 +796,16 @@ def validate(run: Run, learner: Learner, data: Data, epoch: int) -> None:
     run.state["sums"] = list(Sums())
 
 
-def finish(run: Run, learner: Learner, data: Data) -> None:
+def finish(run: Run, learner: Learner, data: Data, blend: bool, holds_out: bool) -> None:
     batch_size = learner.recipe.eval_batch_size
     if not run.best:  # --load_checkpoint had no epoch left to train
         run.keep_if_best(scores.evaluate(learner.scored, data.valid, batch_size), "accuracy", learner.scored)
-    has_test = len(data.test) > 0
-    texts = data.test if has_test else data.valid
-    logits = scores.logits_of(run.best_model(), texts, batch_size)
-    run.save()
-    if len(texts) and run.folder:
-        log.info(f"by class, on the {'test' if has_test else 'validation'} data:")
-        scores.report_classes(logits, texts.labels, texts.classes, run.folder / "classes.csv")
-    test = scores.score(logits, texts.labels) if has_test else {}
-    baseline_valid = scores.baseline(data.valid.labels, data.encoders["counts"])
-    baseline_test = scores.baseline(data.test.labels, data.encoders["counts"])
-    run.finish(run.best["valid"], test, baseline_valid, baseline_test)
+    close(run, data, batch_size, blend, holds_out)
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
-        run.inherit(NO_EFFECT_ON_WEIGHTS)
+        run.inherit(NO_EFFECT_ON_WEIGHTS, RELEASED)
         hardware = select_hardware(args)
         torch.backends.cudnn.deterministic = args.fixed_seed
         architecture = read_architecture(args)
@@ -804,6 +814,8 @@ def train(args: Namespace) -> None:
         if not args.train_data:
             use_demo_data(args, run.workspace())
         data = load_data(args, run.saved_settings, run.saved_encoders.get("schema"))
+        if args.encoder:
+            data.add_vectors(Pretrained(args.encoder, hardware))
         encoders = data.encoders | {"architecture": architecture}
         run.refuse_changed_file("embedding_path")
         vectors = load_vectors(args, data, run, source)
@@ -822,7 +834,7 @@ def train(args: Namespace) -> None:
         run.begin(
             model,
             [learner.optimizer],
-            steps=args.num_epochs * per_epoch,
+            steps=run.state.get("stopped_at", args.num_epochs * per_epoch),
             encoders=encoders,
             data=data.fingerprints() | {"architecture": folder.fingerprint(repr(architecture).encode())},
             columns=["epoch", "lr", "train_loss", "valid_loss", "train_accuracy", "valid_accuracy", "valid_macro_f1"],
@@ -834,7 +846,7 @@ def train(args: Namespace) -> None:
         if not run.finished:
             log.settings(args, "num_epochs", "batch_size", "min_count")
             train_epochs(run, learner, data)
-            finish(run, learner, data)
+            finish(run, learner, data, args.blend, cli.pick(Sources, args).holds_out)
         run.report("accuracy", scores.BASELINE_NAME)
 
 
@@ -858,7 +870,13 @@ def load_model(args: Namespace) -> Classifier:
         raise InputError("upstream's checkpoints have no vocabulary: give the --data_path and flags of their run")
     model = build_model(settings, encoders)
     checkpoint.copy_weights(model, saved["model"])
-    return Classifier(model.to(hardware.device), encoders, cli.pick(Encoding, args))
+    pretrained = None
+    if "pretrained" in encoders:  # --encoder may say where it is now
+        pretrained = Pretrained(args.encoder or encoders["pretrained"]["name"], hardware)
+        if pretrained.fingerprint != encoders["pretrained"]["fingerprint"]:
+            raise InputError(f"{pretrained.name} has other weights than the encoder of this model; see --encoder")
+    partner = None if "blend" in args.typed and not args.blend else saved.get("partner")
+    return Classifier(model.to(hardware.device), encoders, cli.pick(Encoding, args), partner, pretrained)
 
 
 def predict(args: Namespace) -> None:

@@ -1,9 +1,10 @@
 """The file of predictions: a row for each new text, with its label and the probability of each class."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,12 @@ from torch import Tensor, nn
 from common import log
 from common.errors import InputError
 from common.sentences import scores
-from common.sentences.encoding import NO_LABEL, Encoded, Encoding
+from common.sentences.closing import logits_by_part
+from common.sentences.encoding import NO_LABEL, Encoded, Encoding, vocabulary_rows
 from common.sentences.labels import with_rules
 from common.sentences.lines import Sentence
+from common.sentences.partner import Partner
+from common.sentences.pretrained import Pretrained
 from common.sentences.reading import Reader
 from common.sentences.texts import Texts
 from common.tables import predictions
@@ -24,17 +28,29 @@ __all__ = ["Classifier", "write_predictions"]
 BLOCK_TEXTS = 20_000  # held in memory at a time
 
 
-class Classifier(NamedTuple):
+@dataclass
+class Classifier:
     """A trained model, and all that is needed to give it new texts."""
 
     model: nn.Module
     encoders: Mapping[str, Any]
     encoding: Encoding
+    partner: Partner | None = None
+    pretrained: Pretrained | None = None
+
+    def __post_init__(self) -> None:
+        self._rows = vocabulary_rows(self.encoders["vocabulary"])
 
     def encode(self, sentences: Sequence[Sentence], source: object) -> Encoded:
         texts = Texts.of(sentences, lowercase=self.encoding.lowercase)
         texts = with_rules(texts, self.encoders["schema"].get("label_rules"), self.encoding.is_binary, source)
-        return Encoded(texts, self.encoders, self.encoding)
+        encoded = Encoded(texts, self.encoders, self.encoding, rows=self._rows)
+        if self.pretrained:
+            encoded.vectors = self.pretrained.vectors(texts, encoded.limit)
+        return encoded
+
+    def logits(self, texts: Encoded, batch_size: int) -> Tensor:
+        return logits_by_part(scores.logits_of(self.model, texts, batch_size), self.partner, texts)["blend"]
 
 
 def write_predictions(path: Path, classifier: Classifier, source: str, reader: Reader, batch_size: int) -> None:
@@ -54,7 +70,7 @@ def write_predictions(path: Path, classifier: Classifier, source: str, reader: R
     with predictions.writer(path, header) as write:
         while block:
             encoded = classifier.encode(block, source)
-            logits = scores.logits_of(classifier.model, encoded, batch_size)
+            logits = classifier.logits(encoded, batch_size)
             write(_rows(block, id_names, encoded, logits.softmax(1).numpy()))
             has_label = encoded.labels != NO_LABEL
             labelled_logits.append(logits[has_label])
@@ -73,13 +89,17 @@ def _rows(
     probabilities: np.ndarray,
 ) -> Iterator[list[Any]]:
     no_answer = [None] * (1 + len(encoded.classes))
-    for sentence, length, own in zip(block, encoded.texts.lengths, probabilities, strict=True):
+    is_understood = encoded.has_known_word() | (encoded.vectors is not None)
+    for row, (sentence, own) in enumerate(zip(block, probabilities, strict=True)):
         given = [*map(sentence.ids.get, id_names), sentence.text]
-        if length:
-            note = f"cut to {encoded.limit} tokens" if length > encoded.limit else None
-            yield [*given, encoded.classes[own.argmax()], *own, note]
-        else:
+        length = encoded.texts.lengths[row]
+        if not length:
             yield [*given, *no_answer, "empty text"]
+            continue
+        notes = [f"cut to {encoded.limit} tokens"] if length > encoded.limit else []
+        if not is_understood[row]:
+            notes.append("no known word")
+        yield [*given, encoded.classes[own.argmax()], *own, "; ".join(notes) or None]
 
 
 def _report_scores(logits: Tensor, labels: Tensor, encoders: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from common.errors import InputError
 from common.sentences.columns import Schema, is_training
 from common.sentences.encoding import Encoded, Encoding, build_vocabulary
 from common.sentences.labels import BINARY, NEUTRAL, choose_classes, label_rules, to_binary, with_rules
+from common.sentences.pretrained import Pretrained
 from common.sentences.reading import Reader
 from common.sentences.texts import Texts
 from common.tables.checks import warn_of_overlap
@@ -55,9 +56,18 @@ class Data:
     valid: Encoded
     test: Encoded
 
+    def add_vectors(self, pretrained: Pretrained) -> None:
+        log.info(f"encoder: {pretrained.name}")
+        self.encoders["pretrained"] = pretrained.record()
+        for part in (self.train, self.valid, self.test):
+            part.vectors = pretrained.vectors(part.texts, part.limit)
+
     def fingerprints(self) -> dict[str, str]:
         parts = {"training": self.train, "validation": self.valid, "test": self.test}
-        return {name: part.texts.fingerprint() for name, part in parts.items() if len(part)}
+        found = {name: part.texts.fingerprint() for name, part in parts.items() if len(part)}
+        if "pretrained" in self.encoders:
+            found["encoder's"] = self.encoders["pretrained"]["fingerprint"]
+        return found
 
 
 def read_corpus(sources: Sources, reader: Reader, selection: Selection, stored: Schema | None = None) -> Corpus:

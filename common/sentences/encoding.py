@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from common.sentences.labels import GRADES, to_binary
+from common.sentences.labels import GRADES, POSITIVE_CHANCES, to_binary
 from common.sentences.texts import Texts
 from common.sentences.tokens import ngrams
 
-__all__ = ["NO_LABEL", "PAD", "UNKNOWN", "UNSEEN_LABEL", "Encoded", "Encoding", "build_vocabulary"]
+__all__ = ["NO_LABEL", "PAD", "UNKNOWN", "UNSEEN_LABEL", "Encoded", "Encoding", "build_vocabulary", "vocabulary_rows"]
 
 PAD = 0  # the first two rows of the vocabulary
 UNKNOWN = 1
@@ -51,12 +52,23 @@ def build_vocabulary(parts: Iterable[Texts], min_count: int, subwords: bool) -> 
 class Encoded:
     """Texts as rows of the embedding table, and their labels as class numbers, or with `graded` as grades."""
 
-    def __init__(self, texts: Texts, encoders: Mapping[str, Any], encoding: Encoding, graded: bool = False) -> None:
+    def __init__(
+        self,
+        texts: Texts,
+        encoders: Mapping[str, Any],
+        encoding: Encoding,
+        graded: bool = False,
+        rows: Mapping[str, int] | None = None,
+    ) -> None:
+        """`rows` are the `vocabulary_rows`, for a caller that keeps them."""
         self.texts = texts
         self.classes = encoders["classes"]
         self.graded = graded
         self.limit = encoding.max_input_length
-        self.pieces = _pieces(texts.words, encoders["vocabulary"], encoding.subwords)
+        self.pieces = _pieces(texts.words, rows or vocabulary_rows(encoders["vocabulary"]), encoding.subwords)
+        self.vectors: Tensor | None = None  # as Pretrained.vectors gives them
+        self._kept = texts.lengths.clip(max=self.limit)
+        self._vector_starts = self._kept.cumsum() - self._kept
         if graded:
             self.labels = _numbered(texts.labels, GRADES)
         elif encoding.is_binary:
@@ -76,10 +88,43 @@ class Encoded:
         words = np.where(places < lengths, words, -1)  # the last row of `pieces` is the padding's
         return torch.from_numpy(self.pieces.take(words, axis=0))
 
+    def inputs(self, rows: np.ndarray) -> list[Tensor]:
+        """The arguments of the model: the batch, and any pretrained vectors, (B, longest, width)."""
+        if self.vectors is None:
+            return [self.batch(rows)]
+        places = self._vector_starts[rows, None] + np.arange(self._kept[rows].max())
+        return [self.batch(rows), self.vectors[places.clip(max=len(self.vectors) - 1)]]
 
-def _pieces(words: Sequence[str], vocabulary: Sequence[str], subwords: bool) -> np.ndarray:
+    def mean_vectors(self) -> Tensor:
+        """(N, width), where the width is 0 without pretrained vectors."""
+        if self.vectors is None:
+            return torch.zeros(len(self), 0)
+        return F.embedding_bag(
+            torch.arange(len(self.vectors)), self.vectors, torch.from_numpy(self._vector_starts)
+        ).float()
+
+    def targets(self) -> Tensor:
+        """(N, classes) probabilities. A text whose label is no class has none."""
+        if self.graded:
+            unused_classes = len(self.classes) - 2  # --class_num may ask for more than two
+            chances = torch.tensor(POSITIVE_CHANCES)[self.labels]
+            return F.pad(torch.stack([1 - chances, chances], 1), (0, unused_classes))
+        return (self.labels[:, None] == torch.arange(len(self.classes))).float()
+
+    def has_known_word(self) -> np.ndarray:
+        """(N,). Punctuation does not count."""
+        is_word = np.array([any(map(str.isalnum, word)) for word in self.texts.words], bool)
+        is_known = is_word & (self.pieces[:-1, 0] != UNKNOWN)
+        known_before = np.append(0, is_known[self.texts.tokens].cumsum())
+        return known_before[self.texts.starts + self._kept] > known_before[self.texts.starts]
+
+
+def vocabulary_rows(vocabulary: Sequence[str]) -> dict[str, int]:
+    return {piece: row for row, piece in enumerate(vocabulary) if row > UNKNOWN}
+
+
+def _pieces(words: Sequence[str], rows: Mapping[str, int], subwords: bool) -> np.ndarray:
     """(words + 1, G): each word's row in the vocabulary, and then those of its n-grams. The last row is all PAD."""
-    rows = {piece: row for row, piece in enumerate(vocabulary) if row > UNKNOWN}
     width = 1 + NGRAMS_PER_WORD if subwords else 1
     pieces = np.full((len(words) + 1, width), PAD, np.int32)
     for index, word in enumerate(words):

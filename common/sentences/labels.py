@@ -14,9 +14,19 @@ from common.sentences.texts import Texts
 from common.tables.checks import check_classes, missing_labels
 from common.tables.numbers import MISSING
 
-__all__ = ["BINARY", "GRADES", "NEUTRAL", "choose_classes", "label_rules", "to_binary", "with_rules"]
+__all__ = [
+    "BINARY",
+    "GRADES",
+    "NEUTRAL",
+    "POSITIVE_CHANCES",
+    "choose_classes",
+    "label_rules",
+    "to_binary",
+    "with_rules",
+]
 
 GRADES = ["0", "1", "2", "3", "4"]  # from very negative to very positive
+POSITIVE_CHANCES = [0.02, 0.15, 0.5, 0.85, 0.98]  # what each grade stands for under --graded
 NEUTRAL = "2"
 BINARY = {"0": "0", "1": "0", "2": "", "3": "1", "4": "1", "": ""}  # "" is no label
 MAX_NUMBERED_CLASSES = 100_000

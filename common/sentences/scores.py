@@ -1,6 +1,7 @@
 """Applying a classifier to texts, and scoring it: accuracy, macro-F1, the loss, and a table by class."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ __all__ = ["BASELINE_NAME", "baseline", "evaluate", "logits_of", "report_classes
 
 BASELINE_NAME = "commonest class"
 CLASSES_SHOWN = 30
+CONFUSIONS_SHOWN = 5
 
 
 @torch.no_grad()
@@ -29,7 +31,7 @@ def logits_of(model: nn.Module, texts: Encoded, batch_size: int) -> Tensor:
     filled = np.flatnonzero(texts.texts.lengths)
     for start in log.counted(range(0, len(filled), batch_size), "scoring"):
         rows = filled[start : start + batch_size]
-        logits[rows] = model(texts.batch(rows).to(device)).cpu()
+        logits[rows] = model(*(tensor.to(device) for tensor in texts.inputs(rows))).cpu()
     return logits
 
 
@@ -106,12 +108,22 @@ def report_classes(logits: Tensor, labels: Tensor, classes: Sequence[str], path:
         table.append([name, *cells.values()])
         if index < CLASSES_SHOWN:
             log.info(f"  {name}: {log.fields(cells)}")
+    _report_confusions(logits[scored].argmax(1), labels[scored], classes)
     unseen = int((labels == UNSEEN_LABEL).sum())
     if unseen:
         log.warn(f"{unseen:,} texts have a label that training never saw, and count as mistakes")
     if path:
         with predictions.writer(path, ["class", *columns]) as write:
             write(table)
+
+
+def _report_confusions(guesses: Tensor, labels: Tensor, classes: Sequence[str]) -> None:
+    wrong = (guesses != labels) & (labels != UNSEEN_LABEL)
+    pairs = Counter(zip(labels[wrong].tolist(), guesses[wrong].tolist(), strict=True))
+    if pairs:
+        log.info("most often confused:")
+    for (label, guess), count in pairs.most_common(CONFUSIONS_SHOWN):
+        log.info(f"  {classes[label]} was taken for {classes[guess]}: {count:,} texts")
 
 
 def _rounded(value: float) -> float | None:

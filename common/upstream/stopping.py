@@ -1,4 +1,4 @@
-"""When the graph and GP trainers validate, and when they give up."""
+"""When the text, graph and GP trainers validate, and when they give up."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 from common import log, ranks
 from common.run import Run
 
-__all__ = ["end_early", "has_stalled", "validation_is_due"]
+__all__ = ["end_early", "end_if_best_is_old", "has_stalled", "validation_is_due"]
 
 UPSTREAM_WINDOW = 10
 
@@ -41,3 +41,8 @@ def end_early(run: Run) -> None:
         log.info("stopping early: the validation score no longer improves")
         run.steps = run.step
         run.state["stopped_at"] = run.step
+
+
+def end_if_best_is_old(run: Run, steps: int) -> None:
+    if ranks.total(run.step - run.best["step"] >= steps):
+        end_early(run)

@@ -1,0 +1,190 @@
+"""The shallow partner of TextNAS: logistic regression on TF-IDF of words, pairs of words and character n-grams.
+
+A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too.
+N texts, W distinct words, F features, C classes.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common import stop
+from common.kernels.ranges import ranges
+from common.sentences.encoding import Encoded
+
+__all__ = ["MAX_TOKENS", "Partner", "fit", "partner_logits"]
+
+# A dict, since it is stored in checkpoints: the sorted "keys" of the features, with their "rarity" and their
+# "weights"; the "centre" of the mean vectors and their "slopes"; and the "bias".
+Partner = dict[str, Any]
+
+MAX_TOKENS = 6_000_000  # which take a few minutes
+MAX_WEIGHTS = 10_000_000  # features times classes
+MAX_FEATURES = 500_000
+GRAM_SIZES = (2, 3, 4, 5)
+MAX_WORD_LENGTH = 30
+WORDS_NORM = 1.0  # the length of each part of a text's input
+GRAMS_NORM = 1.3
+MEAN_NORM = 1.4
+PENALTY = 1.0  # over the number of classes, since among many each has few texts to go by
+PRIOR_TEXTS = 2  # of the usual classes, which are added to those of a feature
+TELLING_POWER = 0.4
+ITERATIONS = 40
+MIXER = np.int64(0x2545F4914F6CDD1D)
+
+
+class Bags(NamedTuple):
+    """A sparse matrix. Its entries are in the order of their rows."""
+
+    size: int  # the number of rows
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+    def times(self, table: Tensor) -> Tensor:
+        starts = torch.from_numpy(np.searchsorted(self.rows, np.arange(self.size)))
+        values = torch.from_numpy(self.values).float()
+        return F.embedding_bag(torch.from_numpy(self.columns), table, starts, mode="sum", per_sample_weights=values)
+
+    def transposed(self, columns: int) -> "Bags":
+        order = np.argsort(self.columns, kind="stable")
+        return Bags(columns, self.columns[order], self.rows[order], self.values[order])
+
+    def squares(self) -> np.ndarray:
+        return np.bincount(self.rows, self.values**2, self.size)
+
+    def scaled(self, squares: np.ndarray, norm: float) -> "Bags":
+        return self._replace(values=self.values * norm / np.sqrt(squares[self.rows] + 1e-12))
+
+
+class Counted(NamedTuple):
+    """A text's n-grams are those of its words. They are kept by word, which saves most of the work."""
+
+    terms: Bags  # (N, keys): words and pairs
+    words: Bags  # (N, W)
+    grams: Bags  # (W, keys)
+
+
+def _hashes(texts: Sequence[str]) -> np.ndarray:
+    return np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], np.int64)
+
+
+def _counted(size: int, rows: np.ndarray, columns: np.ndarray) -> Bags:
+    """An entry that occurs n times gets the value 1 + log n."""
+    distinct, numbers = np.unique(columns, return_inverse=True)
+    width = max(len(distinct), 1)
+    cells, counts = np.unique(rows * width + numbers, return_counts=True)
+    return Bags(size, cells // width, distinct[cells % width], 1 + np.log(counts))
+
+
+def _count(parts: Sequence[Encoded]) -> Counted:
+    words: dict[str, int] = {}
+    each_tokens = []
+    for part in parts:
+        texts = part.texts
+        numbers = np.array([words.setdefault(word, len(words)) for word in texts.words], np.int64)
+        each_tokens.append(numbers[texts.tokens[ranges(texts.starts, texts.lengths)]])
+    tokens = np.concatenate(each_tokens)
+    lengths = np.concatenate([part.texts.lengths for part in parts])
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+
+    singles = _hashes(list(words))[tokens]
+    starts_text = np.diff(rows, prepend=-1) > 0
+    before = np.where(starts_text, -1, np.roll(singles, 1))
+    pairs = before * MIXER + singles
+    terms = _counted(len(lengths), np.concatenate([rows, rows]), np.concatenate([singles, pairs]))
+
+    each_grams = [_grams(word) for word in words]
+    gram_rows = np.repeat(np.arange(len(words)), [len(own) for own in each_grams])
+    gram_keys = ~_hashes([gram for own in each_grams for gram in own])  # negative, unlike those of words
+    return Counted(terms, _counted(len(lengths), rows, tokens), _counted(len(words), gram_rows, gram_keys))
+
+
+def _grams(word: str) -> list[str]:
+    marked = f" {word[:MAX_WORD_LENGTH]} "
+    return [marked[start : start + size] for size in GRAM_SIZES for start in range(len(marked) - size + 1)]
+
+
+def _choose_features(counted: Counted, classes: int) -> Partner:
+    """The commonest of those that occur twice, with their inverse document frequencies."""
+    terms, words, grams = counted
+    texts_of_word = np.bincount(words.columns, minlength=grams.size)
+    keys, numbers = np.unique(np.concatenate([terms.columns, grams.columns]), return_inverse=True)
+    texts = np.bincount(numbers, np.concatenate([np.ones(len(terms.rows)), texts_of_word[grams.rows]]))
+    most = min(MAX_FEATURES, MAX_WEIGHTS // classes, max(1, (texts > 1).sum()))
+    kept = np.sort(np.argsort(-texts, kind="stable")[:most])
+    rarity = 1 + np.log((1 + terms.size) / (1 + texts[kept].clip(max=terms.size)))
+    return {"keys": torch.from_numpy(keys[kept]), "rarity": torch.from_numpy(rarity).float()}
+
+
+def _weighted(counted: Counted, partner: Partner) -> Counted:
+    """TF-IDF, with the numbers of the features for columns."""
+    keys = partner["keys"].numpy()
+
+    def look_up(bags: Bags) -> Bags:
+        places = np.searchsorted(keys, bags.columns).clip(max=len(keys) - 1)
+        known = keys[places] == bags.columns
+        values = bags.values * partner["rarity"].numpy()[places]
+        return Bags(bags.size, bags.rows[known], places[known], values[known])
+
+    terms = look_up(counted.terms)
+    grams = look_up(counted.grams)
+    words = counted.words
+    gram_squares = np.bincount(words.rows, words.values**2 * grams.squares()[words.columns], words.size)
+    return Counted(terms.scaled(terms.squares(), WORDS_NORM), words.scaled(gram_squares, GRAMS_NORM), grams)
+
+
+def _telling(inputs: Counted, targets: Tensor, features: int) -> Tensor:
+    """A factor for each feature, by how far its classes differ from those of all texts (Wang and Manning 2012)."""
+    terms, words, grams = (bags._replace(values=np.ones(len(bags.rows))) for bags in inputs)
+    by_word = words.transposed(grams.size).times(targets)
+    counts = terms.transposed(features).times(targets) + grams.transposed(features).times(by_word)  # (F, C)
+    usual = F.normalize(counts.sum(0) + 1, 1, 0)
+    shares = F.normalize(counts + PRIOR_TEXTS * usual, 1)
+    divergences = (shares * (shares / usual).log()).sum(1).clamp(min=0)
+    return (divergences / (divergences.mean() + 1e-12) + 0.2) ** TELLING_POWER
+
+
+def _logits(inputs: Counted, means: Tensor, partner: Partner) -> Tensor:
+    by_word = inputs.grams.times(partner["weights"])  # (W, C)
+    of_features = inputs.terms.times(partner["weights"]) + inputs.words.times(by_word)
+    directions = MEAN_NORM * F.normalize(means - partner["centre"])
+    return of_features + directions @ partner["slopes"] + partner["bias"]
+
+
+def partner_logits(partner: Partner, texts: Encoded) -> Tensor:
+    """(N, C)."""
+    return _logits(_weighted(_count([texts]), partner), texts.mean_vectors(), partner)
+
+
+def fit(parts: Sequence[Encoded]) -> Partner:
+    """Learn from the texts of all these parts."""
+    classes = len(parts[0].classes)
+    counted = _count(parts)
+    means = torch.cat([part.mean_vectors() for part in parts])
+    targets = torch.cat([part.targets() for part in parts])
+    partner = _choose_features(counted, classes) | {"centre": means.mean(0)}
+    partner["rarity"] *= _telling(_weighted(counted, partner), targets, len(partner["keys"]))
+    inputs = _weighted(counted, partner)
+    free = {
+        "weights": torch.zeros(len(partner["keys"]), classes, requires_grad=True),
+        "slopes": torch.zeros(means.shape[1], classes, requires_grad=True),
+        "bias": torch.zeros(classes, requires_grad=True),
+    }
+    optimizer = torch.optim.LBFGS(free.values(), max_iter=ITERATIONS, history_size=5, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        stop.check()
+        loss = F.cross_entropy(_logits(inputs, means, partner | free), targets, reduction="sum")
+        loss = loss + PENALTY / (2 * classes) * (free["weights"].square().sum() + free["slopes"].square().sum())
+        optimizer.zero_grad()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return partner | {name: tensor.detach() for name, tensor in free.items()}
