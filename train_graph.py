@@ -32,13 +32,16 @@ from common.graphs import scores
 from common.graphs.answers import write_predictions
 from common.graphs.arrays import Graphs, has_rules, report_unusable
 from common.graphs.batches import Batch, Encoded, Needs
+from common.graphs.closing import close, outputs_by_part
 from common.graphs.data import Part, describe, forget, hold_out, read_parts, write_demo
 from common.graphs.encoder import Encoder, Sizes, choose_classes, fit_encoder, sizes_of
 from common.graphs.operators import EPSILON, apply_operators, channel_operators, normalised, powers, row_normalised
 from common.graphs.options import SPLITS, GraphOptions, add_flags
+from common.graphs.partner import Partner
 from common.graphs.reading import read_graphs, usable
 from common.graphs.spectra import lanczos
 from common.graphs.splits import epoch_batches
+from common.graphs.trust import Trust
 from common.graphs.twins import merge_twins
 from common.hardware import Hardware, select_hardware
 from common.kernels.edge_mlp import edge_mlp
@@ -85,7 +88,11 @@ TUNED = {
     "patience": 1000,
     "display_iter": 0,
     "snapshots": False,
+    "keep": "auto",
+    "blend": True,
+    "trust": True,
 }
+RELEASED = {"keep": "best", "blend": False, "trust": False}  # for runs that are older than these flags
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"max_epoch": 15},
     "tuned": TUNED,
@@ -135,6 +142,12 @@ def build_parser() -> cli.Parser:
     options.add_flags(parser.group)
 
     add = parser.group("model")
+    add(
+        "--blend",
+        **cli.OFF,
+        help="Also fit a kernel model on fingerprints, and predict with the best blend of the two.",
+    )
+    add("--trust", **cli.OFF, help="Give predictions their similarity to the training data, and numbers a deviation.")
     add("--input_dim", type=cli.positive, default=64, help="The width of the embedding of atoms or node labels.")
     add(
         "--hidden_dim",
@@ -216,6 +229,7 @@ def add_training_flags(parser: cli.Parser) -> None:
     add("--lr_decay_steps", type=distances, default=[10000], help="The epochs at which `steps` lowers the rate.")
     add("--shuffle", **cli.ON, help="Take the graphs in random order.")
     add("--bucket", **cli.ON, help="When shuffling, batch graphs of similar size, which spares padding.")
+    add("--keep", choices=["best", "last"], default="best", help="Keep the weights that validate best, or the last.")
     add("--valid_epoch", type=cli.positive, default=1, help="The number of epochs between validations.")
     add(
         "--patience",
@@ -274,13 +288,18 @@ def check_model_flags(parser: cli.Parser, args: Namespace) -> None:
             cli.warn_unused(args, names, args.model not in models.split(), f"in {args.model}")
 
 
-def size_to_data(args: Namespace, train: Graphs, inherited: Mapping[str, Any]) -> None:
+def size_to_data(args: Namespace, train: Graphs, classifies: bool, inherited: Mapping[str, Any]) -> None:
     """Settle the flags that a preset leaves at `auto`."""
     is_large = len(train) >= 5000
     width = 128 if is_large else 64
     if args.model == "GAT":  # whose width is that of one head
         width //= 8
-    epochs = int(np.clip(6e6 / len(train.nodes), 5, 100))  # about 6 million nodes in all
+    most_epochs = 100
+    if classifies:  # classes are soon learnt by heart, but a tiny set needs its steps too
+        most_epochs = int(np.clip(30_000 / len(train), 30, 100))
+    epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
+    is_steady = not is_large and args.lr_schedule == "one_cycle"  # few graphs choose among late epochs by chance
+    cli.settle(args, inherited, keep="last" if is_steady else "best")
     cli.settle(args, inherited, hidden_dim=[width], batch_size=64 if is_large else 32)
     cli.settle(args, inherited, bucket=len(train) >= 500, max_epoch=epochs)
 
@@ -310,7 +329,7 @@ def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any],
 
     parts = hold_out(parts, sources)
     train = parts["training"].graphs
-    size_to_data(args, train, inherited)
+    size_to_data(args, train, bool(classes), inherited)
     encoder = fit_encoder(train, classes, args.num_atom, args.standardise, pickled.label_scale())
     cli.pick(lanczos_network.DeclaredWidths, args).check(encoder)
     describe(parts, classes)
@@ -375,6 +394,7 @@ class Recipe:
     lr_decay_steps: list[int]
     shuffle: bool
     bucket: bool
+    keep: str
     valid_epoch: int
     patience: int
     display_iter: int
@@ -1039,6 +1059,8 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
 def validate(run: Run, learner: Learner, data: Data) -> None:
     recipe = learner.recipe
     found = scores.evaluate(learner.model, data.parts.get("validation"), recipe.test_batch_size).overall
+    if recipe.keep == "last":
+        run.best = {}
     run.keep_if_best(found, data.metric)
 
     epoch = run.step // learner.per_epoch
@@ -1059,21 +1081,9 @@ def validate(run: Run, learner: Learner, data: Data) -> None:
         snapshots.save(run, "best", epoch + 1)
 
 
-def finish(run: Run, learner: Learner, data: Data) -> None:
-    valid = data.parts.get("validation")
-    test = data.parts.get("test")
-    scored = scores.evaluate(run.best_model(), test or valid, learner.recipe.test_batch_size)
-    scores.report_targets(scored.by_target, run.workspace() / "targets.csv")
-    run.save()
-    snapshots.save(run, "last", run.step // learner.per_epoch + 1)
-    lanczos_network.save_stats(run)
-    test_scores = scored.overall if test else {}
-    run.finish(run.best["valid"], test_scores, scores.baseline(valid), scores.baseline(test))
-
-
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
-        run.inherit(NO_EFFECT_ON_WEIGHTS)
+        run.inherit(NO_EFFECT_ON_WEIGHTS, RELEASED)
         hardware = select_hardware(args)
         resumed = snapshots.resume(run, args.resume_model) if args.is_resume else {}
         lanczos_network.refuse_unrepaired(resumed, args.model)
@@ -1108,7 +1118,10 @@ def train(args: Namespace) -> None:
             snapshots.save_config(run, lanczos_network.CONFIG_FLAGS)
             log.settings(args, "hidden_dim", "max_epoch", "batch_size")
             train_epochs(run, learner, data)
-            finish(run, learner, data)
+            snapshots.save(run, "last", run.step // learner.per_epoch + 1)
+            lanczos_network.save_stats(run)
+            holds_out = cli.pick(options.Sources, args).holds_out
+            close(run, data.parts, args.test_batch_size, args.blend, args.trust, holds_out)
         run.report(data.metric, "constant")
 
 
@@ -1117,8 +1130,34 @@ def train(args: Namespace) -> None:
 MODEL_FLAGS = ["model", "standardise", *(field.name for field in fields(Architecture))]
 
 
-def load_model(args: Namespace) -> tuple[GraphNet, Encoder]:
-    """The trained model and its encoder. The flags take the model's own settings."""
+@dataclass(frozen=True)
+class Predictor:
+    """A trained network, with all that it needs for new graphs."""
+
+    model: GraphNet
+    encoder: Encoder
+    flags: Namespace  # with the model's own settings
+    partner: Partner | None
+    trust: Trust | None
+
+    def outputs(self, part: Part) -> tuple[Tensor, Encoded]:
+        data = encode(self.flags, part, self.encoder)
+        data.check_twins(self.model)
+        deep = scores.outputs_of(self.model, data, self.flags.test_batch_size)
+        return outputs_by_part(deep, self.partner, data)["blend"], data
+
+    def write_predictions(self, path: Path, source: str) -> None:
+        """Write a prediction for each graph of `source`, and score them if it has labels."""
+        reading = replace(cli.pick(GraphOptions, self.flags), keep_empty=True)
+        graphs = read_graphs(source, reading, self.encoder["header"])
+        report_unusable(graphs, source, "left empty")
+        outputs, data = self.outputs(Part(graphs))
+        write_predictions(path, outputs, data, self.trust)
+        scores.report(outputs, data)
+
+
+def load_model(args: Namespace) -> Predictor:
+    """The flags take the model's own settings."""
     hardware = select_hardware(args)
     saved = checkpoint.load_trained(args, TRAINER)
     lanczos_network.refuse_unrepaired(saved, args.model)
@@ -1133,26 +1172,19 @@ def load_model(args: Namespace) -> tuple[GraphNet, Encoder]:
         raise InputError("upstream's snapshots hold neither settings nor the labels' scale: give their config with -c")
     model = build_model(vars(args), encoder)
     copy_weights(model, encoder, saved)
-    return model.to(hardware.device), encoder
+    partner = None if "blend" in args.typed and not args.blend else saved.get("partner")
+    return Predictor(model.to(hardware.device).eval(), encoder, args, partner, saved.get("trust"))
 
 
 def predict(args: Namespace) -> None:
-    """Write a prediction for each graph of --predict, and score them if the file has labels."""
-    model, encoder = load_model(args)
-    path = output_path(args)
-    reading = replace(cli.pick(GraphOptions, args), keep_empty=True)
-    graphs = read_graphs(args.predict, reading, encoder["header"])
-    report_unusable(graphs, args.predict, "left empty")
-    data = encode(args, Part(graphs), encoder)
-    data.check_twins(model)
-    outputs = scores.outputs_of(model, data, args.test_batch_size)
-    write_predictions(path, outputs, data)
-    scores.report(outputs, data)
+    predictor = load_model(args)
+    predictor.write_predictions(output_path(args), args.predict)
 
 
 def test(args: Namespace) -> None:
     """Upstream's -t: only score the test data."""
-    model, encoder = load_model(args)
+    predictor = load_model(args)
+    encoder = predictor.encoder
     part: Part | None
     if args.test_data:
         graphs = read_graphs(args.test_data, cli.pick(GraphOptions, args), encoder["header"])
@@ -1161,9 +1193,7 @@ def test(args: Namespace) -> None:
         part = cli.pick(lanczos_network.PickledData, args).read("test")
     if not part:
         raise InputError("-t needs --test_data, or test files in dataset.data_path")
-    data = encode(args, part, encoder)
-    data.check_twins(model)
-    scores.report(scores.outputs_of(model, data, args.test_batch_size), data)
+    scores.report(*predictor.outputs(part))
 
 
 @cli.command

@@ -247,7 +247,7 @@ def test_classification(header, label, names, answer):
         assert scores["auc"] > 0.95
     run(f"--predict {write('new.csv', ['smiles', 'CCN'])}")
     [row] = table()
-    assert list(row) == ["smiles", *names.split(), "note"]
+    assert list(row) == ["smiles", *names.split(), "note", "similarity"]
     assert row[names.split()[0]] == answer
 
 
@@ -265,7 +265,7 @@ def test_a_file_to_predict_may_have_other_columns(name, lines, flags, first):
     run(f"--predict {write(name, lines)} {flags}")
     [row] = table()
     prediction = float(row.pop("prediction"))
-    assert row == first | {"note": ""}
+    assert row == first | {"note": "", "similarity": row["similarity"], "std": row["std"]}
     assert predictions_for(["CCO"]) == [prediction]
 
 

@@ -1,4 +1,7 @@
-"""The shallow partners of the rating and click trainers, and their blends with the networks."""
+"""The shallow partners of the trainers, and their blends with the networks."""
+
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,19 +10,23 @@ import torch
 import train_ads_mlp
 import train_autoencoder
 import train_autofis
+import train_graph
+import train_textnas
 from common.blend import choose_share
 from common.clicks import partner
 from common.ratings.matrix import Ratings
 from common.ratings.partner import Ease
 from common.scores import auc
 from tests.helpers import column, load, quick, runner, said, table, write
-from tests.trainers import click_rows, rating_rows
+from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 ratings = quick(train_autoencoder)
 mlp = quick(train_ads_mlp)
 autofis = quick(train_autofis)
+texts = quick(train_textnas)
+molecules = quick(train_graph)
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(4, 0.5), (40_000, 1.0)])
@@ -138,3 +145,110 @@ def test_a_resumed_run_keeps_the_flags_that_are_not_typed():
     mlp(f"{data} --l2 3 --blend false --stop_after_steps 1", 75)
     assert "partner" not in mlp(data)
     assert load()["settings"]["l2"] == 3
+
+
+def ordered_texts(seed):
+    """The label depends on the order of two words."""
+    pairs = np.random.default_rng(seed).permuted(np.tile(["dog", "man"], (200, 1)), axis=1)
+    return ["text,label", *(f"case {n} {first} bites {second},{first}" for n, (first, second) in enumerate(pairs))]
+
+
+def test_the_text_partner_reads_pairs_and_is_part_of_the_stored_model(capsys):
+    data = f"--train_data {write('a.csv', ordered_texts(0))} --test_data {write('b.csv', ordered_texts(1))}"
+    summary = texts(f"{data} --child_lr_max 1e-9 --child_lr_min 0")
+    assert summary["network"]["test"]["accuracy"] < 0.9
+    assert summary["test"]["accuracy"] == summary["partner"]["test"]["accuracy"] == 1
+    capsys.readouterr()
+    texts("--predict b.csv")
+    assert f"loss={summary['test']['loss']:.5g}" in said(capsys)
+    texts("--predict b.csv --blend false")
+    out = said(capsys)
+    assert f"loss={summary['network']['test']['loss']:.5g}" in out
+    assert "most often confused:" in out and " was taken for " in out
+
+
+def test_a_text_without_a_known_word_gets_a_note():
+    texts(f"--train_data {write('a.csv', sentence_rows(0))}")
+    texts(f"--predict {write('new.csv', ['text', 'qqq zzz', 'qqq great'])}")
+    assert [row["note"] for row in table()] == ["no known word", ""]
+
+
+def test_text_training_stops_once_validation_stalls():
+    flags = f"--train_data {write('a.csv', sentence_rows(0))} --num_epochs 30 --batch_size 200 --patience 2"
+    summary = texts(flags)
+    assert summary["steps"] == summary["best_step"] + 2 < 30
+    assert texts(flags) == summary
+
+
+def write_encoder(folder, seed):
+    transformers = pytest.importorskip("transformers")
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "great", "aw", "##ful", "middling", "film"]
+    transformers.BertTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(seed)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(pieces), **sizes)).save_pretrained(folder)
+    return folder
+
+
+def test_an_encoder_is_stored_by_name_and_checked_by_its_weights(capsys):
+    data = f"--train_data {write('a.csv', sentence_rows(0))} --test_data {write('b.csv', sentence_rows(1))}"
+    flags = f"{data} --encoder {write_encoder('bert', 0)}"
+    texts(f"{flags} --stop_after_steps 3", 75)
+    summary = texts(data)
+    assert texts(f"{flags} --restart")["test"] == summary["test"]
+    assert load()["model"]["init_conv.conv.weight"].shape[1] == 128 + 16
+    Path("bert").rename("moved")
+    capsys.readouterr()
+    texts("--predict b.csv --encoder moved")
+    assert f"loss={summary['test']['loss']:.5g}" in said(capsys)
+    write_encoder("bert", 1)
+    texts("--predict b.csv", 2)
+    assert "other weights" in said(capsys)
+    texts(flags, 2)
+    assert "the encoder's data" in said(capsys)
+
+
+def test_an_encoders_own_code_is_never_run(capsys):
+    write_encoder("bert", 0)
+    write("bert/own.py", ["open('ran', 'w')"])
+    write("bert/config.json", ['{"model_type": "own", "auto_map": {"AutoConfig": "own.A", "AutoModel": "own.B"}}'])
+    texts(f"--train_data {write('a.csv', sentence_rows(0))} --encoder bert", 2)
+    assert "cannot load --encoder" in said(capsys)
+    assert not Path("ran").exists()
+
+
+def test_without_transformers_one_message_names_it(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    texts(f"--train_data {write('a.csv', sentence_rows(0))} --encoder bert", 2)
+    assert "pip install transformers" in said(capsys)
+
+
+def test_the_molecule_partner_is_stored_and_its_error_bars_hold():
+    pytest.importorskip("rdkit")
+    header, *rows = molecule_rows(0)
+    write("a.csv", [header, *rows, *molecule_rows(1)[1:], *molecule_rows(2)[1:]])
+    summary = molecules(f"--train_data a.csv --test_data {write('b.csv', molecule_rows(3))} --valid_fraction 0.3")
+    assert summary["partner"]["test"]["rmse"] < 0.25 * summary["baseline"]["rmse"]
+    molecules("--predict b.csv")
+    errors = abs(np.array(column()) - column("y", "b.csv"))
+    assert errors.mean() == pytest.approx(summary["test"]["mae"], rel=1e-4)
+    covered = (errors <= 1.96 * np.array(column("std"))).mean()
+    assert covered == pytest.approx(summary["test"]["coverage"])
+    assert 0.88 < covered < 1
+
+    known = rows[0].split(",")[1]
+    molecules(f"--predict {write('new.csv', ['smiles', known, known + 'Cl', 'BrP(Br)Br'])}")
+    same, near, far = column("similarity")
+    assert same == 1 > near > far == 0
+    assert column("std") == sorted(column("std"))
+
+
+def test_the_molecule_partner_learns_several_classes_whatever_the_order_of_atoms():
+    pytest.importorskip("rdkit")
+    smiles = [row.split(",")[1] for row in molecule_rows(0)[1:]]
+    rows = [f"{one},{'sulfur' if 's' in one else 'fluorine' if 'F' in one else 'plain'}" for one in smiles]
+    summary = molecules(f"--train_data {write('a.csv', ['smiles,kind', *rows])} --valid_fraction 0.3")
+    assert summary["partner"]["valid"]["accuracy"] == 1
+    molecules(f"--predict {write('new.csv', ['smiles', 'FCC(C)N', 'NC(CF)C'])}")
+    first, second = column("p_fluorine")
+    assert first == pytest.approx(second, abs=1e-5) and first > 0.5

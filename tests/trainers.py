@@ -100,7 +100,7 @@ TRAINERS = [
     Trainer(
         "train_textnas",
         sentence_rows,
-        small="--child_num_layers 5 --child_out_filters 8 --batch_size 20 --num_epochs 5 --child_lr_T_0 2",
+        small="--child_num_layers 5 --child_out_filters 8 --batch_size 20 --num_epochs 5 --child_lr_T_0 2 --patience 0",
         epochs="--num_epochs",
         fixed_schedule="",
         other_setting="--child_lr_max 0.01",

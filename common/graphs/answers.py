@@ -1,5 +1,6 @@
 """The file of predictions."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from common import log
 from common.graphs.batches import Encoded
 from common.graphs.encoder import Encoder, decode
+from common.graphs.trust import Trust, trust_columns
 from common.tables import predictions
 
 __all__ = ["prediction_columns", "write_predictions"]
@@ -31,18 +33,20 @@ def prediction_columns(outputs: Tensor, encoder: Encoder) -> dict[str, np.ndarra
     return columns
 
 
-def write_predictions(path: Path, outputs: Tensor, data: Encoded) -> None:
+def write_predictions(path: Path, outputs: Tensor, data: Encoded, trust: Trust | None = None) -> None:
     """A row for each of the input's. One that could not be read stays empty, with a note."""
     ids: dict[str, Any] = {name: cells for name, cells in data.graphs.rows.items() if name != "note"}
     if not ids:
         ids["row"] = range(1, len(data) + 1)
-    columns = prediction_columns(outputs, data.encoder)
     has_nodes = data.graphs.num_nodes > 0
-    answers = []
-    for values in columns.values():
-        answers.append(value if shown else None for value, shown in zip(values, has_nodes, strict=True))
-    with predictions.writer(path, [*ids, *columns, "note"]) as write:
-        write(zip(*ids.values(), *answers, data.notes, strict=True))
+
+    def shown(columns: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return [np.where(has_nodes, values, "" if values.dtype.kind == "U" else np.nan) for values in columns.values()]
+
+    answers = prediction_columns(outputs, data.encoder)
+    doubts = trust_columns(trust, data) if trust else {}
+    with predictions.writer(path, [*ids, *answers, "note", *doubts]) as write:
+        write(zip(*ids.values(), *shown(answers), data.notes, *shown(doubts), strict=True))
     unseen = sum("unseen" in note for note in data.notes)
     if unseen:
         log.warn(f"{unseen:,} graphs have an atom, node or edge of a kind unseen in training; see the note column")

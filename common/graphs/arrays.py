@@ -149,6 +149,12 @@ class Graphs:
             edges=self.edges[places.edges],
         )
 
+    def joined(self, other: "Graphs") -> "Graphs":
+        """These graphs and then the others, which must number their kinds alike."""
+        names = [name for name, value in vars(self).items() if isinstance(value, np.ndarray)]
+        arrays = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names}
+        return Graphs(self.header, {"note": self.rows["note"] + other.rows["note"]}, **arrays)
+
     def fingerprint(self) -> str:
         return folder.fingerprint(self.num_nodes, self.num_edges, self.labels, self.nodes, self.features, self.edges)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from common import log
-from common.blend import Assessment, choose_share, finish_blend, first_as_good_as_best
+from common.blend import Assessment, choose_share, choose_sharpness, finish_blend
 from common.run import Run
 from common.sentences import partner, scores
 from common.sentences.data import Data
@@ -13,8 +13,6 @@ from common.sentences.encoding import Encoded
 from common.sentences.partner import Partner
 
 __all__ = ["close", "logits_by_part"]
-
-SHARPNESSES = sorted(2 ** np.linspace(-2, 1, 13), key=lambda factor: abs(np.log(factor)))
 
 
 def logits_by_part(deep: Tensor, shallow: Partner | None, texts: Encoded) -> dict[str, Tensor]:
@@ -39,7 +37,7 @@ def _blend_with(deep: Tensor, data: Data) -> Partner:
         return F.cross_entropy(logits[known], labels[known], reduction="none").numpy()
 
     def sharpness(logits: Tensor) -> float:
-        return float(SHARPNESSES[first_as_good_as_best(np.array([losses(factor * logits) for factor in SHARPNESSES]))])
+        return choose_sharpness(lambda factor: losses(factor * logits))
 
     own = partner.partner_logits(shallow, data.valid)
     sharpnesses = [sharpness(deep), sharpness(own)]
@@ -49,7 +47,7 @@ def _blend_with(deep: Tensor, data: Data) -> Partner:
 
 def close(run: Run, data: Data, batch_size: int, blend: bool, holds_out: bool) -> None:
     """Finish the run. If the validation texts were held out of the training data, the partner ends up with them too."""
-    model: nn.Module = run.best_model()
+    model = run.best_model()
     deep = scores.logits_of(model, data.valid, batch_size)
     shallow = None
     if blend and data.train.texts.lengths.sum() <= partner.MAX_TOKENS:

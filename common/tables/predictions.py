@@ -16,19 +16,25 @@ FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d+([eE][+-]?\d+)?$)")  # a signed 
 Rows = Iterable[Sequence[object]]
 
 
+def _is_empty(cell: object) -> bool:
+    return cell is None or cell != cell  # only NaN differs from itself
+
+
 def _defused(cell: object) -> object:
+    if _is_empty(cell):
+        return None
     return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 
 def _verbatim(cell: object) -> str:
     """Only a cell that would break its row is quoted."""
-    text = "" if cell is None else str(cell)
+    text = "" if _is_empty(cell) else str(cell)
     return '"' + text.replace('"', '""') + '"' if re.search("[\t\r\n]", text) else text
 
 
 @contextmanager
 def writer(path: Path, header: Sequence[str] | None) -> Iterator[Callable[[Rows], None]]:
-    """Yield a function that appends rows. None becomes an empty cell. Without a header the file is tab-separated."""
+    """Yield a function that appends rows. None and NaN become empty cells. Without a header, tabs separate."""
     tabs = header is None or ".tsv" in map(str.lower, path.suffixes)
 
     def write(rows: Rows) -> None:
