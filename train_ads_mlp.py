@@ -38,7 +38,7 @@ from common.clicks.closing import Closing, blended, catch_up_batches
 from common.clicks.columns import ColumnFlags
 from common.clicks.data import load_log, stored_schema
 from common.clicks.demo import write_demo
-from common.clicks.encoder import Encoder, copy_weights
+from common.clicks.encoder import Encoder, copy_weights, encode
 from common.clicks.order import Order
 from common.clicks.penalties import L2_EMBEDDINGS, L2_LAYERS, add_penalty, penalty_rates
 from common.clicks.rows import Arrays, Rows, to_tensors
@@ -52,10 +52,13 @@ from common.kernels.row_embedding import RowEmbedding
 from common.kernels.sparse_updates import let_any_optimizer_take_sparse_gradients
 from common.kernels.transfers import on_host, upload
 from common.run import Run
+from common.tables import serving
 from common.tables.options import ReadOptions, Sources
+from common.tables.predictions import Target
+from common.tables.typed import Source
 from common.upstream import ads_loader, ads_reports
 
-__all__ = ["AdsMLP", "main"]
+__all__ = ["AdsMLP", "load", "main"]
 
 TRAINER = "train_ads_mlp"
 
@@ -765,9 +768,8 @@ def train(args: Namespace) -> None:
 # ----------------------------------------------------------------------------------------------------- prediction
 
 
-def load_model(args: Namespace) -> tuple[AdsMLP, dict[str, Any]]:
+def load_model(args: Namespace, hardware: Hardware) -> tuple[AdsMLP, dict[str, Any]]:
     """The trained model, and the checkpoint that it came from."""
-    hardware = select_hardware(args)
     saved = checkpoint.load_trained(args, TRAINER)
     if "encoders" not in saved or not saved["encoders"]["schema"]["names"]:
         raise InputError("these weights come without the columns of any data; use the best.pt of a run on files")
@@ -785,15 +787,32 @@ def load_model(args: Namespace) -> tuple[AdsMLP, dict[str, Any]]:
     return model.to(hardware.device), saved
 
 
-def predict(args: Namespace) -> None:
-    model, saved = load_model(args)
+def predictor_of(args: Namespace, hardware: Hardware) -> serving.Write:
+    """A function that writes a click probability for each row of a source."""
+    model, saved = load_model(args, hardware)
     encoder = saved["encoders"]
+    encode_chunk = encode(encoder)
     rate = args.negDownsampleRate if "negDownsampleRate" in args.typed else saved["settings"]["negDownsampleRate"]
     compressed = sum(isinstance(layer, Compressed) for layer in model.fc)
     log.info(log.fields({"negDownsampleRate": rate, "layers_in_csr_form": compressed}))
-    blocks = answers.read_blocks(args.predict, encoder, cli.pick(ReadOptions, args))
     blend = blended(partial(logits_of, model), saved.get("partner"))
-    answers.write_predictions(output_path(args), encoder, blocks, blend, rate)
+
+    def write(target: Target, source: Source, reading: ReadOptions) -> None:
+        blocks = answers.read_blocks(source, encoder, reading, encode_chunk)
+        answers.write_predictions(target, encoder, blocks, blend, rate)
+
+    return write
+
+
+def predict(args: Namespace) -> None:
+    write = predictor_of(args, select_hardware(args))
+    write(output_path(args), args.predict, cli.pick(ReadOptions, args))
+
+
+def load(path: serving.Location, device: str = "cpu") -> serving.Model:
+    """The trained model of a run's folder or a checkpoint."""
+    with serving.loading(build_parser(), path, device) as (args, hardware):
+        return serving.Model(predictor_of(args, hardware))
 
 
 @cli.command

@@ -46,12 +46,15 @@ from common.ratings.matrix import Ratings
 from common.ratings.network import Network
 from common.ratings.predictor import Blend, Predictor
 from common.ratings.reading import ROLES, Reader, usable
+from common.ratings.recommending import Recommender, Wanted, history_of, listed
+from common.ratings.serving import NEW_USER, RatingModel
 from common.run import Run
-from common.tables import options
+from common.tables import options, serving
 from common.tables.options import ReadOptions, Sources
+from common.tables.typed import Frame
 from common.upstream import deep_recommender
 
-__all__ = ["Autoencoder", "main"]
+__all__ = ["Autoencoder", "load", "main"]
 
 TRAINER = "train_autoencoder"
 
@@ -102,6 +105,8 @@ ALIASES = {
 }
 MODEL_FLAGS = ["hidden_layers", "non_linearity_type", "constrained", "skip_last_layer_nl", "normalise", "major"]
 NO_EFFECT_ON_WEIGHTS = ["summary_frequency", "snapshots", "onnx", "nooutput", "recommend", "round"]
+SERVING_FLAGS = ["user", "history", "similar_to", "exclude", "allowed"]
+NO_EFFECT_ON_WEIGHTS += SERVING_FLAGS
 NO_EFFECT_ON_WEIGHTS += [f"{role}_column" for role in ROLES]  # the data itself is compared
 
 
@@ -110,6 +115,13 @@ def build_parser() -> cli.Parser:
     add = parser.group("start here")
     add("--recommend", type=cli.positive, metavar="K", help="List the K best new items for each user, or --predict's.")
     add("--min_ratings", type=cli.count, default=5, help="Items with fewer ratings than this are recommended last.")
+
+    add = parser.group("recommending (IDS are separated by commas, or are the lines of a file)")
+    add("--user", metavar="IDS", help="Recommend only for these users.")
+    add("--history", metavar="IDS", help="Recommend for one user who has these items. Each may end in =RATING.")
+    add("--similar_to", metavar="IDS", help="List the items that are most like each of these, in similar.csv.")
+    add("--exclude", metavar="IDS", help="Never list these items.")
+    add("--allowed", metavar="IDS", help="List only these items.")
 
     add = parser.group("columns, by name or by number from 1 (each is guessed unless given)")
     add("--user_column", metavar="COLUMN", help="The column of user ids.")
@@ -165,6 +177,10 @@ def build_parser() -> cli.Parser:
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser = build_parser()
     args = parser.parse(argv)
+    if args.typed.keys() & SERVING_FLAGS:
+        args.recommend = args.recommend or 10
+    if sum(map(bool, [args.predict, args.user or args.history, args.similar_to])) > 1:
+        parser.error("give only one of --predict, --similar_to, and --user or --history")
     applying = args.predict or args.recommend or args.checkpoint or args.predictions_path
     data_flag = args.typed.get("train_data") or args.typed.get("valid_data") or ""
     if args.benchmark:
@@ -530,7 +546,7 @@ class Learner:
 
 # ----------------------------------------------------------------------------------------------------------- loop
 
-OWN_FILES = ["model.epoch_*", "model.last", "model.onnx", "demo_test.csv", "recommendations.csv"]
+OWN_FILES = ["model.epoch_*", "model.last", "model.onnx", "demo_test.csv", "recommendations.csv", "similar.csv"]
 
 
 def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Ratings | None) -> None:
@@ -700,9 +716,7 @@ def complete_bare_weights(weights: Mapping[str, Tensor], args: Namespace) -> dic
     return {"model": weights, "settings": settings, "encoders": data.encoders(learned)}
 
 
-def load_model(args: Namespace) -> tuple[Predictor, dict[str, Any]]:
-    """The trained model, and the checkpoint that it came from."""
-    hardware = select_hardware(args)
+def load_model(args: Namespace, hardware: Hardware) -> Recommender:
     saved = checkpoint.load_trained(args, TRAINER)
     if "encoders" not in saved:
         saved = complete_bare_weights(saved["model"], args)
@@ -715,7 +729,8 @@ def load_model(args: Namespace) -> tuple[Predictor, dict[str, Any]]:
     known = stored_ratings(encoders, "known")
     predictor = Predictor(model.to(hardware.device), settings["major"], known, learned)
     predictor.blend = Blend.of(saved.get("partner"), known, model.implicit)
-    return predictor, saved
+    min_ratings = settings["min_ratings"] if args.min_ratings == "auto" else args.min_ratings
+    return Recommender(predictor, encoders, saved.get("choice_weight", scores.DEFAULT_CHOICE_WEIGHT), min_ratings)
 
 
 def predict(args: Namespace) -> None:
@@ -724,30 +739,37 @@ def predict(args: Namespace) -> None:
     if as_upstream and not args.predictions_path:
         args.predictions_path = "out.txt"
     path = output_path(args)
-    predictor, saved = load_model(args)
-    asked = answers.read_pairs(args.predict, reader_of(args), saved["encoders"])
+    loaded = load_model(args, select_hardware(args))
+    asked = loaded.catalogue.read_pairs(args.predict, reader_of(args))
     if as_upstream:
-        asked.lines = deep_recommender.in_its_order(usable(asked.lines, args.predict, predictor.model.implicit))
-    predicted = answers.predict_pairs(predictor, asked.lines, rounded=args.round)
+        asked.lines = deep_recommender.in_its_order(usable(asked.lines, args.predict, loaded.predictor.model.implicit))
+    predicted = answers.predict_pairs(loaded.predictor, asked.lines, rounded=args.round)
     if as_upstream:
         deep_recommender.write_predictions(path, asked, predicted.values)
     else:
-        answers.write_predictions(path, asked, predicted, saved["encoders"])
+        answers.write_predictions(path, asked, predicted, loaded.catalogue)
 
 
 def recommend(args: Namespace) -> None:
-    """Write the best unrated items of every known user, or of the users in --predict."""
-    path = output_path(args, "recommendations.csv")
-    predictor, saved = load_model(args)
-    answers.write_recommendations(
-        path,
-        predictor,
-        saved["encoders"],
-        answers.read_audience(args.predict, reader_of(args), saved["encoders"]),
-        count=args.recommend,
-        choice_weight=saved.get("choice_weight", scores.DEFAULT_CHOICE_WEIGHT),
-        min_ratings=saved["settings"]["min_ratings"] if args.min_ratings == "auto" else args.min_ratings,
-    )
+    """Write the best unrated items of the users that the flags name, or of all. Or write similar items."""
+    path = output_path(args, "similar.csv" if args.similar_to else "recommendations.csv")
+    loaded = load_model(args, select_hardware(args))
+    wanted = Wanted(args.recommend, listed(args.exclude or ""), None if args.allowed is None else listed(args.allowed))
+    if args.similar_to:
+        loaded.write_similar(path, listed(args.similar_to), wanted)
+        return
+    users = args.predict
+    if args.history is not None:
+        users = loaded.rows_of(args.user or NEW_USER, history_of(args.history))
+    elif args.user is not None:
+        users = Frame(listed(args.user), loaded.catalogue.header("user"))
+    loaded.write(path, loaded.catalogue.read_users(users, reader_of(args)) if users else None, wanted)
+
+
+def load(path: serving.Location, device: str = "cpu") -> RatingModel:
+    """The trained model of a run's folder or a checkpoint. It has `predict`, `recommend` and `similar`."""
+    with serving.loading(build_parser(), path, device) as (args, hardware):
+        return RatingModel(load_model(args, hardware))
 
 
 @cli.command

@@ -34,7 +34,7 @@ from common.clicks.closing import Closing, blended, catch_up_batches
 from common.clicks.columns import ColumnFlags
 from common.clicks.data import load_log, stored_schema
 from common.clicks.demo import write_demo
-from common.clicks.encoder import Encoder, copy_weights, field_names
+from common.clicks.encoder import Encoder, copy_weights, encode, field_names
 from common.clicks.order import Order
 from common.clicks.pairs import Search, choose_pairs, read_comb_mask, write_pairs
 from common.clicks.partner import pair_gains
@@ -50,11 +50,14 @@ from common.kernels.row_embedding import RowEmbedding
 from common.kernels.sparse_updates import RowAdam, let_any_optimizer_take_sparse_gradients
 from common.kernels.transfers import upload
 from common.run import Run
+from common.tables import serving
 from common.tables.options import ReadOptions, Sources
+from common.tables.predictions import Target
+from common.tables.typed import Source
 from common.upstream import paddle_rec
 from common.upstream.paddle_rec import IdShape
 
-__all__ = ["GRDA", "AutoFIS", "main"]
+__all__ = ["GRDA", "AutoFIS", "load", "main"]
 
 TRAINER = "train_autofis"
 
@@ -791,21 +794,36 @@ def load_model(args: Namespace, saved: Mapping[str, Any], hardware: Hardware) ->
     return model.to(hardware.device)
 
 
-def read_blocks(path: str, encoder: Encoder, reading: ReadOptions) -> Iterator[answers.Block]:
-    """A file of the training data's kind: a raw log, or upstream's ids."""
+def reader_of(encoder: Encoder) -> Callable[[Source, ReadOptions], Iterator[answers.Block]]:
+    """For files of the training data's kind: a raw log, or upstream's ids."""
     if encoder["schema"]:
-        return answers.read_blocks(path, encoder, reading)
+        encode_chunk = encode(encoder)
+        return lambda source, reading: answers.read_blocks(source, encoder, reading, encode_chunk)
     shape = IdShape(encoder["fields"], sum(encoder["sizes"]))
-    return (({}, batch) for batch in paddle_rec.read_ids(path, reading, shape))
+    return lambda source, reading: (({}, batch) for batch in paddle_rec.read_ids(source, reading, shape))
+
+
+def predictor_of(args: Namespace, hardware: Hardware) -> serving.Write:
+    """A function that writes a click probability for each row of a source."""
+    saved = checkpoint.load_trained(args, TRAINER)
+    blend = blended(partial(logits_of, load_model(args, saved, hardware)), saved.get("partner"))
+    read = reader_of(saved["encoders"])
+
+    def write(target: Target, source: Source, reading: ReadOptions) -> None:
+        answers.write_predictions(target, saved["encoders"], read(source, reading), blend)
+
+    return write
 
 
 def predict(args: Namespace) -> None:
-    hardware = select_hardware(args)
-    saved = checkpoint.load_trained(args, TRAINER)
-    model = load_model(args, saved, hardware)
-    blocks = read_blocks(args.predict, saved["encoders"], cli.pick(ReadOptions, args))
-    blend = blended(partial(logits_of, model), saved.get("partner"))
-    answers.write_predictions(output_path(args), saved["encoders"], blocks, blend)
+    write = predictor_of(args, select_hardware(args))
+    write(output_path(args), args.predict, cli.pick(ReadOptions, args))
+
+
+def load(path: serving.Location, device: str = "cpu") -> serving.Model:
+    """The trained model of a run's folder or a checkpoint."""
+    with serving.loading(build_parser(), path, device) as (args, hardware):
+        return serving.Model(predictor_of(args, hardware))
 
 
 def infer(args: Namespace) -> None:
@@ -822,7 +840,7 @@ def infer(args: Namespace) -> None:
         saved = checkpoint.load(folder / str(epoch) / "model.pt", TRAINER)
         model = load_model(args, saved, hardware)
         tables = []
-        for _, batch in read_blocks(source, saved["encoders"], cli.pick(ReadOptions, args)):
+        for _, batch in reader_of(saved["encoders"])(source, cli.pick(ReadOptions, args)):
             logits = answers.block_logits(partial(logits_of, model), batch)
             tables.append(scores.table(logits, batch)[:, ~np.isnan(batch["label"])])
         labelled = np.concatenate(tables, axis=1)

@@ -39,13 +39,14 @@ from common.regression.plot import plot_fit
 from common.regression.process import nmll
 from common.regression.reading import read_table
 from common.regression.scores import Scorer, baseline, headline, is_win
+from common.regression.serving import Fitter
 from common.regression.sets import SEEDS, DataSet, SetSource, fingerprint, varied_sets, write_demo_table
 from common.run import Run
-from common.tables import options
+from common.tables import options, serving
 from common.tables.options import ReadOptions, Sources
 from common.upstream import ahgp, ahgp_flags, ahgp_protocol, ahgp_sets, snapshots, stopping
 
-__all__ = ["Kernel", "KernelNet", "Regression", "main", "model_of"]
+__all__ = ["Kernel", "KernelNet", "Regression", "load", "main", "model_of"]
 
 TRAINER = "train_gp"
 
@@ -621,12 +622,11 @@ def train(args: Namespace) -> None:
 DEV_SET_FLAGS = ["generator", "free_scale", "num_sets", "subsample_size", "epsilon", "data_path"]
 
 
-def load_model(args: Namespace) -> tuple[KernelNet, dict[str, Any]]:
+def load_model(args: Namespace, hardware: Hardware) -> tuple[KernelNet, dict[str, Any]]:
     """The trained network in eval mode, and the settings of its run, which are empty for upstream's files."""
     if args.val and args.resume_model not in (None, "None"):  # upstream's configs spell it so
         args.checkpoint = args.checkpoint or args.resume_model
     args.checkpoint = args.checkpoint or args.pretrained_model
-    hardware = select_hardware(args)
     is_named = args.checkpoint or "output_dir" in args.typed or args.preset != "tuned"
     if is_named or Path(args.output_dir, "best.pt").exists():
         saved = checkpoint.load_trained(args, TRAINER, "--preset tuned")
@@ -654,7 +654,7 @@ def method_of(args: Namespace, settings: Mapping[str, Any]) -> Method:
 
 def predict(args: Namespace) -> None:
     """Fit the table of --fit, and write a prediction and a standard deviation for each row of --predict."""
-    model, settings = load_model(args)
+    model, settings = load_model(args, select_hardware(args))
     args.predictions_path = args.predictions_path or answers.path_beside(args.predict)
     args.train_data = args.fit  # so that it is protected from being overwritten
     path = output_path(args)
@@ -672,7 +672,7 @@ def predict(args: Namespace) -> None:
 
 def assess(args: Namespace) -> None:
     """Report how well held-out rows of --fit are predicted, and which columns matter."""
-    model, settings = load_model(args)
+    model, settings = load_model(args, select_hardware(args))
     data = read_table(args.fit, cli.pick(ReadOptions, args), args.target, args.ignore)
     require_room(model, len(data.y))
     gp = answers.report_held_out(model, data, cli.pick(Sources, args), method_of(args, settings))
@@ -682,14 +682,14 @@ def assess(args: Namespace) -> None:
 
 def run_protocol(args: Namespace) -> None:
     """Upstream's -t."""
-    model, settings = load_model(args)
+    model, settings = load_model(args, select_hardware(args))
     protocol = cli.pick(ahgp_protocol.Protocol, args)
     ahgp_protocol.run(model, protocol, cli.pick(ReadOptions, args), settings.get("free_scale", False))
 
 
 def score_dev_sets(args: Namespace) -> None:
     """Upstream's -v. The sets are those of the model's own run, unless flags say otherwise."""
-    model, settings = load_model(args)
+    model, settings = load_model(args, select_hardware(args))
     for name in DEV_SET_FLAGS:
         if name in settings and name not in args.typed:
             setattr(args, name, settings[name])
@@ -697,6 +697,13 @@ def score_dev_sets(args: Namespace) -> None:
     scorer = cli.pick(Scorer, args)
     line = ahgp.scores_line(scorer.evaluate(model, dev), scorer.compares_with_optimised(dev))
     log.info(f"Avg. Validation {line}")
+
+
+def load(path: serving.Location | None = None, device: str = "cpu") -> Fitter:
+    """The network of a run's folder or a checkpoint, or else the included one. Its `fit` takes a table."""
+    with serving.loading(build_parser(), path or shipped.PATH, device) as (args, hardware):
+        model, settings = load_model(args, hardware)
+        return Fitter(model, method_of(args, settings))
 
 
 @cli.command

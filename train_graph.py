@@ -14,7 +14,7 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -50,10 +50,13 @@ from common.kernels.rare_channels import RareChannels
 from common.kernels.transfers import on_host, upload
 from common.rates import one_cycle
 from common.run import Run
-from common.tables import options
+from common.tables import options, serving
+from common.tables.options import ReadOptions
+from common.tables.predictions import Target
+from common.tables.typed import Source
 from common.upstream import lanczos_network, snapshots, stopping
 
-__all__ = ["main"]
+__all__ = ["load", "main"]
 
 TRAINER = "train_graph"
 
@@ -82,7 +85,7 @@ TUNED = {
     "bucket": "auto",
     "loss": "L1",
     "optimizer": "AdamW",
-    "lr": 0.002,
+    "lr": "auto",
     "wd": 0.05,
     "lr_schedule": "one_cycle",
     "patience": 1000,
@@ -298,6 +301,7 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool, inherited: Ma
     if classifies:  # classes are soon learnt by heart, but a tiny set needs its steps too
         most_epochs = int(np.clip(30_000 / len(train), 30, 100))
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
+    cli.settle(args, inherited, lr=0.001 if classifies and not is_large else 0.002)
     is_steady = not is_large and args.lr_schedule == "one_cycle"  # few graphs choose among late epochs by chance
     cli.settle(args, inherited, keep="last" if is_steady else "best")
     cli.settle(args, inherited, hidden_dim=[width], batch_size=64 if is_large else 32)
@@ -1146,9 +1150,9 @@ class Predictor:
         deep = scores.outputs_of(self.model, data, self.flags.test_batch_size)
         return outputs_by_part(deep, self.partner, data)["blend"], data
 
-    def write_predictions(self, path: Path, source: str) -> None:
+    def write_predictions(self, path: Target, source: Source, given: ReadOptions) -> None:
         """Write a prediction for each graph of `source`, and score them if it has labels."""
-        reading = replace(cli.pick(GraphOptions, self.flags), keep_empty=True)
+        reading = replace(cli.pick(GraphOptions, self.flags), **asdict(replace(given, keep_empty=True)))
         graphs = read_graphs(source, reading, self.encoder["header"])
         report_unusable(graphs, source, "left empty")
         outputs, data = self.outputs(Part(graphs))
@@ -1156,9 +1160,8 @@ class Predictor:
         scores.report(outputs, data)
 
 
-def load_model(args: Namespace) -> Predictor:
+def load_model(args: Namespace, hardware: Hardware) -> Predictor:
     """The flags take the model's own settings."""
-    hardware = select_hardware(args)
     saved = checkpoint.load_trained(args, TRAINER)
     lanczos_network.refuse_unrepaired(saved, args.model)
     if "encoders" in saved:
@@ -1177,13 +1180,13 @@ def load_model(args: Namespace) -> Predictor:
 
 
 def predict(args: Namespace) -> None:
-    predictor = load_model(args)
-    predictor.write_predictions(output_path(args), args.predict)
+    predictor = load_model(args, select_hardware(args))
+    predictor.write_predictions(output_path(args), args.predict, cli.pick(ReadOptions, args))
 
 
 def test(args: Namespace) -> None:
     """Upstream's -t: only score the test data."""
-    predictor = load_model(args)
+    predictor = load_model(args, select_hardware(args))
     encoder = predictor.encoder
     part: Part | None
     if args.test_data:
@@ -1194,6 +1197,12 @@ def test(args: Namespace) -> None:
     if not part:
         raise InputError("-t needs --test_data, or test files in dataset.data_path")
     scores.report(*predictor.outputs(part))
+
+
+def load(path: serving.Location, device: str = "cpu") -> serving.Model:
+    """The trained model of a run's folder or a checkpoint. Its `predict` also takes a list of SMILES."""
+    with serving.loading(build_parser(), path, device) as (args, hardware):
+        return serving.Model(load_model(args, hardware).write_predictions, single_name="smiles")
 
 
 @cli.command

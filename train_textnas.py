@@ -16,7 +16,7 @@ import sys
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,12 +48,14 @@ from common.sentences.pretrained import Pretrained
 from common.sentences.reading import FORMATS, Reader
 from common.sentences.texts import Texts
 from common.sentences.vectors import read_vectors
-from common.tables import options
+from common.tables import options, serving
 from common.tables.options import ReadOptions, Sources
+from common.tables.predictions import Target
+from common.tables.typed import Source
 from common.upstream import nni, nni_architecture, stopping
 from common.upstream.nni_architecture import STEM, Choice
 
-__all__ = ["PUBLISHED", "TextNAS", "main"]
+__all__ = ["PUBLISHED", "TextNAS", "load", "main"]
 
 TRAINER = "train_textnas"
 
@@ -853,9 +855,8 @@ def train(args: Namespace) -> None:
 # ----------------------------------------------------------------------------------------------------- prediction
 
 
-def load_model(args: Namespace) -> Classifier:
+def load_model(args: Namespace, hardware: Hardware) -> Classifier:
     """The trained model. The model's flags in `args` become those that it was trained with."""
-    hardware = select_hardware(args)
     saved = checkpoint.load_trained(args, TRAINER)
     if "encoders" in saved:
         settings = saved["settings"]
@@ -881,9 +882,21 @@ def load_model(args: Namespace) -> Classifier:
 
 def predict(args: Namespace) -> None:
     """Write a label and the classes' probabilities for each text of --predict."""
-    classifier = load_model(args)
+    classifier = load_model(args, select_hardware(args))
     path = output_path(args)
     write_predictions(path, classifier, args.predict, reader_of(args), args.eval_batch_size)
+
+
+def load(path: serving.Location, device: str = "cpu") -> serving.Model:
+    """The trained model of a run's folder or a checkpoint. Its `predict` also takes a list of texts."""
+    with serving.loading(build_parser(), path, device) as (args, hardware):
+        classifier = load_model(args, hardware)
+
+    def write(target: Target, source: Source, reading: ReadOptions) -> None:
+        reader = replace(reader_of(args), options=reading)
+        write_predictions(target, classifier, source, reader, args.eval_batch_size)
+
+    return serving.Model(write, single_name="text")
 
 
 @cli.command

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from common import log, ranks, stop
-from common.errors import Failure, InputError, Stopped
+from common.errors import Failure, InputError, Stopped, require
 
 __all__ = [
     "GUESSED",
@@ -228,6 +228,8 @@ class Parser(argparse.ArgumentParser):
         for name in ("train_data", "valid_data", "test_data", "output_dir", "predict", "checkpoint", "init_from"):
             if getattr(args, name) == "":  # usually an unset shell variable, which must not start a demo
                 self.error(f"{args.typed[name]} is empty")
+        if str(args.predictions_path).lower().endswith(".parquet"):
+            require("pyarrow", "writing Parquet")
         return args
 
     def add_config(self, args: Namespace, flags: Sequence[str]) -> None:

@@ -73,7 +73,7 @@ def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
     """What tells a cache whether these files, or those in these folders, are still the same."""
     found = {}
     for source in map(Path, sources):
-        for path in sorted(source.glob("*")) or [source]:
+        for path in sorted([*source.glob("*"), *source.glob("*=*/**/*")]) or [source]:
             if os.path.isfile(path) and not path.name.startswith("."):
                 found[str(path.resolve())] = path.stat()
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found.items()]

@@ -6,17 +6,19 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TextIO, TypeVar
 
 from common import ranks, stop
 
-__all__ = ["Progress", "copy_to", "counted", "error", "fields", "info", "reset", "scores", "settings", "warn"]
+__all__ = ["Progress", "copy_to", "counted", "error", "fields", "info", "muted", "reset", "scores", "settings", "warn"]
 
 Item = TypeVar("Item")
 CLEAR_LINE = "\r\x1b[K"
 
+_muted = ContextVar("muted", default=False)
 _silent = False
 _path: Path | None = None
 _backlog: list[str] = []  # lines from before the run's folder was ready
@@ -28,6 +30,16 @@ def reset(silent: bool = False) -> None:
     _silent = silent or ranks.rank() > 0
     _path = None
     _backlog.clear()
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """This thread's messages go nowhere."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 def copy_to(path: Path) -> None:
@@ -91,7 +103,7 @@ class Progress:
         global _progress_shown
         stop.check()
         now = time.monotonic()
-        if now - self.shown < 0.25 or _silent or done <= self.done_before:
+        if now - self.shown < 0.25 or _silent or _muted.get() or done <= self.done_before:
             return
         self.shown = now
         if sys.stderr and sys.stderr.isatty():
@@ -106,6 +118,8 @@ class Progress:
 
 def _say(line: str, stream: TextIO | None) -> None:
     global _progress_shown
+    if _muted.get():
+        return
     if _progress_shown:
         _print(CLEAR_LINE, sys.stderr)
         _progress_shown = False

@@ -12,6 +12,7 @@ from torch import nn
 
 import train_gp as trainer
 from benchmarks.timing import peak_bytes
+from common.hardware import CPU
 from common.regression import kernel as kernels
 from common.regression import shipped
 from common.regression.kernel import Kernel
@@ -200,7 +201,7 @@ def test_fitting_has_no_dropout_and_leaves_each_module_in_its_mode():
     assert torch.equal(first.var, second.var)
     assert [module.training for module in model.modules()] == modes
 
-    loaded, _ = trainer.load_model(trainer.parse_flags(["--output_dir", "out", "--fit", "a.csv"]))
+    loaded, _ = trainer.load_model(trainer.parse_flags(["--output_dir", "out", "--fit", "a.csv"]), CPU)
     assert not loaded.training
     assert not trainer.model_of(load()["model"]).training
 

@@ -1,9 +1,8 @@
 """Applying a click model to a file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,10 @@ from common.clicks import columns, scores
 from common.clicks.encoder import UNKNOWN, Encoder, encode
 from common.clicks.rows import Arrays, Rows, select
 from common.tables import predictions
+from common.tables.cells import Chunk
 from common.tables.options import ReadOptions
+from common.tables.predictions import Target
+from common.tables.typed import Source
 
 __all__ = ["Block", "block_logits", "read_blocks", "write_predictions"]
 
@@ -20,10 +22,12 @@ Block = tuple[dict[str, list[str]], Arrays]  # the id columns by name, and the e
 BATCH_ROWS = 2000
 
 
-def read_blocks(path: str, encoder: Encoder, reading: ReadOptions) -> Iterator[Block]:
-    """A file's rows, with or without labels."""
+def read_blocks(
+    path: Source, encoder: Encoder, reading: ReadOptions, encode_chunk: Callable[[Chunk], Arrays] | None = None
+) -> Iterator[Block]:
+    """A file's rows, with or without labels. A caller may keep `encode(encoder)`, which is slow to make."""
     schema = encoder["schema"]
-    encode_chunk = encode(encoder)
+    encode_chunk = encode_chunk or encode(encoder)
     categorical = len(encoder["values"])
     unknown_rows = np.cumsum([0, *encoder["sizes"]])[:categorical] + UNKNOWN
     cells = unknown = done = 0
@@ -50,7 +54,7 @@ def block_logits(logits_of: scores.Logits, block: Arrays) -> np.ndarray:
 
 
 def write_predictions(
-    path: Path,
+    path: Target,
     encoder: Encoder,
     blocks: Iterator[Block],
     logits_of: scores.Logits,

@@ -18,10 +18,12 @@ from common.tables import options
 from common.tables.cells import Chunk
 from common.tables.checks import warn_of_unused
 from common.tables.columns import RECBOLE_TYPE, Roles, find_column, name_key
+from common.tables.formats import is_only_a_table
 from common.tables.numbers import MISSING, common_affix, is_number, numeric_share
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 from common.tables.times import looks_like_time
+from common.tables.typed import Source
 
 __all__ = ["FLAGS", "ColumnFlags", "Schema", "add_flags", "choose", "choose_again", "labels", "new_schema", "read"]
 
@@ -108,13 +110,14 @@ def new_schema(names: list[str], **roles: Any) -> Schema:
     return {"names": names, **single, "ids": [], "numeric": [], "categorical": [], "segments": [], **roles}
 
 
-def _open(path: str | list[str], reading: ReadOptions, known: list[str], layout: str | None) -> Table | libsvm.Lines:
-    if isinstance(path, str) and (layout or libsvm.recognise(Path(path), reading.encoding)):
-        return libsvm.Lines(Path(path), reading.encoding, layout)
+def _open(path: Source | list[str], reading: ReadOptions, known: list[str], layout: str | None) -> Table | libsvm.Lines:
+    is_text = isinstance(path, str) and not is_only_a_table(path, libsvm.SUFFIXES)
+    if is_text and (layout or libsvm.recognise(Path(str(path)), reading.encoding)):
+        return libsvm.Lines(Path(str(path)), reading.encoding, layout)
     return Table(path, reading, known + LABEL_NAMES + ID_NAMES)
 
 
-def read(path: str | list[str], reading: ReadOptions, schema: Schema, is_training: bool = False) -> Iterator[Chunk]:
+def read(path: Source | list[str], reading: ReadOptions, schema: Schema, is_training: bool = False) -> Iterator[Chunk]:
     """Any file, by the training data's schema. Only the features must be there."""
     features = {*schema["numeric"], *schema["categorical"]}
     for inputs in schema["segments"]:

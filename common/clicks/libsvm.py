@@ -13,7 +13,7 @@ from common.errors import InputError
 from common.tables import table, text
 from common.tables.cells import Chunk
 
-__all__ = ["LAYOUTS", "Lines", "recognise"]
+__all__ = ["LAYOUTS", "SUFFIXES", "Lines", "recognise"]
 
 LAYOUTS = ["fields", "positions", "indices", "bag"]
 SUFFIXES = (*table.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")

@@ -1,7 +1,6 @@
 """The file of predictions."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from common.graphs.batches import Encoded
 from common.graphs.encoder import Encoder, decode
 from common.graphs.trust import Trust, trust_columns
 from common.tables import predictions
+from common.tables.predictions import Target
 
 __all__ = ["prediction_columns", "write_predictions"]
 
@@ -33,7 +33,7 @@ def prediction_columns(outputs: Tensor, encoder: Encoder) -> dict[str, np.ndarra
     return columns
 
 
-def write_predictions(path: Path, outputs: Tensor, data: Encoded, trust: Trust | None = None) -> None:
+def write_predictions(path: Target, outputs: Tensor, data: Encoded, trust: Trust | None = None) -> None:
     """A row for each of the input's. One that could not be read stays empty, with a note."""
     ids: dict[str, Any] = {name: cells for name, cells in data.graphs.rows.items() if name != "note"}
     if not ids:

@@ -18,41 +18,51 @@ from common.graphs.targets import graphs_of_records
 from common.graphs.tu import tu_records
 from common.tables import text
 from common.tables.columns import name_key
+from common.tables.formats import is_only_a_table
 from common.tables.options import FLAGS as TABLE_FLAGS
+from common.tables.typed import JSON_OBJECT, Frame, Source
 
 __all__ = ["convert", "read_graphs", "usable"]
 
 FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals", "rules"]
 START_BYTES = 1 << 16  # by which a format is recognised
-JSON_START = re.compile(rb'\s*\{\s*"')
+GRAPH_KEY = re.compile(rb'"(nodes|features|edges)"\s*:')
+SMILES_KEY = re.compile(rb'smiles\w*"\s*:', re.IGNORECASE)
 SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
 
 
-def convert(path: Path, options: GraphOptions, like: Header | None = None) -> Graphs:
+def convert(path: Path | Frame, options: GraphOptions, like: Header | None = None) -> Graphs:
     """A TU folder, JSON Lines, an SDF file or a table of SMILES, whichever the content shows."""
     header = {key: like[key] for key in FOLLOWED_KEYS if like and key in like}
     if like is None and not options.as_released:
         header["rules"] = 2
+    of_molecules = {"features": options.features, **header, "node_kinds": ELEMENTS, "edge_kinds": BONDS}
+    if isinstance(path, Frame):
+        return read_smiles(path, options, of_molecules)
     indices = sorted(path.glob("*_graph_indicator.txt"))
     if indices:
         header["source"] = "TU"
         return graphs_of_records(indices[0], tu_records(indices[0], has_rules(header)), options, header)
 
+    if is_only_a_table(path, SUFFIXES):
+        return read_smiles(path, options, of_molecules)
     parts = text.parts(path, SUFFIXES)
     start = next(text.TextFile(parts[0], options.encoding).blocks(START_BYTES), b"")
-    if JSON_START.match(start):
+    if JSON_OBJECT.match(start) and (GRAPH_KEY.search(start) or not SMILES_KEY.search(start)):
         records = chain.from_iterable(json_records(part, options.encoding) for part in parts)
         return graphs_of_records(path, records, options, header)
 
-    header = {"features": options.features, **header, "node_kinds": ELEMENTS, "edge_kinds": BONDS}
+    header = of_molecules
     if SDF_LINE.search(start):
         records = chain.from_iterable(sdf_records(part, options.encoding, header) for part in parts)
         return graphs_of_records(path, records, options, header)
     return read_smiles(path, options, header)
 
 
-def read_graphs(path: str, options: GraphOptions, like: Header | None = None, cache: Path | None = None) -> Graphs:
+def read_graphs(path: Source, options: GraphOptions, like: Header | None = None, cache: Path | None = None) -> Graphs:
     """A prepared file as it is. Any other is converted, and only once if there is a `cache` file to keep it in."""
+    if isinstance(path, Frame):
+        return convert(path, options, like)
     if path.endswith(".npz"):
         return npz.load(Path(path))
     key = _cache_key(path, options, like)

@@ -16,6 +16,7 @@ from common.tables.columns import Roles, name_key
 from common.tables.matching import ID_NAME
 from common.tables.table import Table
 from common.tables.text import TextFile
+from common.tables.typed import Frame
 
 __all__ = ["read_smiles"]
 
@@ -29,7 +30,7 @@ WORDS = re.compile("[a-zA-Z_ ]{4,}")
 Columns = dict[str, Any]
 
 
-def read_smiles(path: Path, options: GraphOptions, header: Header) -> Graphs:
+def read_smiles(path: Path | Frame, options: GraphOptions, header: Header) -> Graphs:
     chem = chemistry()
     table = _open(chem, path, options, header)
     if not _follows_training_file(table, header):
@@ -45,7 +46,7 @@ def read_smiles(path: Path, options: GraphOptions, header: Header) -> Graphs:
     return graphs
 
 
-def _open(chem: Any, path: Path, options: GraphOptions, header: Header) -> Table:
+def _open(chem: Any, path: Path | Frame, options: GraphOptions, header: Header) -> Table:
     known = ["smiles", *ID_NAMES, *header.get("targets", ())]
     known.append(options.smiles_column or "")
     known += (options.target or "").split(",")

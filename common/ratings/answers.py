@@ -1,57 +1,99 @@
-"""The files that a trained model writes: a prediction for each row, or each user's best items."""
+"""The rows that a trained model is asked about, and the file with a prediction for each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from common import log
-from common.ratings.counts import confidences
-from common.ratings.data import stored_ratings
-from common.ratings.matrix import Ratings
 from common.ratings.predictor import Predicted, Predictor, in_batches
 from common.ratings.reading import Lines, Reader
 from common.ratings.scores import rating_scores, rmse
 from common.tables import predictions
+from common.tables.predictions import Target
+from common.tables.spelling import respellings
+from common.tables.table import Table
+from common.tables.typed import Source
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["Asked", "predict_pairs", "read_audience", "read_pairs", "write_predictions", "write_recommendations"]
+__all__ = ["Asked", "Catalogue", "predict_pairs", "write_predictions"]
 
-Encoders = Mapping[str, Any]
+
+class KnownIds:
+    """The users or the items of training."""
+
+    def __init__(self, ids: Sequence[str]) -> None:
+        self.ids = ids
+        self._numbers = {name: number for number, name in enumerate(ids)}
+        self._respellings = respellings(ids)
+
+    @cached_property
+    def have_spaces(self) -> bool:
+        return any(" " in name for name in self.ids)
+
+    def numbers(self, distinct: Iterable[str], are_typed: bool) -> np.ndarray:
+        """New ids are numbered on from the known ones."""
+        respelled = self._respellings if are_typed else {}
+        numbers = np.array([self._numbers.get(respelled.get(name, name), -1) for name in distinct], np.int32)
+        is_new = numbers < 0
+        numbers[is_new] = len(self.ids) + np.arange(is_new.sum())
+        return numbers
 
 
 @dataclass
 class Asked:
-    """The rows of a file to predict, and the text of their ids. The empty id, -1, is the last."""
+    """A file's rows, with training's numbers for their ids, and the text of each number. The empty id is -1."""
 
     lines: Lines
-    user_ids: np.ndarray
-    item_ids: np.ndarray
+    user_ids: dict[int, str]  # in order of first appearance, and then the empty id
+    item_ids: dict[int, str]
     carried: dict[str, list[str]]  # the file's other id columns
 
-
-@dataclass
-class Audience:
-    """Whom to recommend to."""
-
-    ids: list[str]  # of all users, known and new
-    asked: np.ndarray  # the users to serve, in order
-    numbers: np.ndarray  # each user's number in training, or -1 if training did not see these ratings
-    profiles: Ratings
-    left_out: Ratings  # items not to recommend, besides those in the profiles
+    def ids_of(self, lines: Lines) -> tuple[list[str], list[str]]:
+        users = [self.user_ids[number] for number in lines.users.tolist()]
+        items = [self.item_ids[number] for number in lines.items.tolist()]
+        return users, items
 
 
-def read_pairs(path: str, reader: Reader, encoders: Encoders) -> Asked:
-    users = Vocabulary(encoders["users"])
-    items = Vocabulary(encoders["items"])
-    schema = encoders["schema"]
-    reader = replace(reader, options=replace(reader.options, keep_empty=True))
-    carried: dict[str, list[str]] = {}
-    lines = reader.read(reader.open(path, schema), schema, users, items, carried=carried)
-    in_every_part = {name: cells for name, cells in carried.items() if len(cells) == len(lines.users)}
-    return Asked(lines, np.array([*users.ids(), ""], object), np.array([*items.ids(), ""], object), in_every_part)
+class Catalogue:
+    """What a model knows of its training data's ids and columns. No call changes it."""
+
+    def __init__(self, encoders: Mapping[str, Any]) -> None:
+        self.schema = encoders["schema"]
+        self.users = KnownIds(encoders["users"])
+        self.items = KnownIds(encoders["items"])
+
+    def header(self, role: str) -> str:
+        return self.schema["names"][self.schema[role]] or role
+
+    def read_pairs(self, source: Source, reader: Reader) -> Asked:
+        reader = replace(reader, options=replace(reader.options, keep_empty=True))
+        return self._read(reader.open(source, self.schema), reader, needs_items=True)
+
+    def read_users(self, source: Source, reader: Reader) -> Asked:
+        """They may bring items, with or without ratings."""
+        table = reader.open(source, self.schema)
+        guessed_spaces = table.delimiter == " " and not reader.options.delimiter
+        if guessed_spaces and self.users.have_spaces:  # then it is a list of names
+            by_tabs = replace(reader, options=replace(reader.options, delimiter="\t"))
+            table = by_tabs.open(source, self.schema)
+        return self._read(table, reader, needs_items=False)
+
+    def _read(self, table: Table, reader: Reader, needs_items: bool) -> Asked:
+        users = Vocabulary()
+        items = Vocabulary()
+        carried: dict[str, list[str]] = {}
+        lines = reader.read(table, self.schema, users, items, needs_items=needs_items, carried=carried)
+        user_numbers = np.append(self.users.numbers(users.ids(), table.is_typed), np.int32(-1))
+        item_numbers = np.append(self.items.numbers(items.ids(), table.is_typed), np.int32(-1))
+        return Asked(
+            lines=lines._replace(users=user_numbers[lines.users], items=item_numbers[lines.items]),
+            user_ids=dict(zip(user_numbers.tolist(), [*users.ids(), ""], strict=True)),
+            item_ids=dict(zip(item_numbers.tolist(), [*items.ids(), ""], strict=True)),
+            carried={name: cells for name, cells in carried.items() if len(cells) == len(lines.users)},
+        )
 
 
 def predict_pairs(predictor: Predictor, lines: Lines, rounded: bool) -> Predicted:
@@ -73,106 +115,14 @@ def predict_pairs(predictor: Predictor, lines: Lines, rounded: bool) -> Predicte
     return Predicted(values, seen)
 
 
-def write_predictions(path: Path, asked: Asked, predicted: Predicted, encoders: Encoders) -> None:
-    header = [_header(encoders, "user"), _header(encoders, "item"), "prediction", "note", *asked.carried]
+def write_predictions(path: Target, asked: Asked, predicted: Predicted, catalogue: Catalogue) -> None:
+    header = [catalogue.header("user"), catalogue.header("item"), "prediction", "note", *asked.carried]
     with predictions.writer(path, header) as write:
         for rows in in_batches(np.arange(len(predicted.values)), 1, "writing"):
             lines = asked.lines.take(rows)
             whole = lines.have_ids()
-            values = np.where(whole, _as_text(predicted.values[rows]), "")
+            values = np.where(whole, predicted.values[rows], np.nan).astype(np.float32)
             notes = np.where(whole, "unseen user or item: fallback", "empty id")
             notes[predicted.seen[rows]] = ""
             carried = [cells[rows[0] : rows[-1] + 1] for cells in asked.carried.values()]
-            write(zip(asked.user_ids[lines.users], asked.item_ids[lines.items], values, notes, *carried, strict=True))
-
-
-def write_recommendations(
-    path: Path,
-    predictor: Predictor,
-    encoders: Encoders,
-    audience: Audience,
-    *,
-    count: int,
-    choice_weight: float,
-    min_ratings: int,
-) -> None:
-    items = encoders["items"]
-
-    def rows_for(users: np.ndarray) -> Iterator[tuple[str, int, str, str]]:
-        profiles = audience.profiles.take(users)
-        outputs = predictor.all_items(audience.numbers[users], profiles)
-        scores = outputs + choice_weight * predictor.choices(profiles)
-        best = predictor.best_items(scores, [profiles, audience.left_out.take(users)], count, min_ratings)
-        values = outputs.gather(1, best.clamp(min=0))
-        values = values.exp() if predictor.model.implicit else predictor.clip(values)
-        for user, own_items, own_values in zip(users, best.tolist(), _as_text(values.numpy()), strict=True):
-            for place, item in enumerate(own_items):
-                if item >= 0:
-                    yield audience.ids[user], place + 1, items[item], own_values[place]
-
-    header = [_header(encoders, "user"), "rank", _header(encoders, "item"), "prediction"]
-    with predictions.writer(path, header) as write:
-        for users in in_batches(audience.asked, len(items), "recommending"):
-            write(rows_for(users))
-
-
-def read_audience(path: str | None, reader: Reader, encoders: Encoders) -> Audience:
-    """Every known user, or those in the file, who may bring ratings. An item without a rating is only left out."""
-    known = stored_ratings(encoders, "known")
-    validated = stored_ratings(encoders, "validated")
-    known_users, known_items = known.shape
-    if not path:
-        everyone = np.arange(known_users)
-        return Audience(encoders["users"], everyone, everyone, known, validated)
-
-    users = Vocabulary(encoders["users"])
-    lines = _read_users(path, reader, encoders, users)
-    named = lines.users[lines.users >= 0]
-    _, firsts = np.unique(named, return_index=True)
-    asked = named[np.sort(firsts)]
-    new = (asked >= known_users).sum()
-    skipped = ((lines.users < 0) | (lines.items >= known_items)).sum()
-    log.info(f"{len(asked):,} users, {new:,} of them new; skipped {skipped:,} rows with an unknown item or no user")
-
-    lines = lines.take(lines.have_ids() & (lines.items < known_items))
-    values = np.full(len(lines.users), np.nan, np.float32) if lines.ratings is None else lines.ratings
-    if encoders["schema"]["implicit"]:
-        given = confidences(lines.ratings, encoders["schema"].get("count_scale"), len(values))
-        values = np.where(values <= 0, np.nan, np.nan_to_num(given, nan=1)).astype(np.float32)
-    has_value = ~np.isnan(values)
-    log.info(f"they bring {has_value.sum():,} ratings, and {(~has_value).sum():,} items that are only to be left out")
-    brought = lines.take(has_value)
-    numbers = np.arange(len(users))
-    numbers[known_users:] = -1
-    numbers[brought.users] = -1
-    profiles = _joined(known, brought, values[has_value], len(users))
-    return Audience(users.ids(), asked, numbers, profiles, _joined(validated, lines, values, len(users)))
-
-
-def _read_users(path: str, reader: Reader, encoders: Encoders, users: Vocabulary) -> Lines:
-    schema = encoders["schema"]
-    table = reader.open(path, schema)
-    guessed_spaces = table.delimiter == " " and not reader.options.delimiter
-    if guessed_spaces and any(" " in user for user in encoders["users"]):  # then it is a list of names
-        by_tabs = replace(reader, options=replace(reader.options, delimiter="\t"))
-        table = by_tabs.open(path, schema)
-    return reader.read(table, schema, users, Vocabulary(encoders["items"]), needs_items=False)
-
-
-def _joined(old: Ratings, new: Lines, values: np.ndarray, height: int) -> Ratings:
-    return Ratings.build(
-        rows=np.concatenate([old.rows(), new.users]),
-        columns=np.concatenate([old.columns, new.items]),
-        values=np.concatenate([old.values, values]),
-        shape=(height, old.shape[1]),
-    )
-
-
-def _header(encoders: Encoders, role: str) -> str:
-    schema = encoders["schema"]
-    return schema["names"][schema[role]] or role
-
-
-def _as_text(values: np.ndarray) -> np.ndarray:
-    """With no more digits than float32 has."""
-    return values.astype(np.float32).astype(str)
+            write(zip(*asked.ids_of(lines), values, notes, *carried, strict=True))

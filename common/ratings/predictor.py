@@ -239,7 +239,9 @@ class Predictor:
         floor = fit.amax(1, keepdim=True) / 50
         return self.biases.spread * (fit + floor + 1e-12).log()
 
-    def best_items(self, scores: Tensor, rated: Sequence[Ratings], k: int, min_ratings: int) -> Tensor:
+    def best_items(
+        self, scores: Tensor, rated: Sequence[Ratings], k: int, min_ratings: int, barred: Tensor | None = None
+    ) -> Tensor:
         """(users, k) items, best first, without the `rated`; -1 where none is left. Rarely rated items come last."""
         counts = self.item_counts * self.learned if self.by_user else self.item_counts
         shortfall = torch.from_numpy(np.maximum(min_ratings - counts, 0)).float()
@@ -247,5 +249,7 @@ class Predictor:
         scores = scores - shortfall * 2 * span
         for part in rated:
             scores[part.index(scores.device)] = -math.inf
+        if barred is not None:
+            scores[:, barred] = -math.inf
         best = scores.topk(min(k, scores.shape[1]))
         return best.indices.masked_fill(best.values == -math.inf, -1)

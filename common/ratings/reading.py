@@ -18,6 +18,7 @@ from common.tables.numbers import is_number
 from common.tables.options import ReadOptions
 from common.tables.table import SUFFIXES, Table
 from common.tables.times import looks_like_time
+from common.tables.typed import Source
 from common.tables.vocabulary import Vocabulary
 
 __all__ = ["ROLES", "USUAL_NAMES", "Lines", "Reader", "Schema", "usable"]
@@ -64,7 +65,7 @@ class Reader:
     as_upstream: bool = False  # it reads only .txt files, and ignores all after the third column
     counts: bool | None = False  # whether the ratings are counts. None means guess
 
-    def open(self, path: str, schema: Schema | None = None) -> Table:
+    def open(self, path: Source, schema: Schema | None = None) -> Table:
         known = " ".join(USUAL_NAMES.values()).split()
         known += [name for name in self.typed.values() if name and not name.isdigit()]
         if schema:

@@ -17,7 +17,9 @@ from common.tables import predictions
 from common.tables.columns import name_key
 from common.tables.matching import ID_NAME
 from common.tables.options import ReadOptions, Sources
+from common.tables.predictions import Target
 from common.tables.table import Table
+from common.tables.typed import Source
 
 __all__ = ["describe", "path_beside", "report_held_out", "rmse", "stem_of", "write_predictions"]
 
@@ -110,7 +112,7 @@ def stem_of(source: str | Path) -> str:
     return Path(Path(source).absolute().name.removesuffix(".gz")).stem
 
 
-def write_predictions(path: Path, gp: Regression, columns: Columns, source: str, options: ReadOptions) -> None:
+def write_predictions(path: Target, gp: Regression, columns: Columns, source: Source, options: ReadOptions) -> None:
     """Predict each row of the file `source`, and score the rows that have a target."""
     table = Table(source, replace(options, keep_empty=True), columns.names)
     used = [*columns.groups(), columns.target]

@@ -13,8 +13,10 @@ from common.tables.cells import Chunk, is_day_first
 from common.tables.columns import Roles, find_column, name_key
 from common.tables.numbers import MISSING, common_affix, is_number, numeric_share
 from common.tables.options import ReadOptions
+from common.tables.spelling import respellings
 from common.tables.table import Table
 from common.tables.times import MOMENT
+from common.tables.typed import Source
 
 __all__ = ["MAX_ROWS", "Columns", "Data", "is_id", "numbers", "read_table", "report_counts"]
 
@@ -66,7 +68,9 @@ class Columns:
             inputs.append(np.where(missing, mean, values))
             tally["missing cells were filled in with their column's mean"] += int(missing.sum())
         for column, known in self.categories.items():
-            cells = np.array(chunk.texts(column), object)
+            texts = chunk.texts(column)
+            respelled = {} if chunk.numeric is None else respellings(known)
+            cells = np.array(list(map(respelled.get, texts, texts)), object)
             matches = np.array(known, object)[:, None] == cells  # (categories, rows)
             inputs.extend(matches)
             unmatched = ~matches.any(0)
@@ -95,13 +99,13 @@ def numbers(chunk: Chunk, column: int) -> np.ndarray:
     return values
 
 
-def report_counts(tally: Counter[str], path: str) -> None:
+def report_counts(tally: Counter[str], path: object) -> None:
     for what, count in tally.items():
         if count:
             log.warn(f"{path}: {count:,} {what}")
 
 
-def read_table(path: str, options: ReadOptions, target: str | None = None, ignore: str | None = None) -> Data:
+def read_table(path: Source, options: ReadOptions, target: str | None = None, ignore: str | None = None) -> Data:
     """The rows that have a target. `target` and `ignore` are the values of the flags of those names."""
     ignored = [name.strip() for name in (ignore or "").split(",") if name.strip()]
     table = Table(path, options, [*ID_NAMES, target or "", *ignored])

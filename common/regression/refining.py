@@ -28,6 +28,7 @@ def plain_kernel(x: Tensor) -> Kernel:
     return Kernel(var, torch.ones_like(var))
 
 
+@torch.enable_grad()
 def refined(start: Kernel, x: Tensor, y: Tensor, counts: Tensor, noise: float, steps: int) -> tuple[Kernel, float]:
     """The kernel and the noise after at most so many steps. The rows are in random order. Frequencies stay."""
     origins = [start.var.log(), start.weights.clamp(min=1e-12).log()]

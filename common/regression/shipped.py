@@ -5,7 +5,7 @@ from typing import Any
 
 from common import checkpoint, log
 
-__all__ = ["load"]
+__all__ = ["PATH", "load"]
 
 PATH = Path(__file__).with_name("network.pt")
 

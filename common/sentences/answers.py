@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,8 @@ from common.sentences.pretrained import Pretrained
 from common.sentences.reading import Reader
 from common.sentences.texts import Texts
 from common.tables import predictions
+from common.tables.predictions import Target
+from common.tables.typed import Source
 
 __all__ = ["Classifier", "write_predictions"]
 
@@ -53,7 +54,7 @@ class Classifier:
         return logits_by_part(scores.logits_of(self.model, texts, batch_size), self.partner, texts)["blend"]
 
 
-def write_predictions(path: Path, classifier: Classifier, source: str, reader: Reader, batch_size: int) -> None:
+def write_predictions(path: Target, classifier: Classifier, source: Source, reader: Reader, batch_size: int) -> None:
     """Classify the texts of the file `source`. Those that have a label are scored too."""
     sentences = reader.read(source, classifier.encoders["schema"], needs_labels=False)
     block = list(islice(sentences, BLOCK_TEXTS))
@@ -88,7 +89,7 @@ def _rows(
     encoded: Encoded,
     probabilities: np.ndarray,
 ) -> Iterator[list[Any]]:
-    no_answer = [None] * (1 + len(encoded.classes))
+    no_answer = [None, *np.full(len(encoded.classes), np.nan, np.float32)]
     is_understood = encoded.has_known_word() | (encoded.vectors is not None)
     for row, (sentence, own) in enumerate(zip(block, probabilities, strict=True)):
         given = [*map(sentence.ids.get, id_names), sentence.text]

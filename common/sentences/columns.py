@@ -16,6 +16,7 @@ from common.tables.columns import Roles, name_key
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 from common.tables.times import looks_like_time
+from common.tables.typed import Source
 
 __all__ = ["ALL_USUAL_NAMES", "USUAL_NAMES", "Schema", "is_training", "read_json", "read_table"]
 
@@ -49,7 +50,7 @@ def _decided(roles: Roles) -> dict[str, int]:
     return {role: column for role, column in columns.items() if column is not None}
 
 
-def read_table(path: str, options: ReadOptions, typed: Typed, schema: Schema) -> Iterator[Sentence]:
+def read_table(path: Source, options: ReadOptions, typed: Typed, schema: Schema) -> Iterator[Sentence]:
     """By the training table's columns, unless there was none, or a header or a new flag says otherwise."""
     typed_names = [name for names in typed.values() if names for name in (names, *names.split(","))]
     table = Table(path, options, [*ALL_USUAL_NAMES, *schema.get("names", []), *typed_names])

@@ -13,7 +13,9 @@ from common.sentences.labels import BINARY
 from common.sentences.lines import LABEL_PREFIX, Sentence, read_labelled, read_trees
 from common.tables import table, text
 from common.tables.columns import name_key
+from common.tables.formats import is_only_a_table
 from common.tables.options import ReadOptions
+from common.tables.typed import Frame, Source
 
 __all__ = ["FORMATS", "Reader"]
 
@@ -37,13 +39,17 @@ class Reader:
     format: str | None = None  # guessed unless given
     is_binary: bool = False  # then the files' labels are 0 to 4, whatever the classes are
 
-    def read(self, path: str, schema: Schema, needs_labels: bool = True) -> Iterator[Sentence]:
+    def read(self, path: Source, schema: Schema, needs_labels: bool = True) -> Iterator[Sentence]:
         """The first file that is read, the training data, fills in `schema`, which later files follow."""
-        parts = text.parts(Path(path), SUFFIXES)
         options = replace(self.options, keep_empty=not needs_labels)
+        parts = [] if isinstance(path, Frame) else text.parts(Path(path), SUFFIXES)
         stems = {part.name.partition(".")[0] for part in parts}
         if {"train", "test"} <= stems:
             raise InputError(f"{path} holds both training and test files; name each with its own flag")
+        if is_only_a_table(path, SUFFIXES):
+            schema.setdefault("format", "table")
+            yield from read_table(path, options, self.typed, schema)
+            return
         if self._is_one_column(parts[0], schema):
             whole_lines = replace(options, delimiter="\t", header=True)
             yield from read_table(path, whole_lines, self.typed, schema)

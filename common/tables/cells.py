@@ -1,7 +1,7 @@
 """Rows of a table, held as offsets into their bytes. Python only ever touches a column's distinct values."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +30,7 @@ class Chunk:
     decimals: dict[int, str]  # each column's marks so far, as decimals.py describes them. A file's chunks share it
     decimal: str | None = None  # the mark that --decimal gives
     own_ids: dict[str, int] = field(default_factory=dict)  # the id columns that only this file has, by name
+    numeric: Collection[int] | None = None  # in a typed table, the places of numbers, whose mark is always a point
 
     def __post_init__(self) -> None:
         self.data += bytes(8 * words.MAX_WORDS + 8)  # so that no word reads past the end
@@ -103,7 +104,8 @@ class Chunk:
         """float64, NaN where missing."""
         spellings, index = self.distinct(column)
         written = "".join(spellings)
-        known = self.decimal or self.decimals.get(column, ".")
+        given = "." if self.places[column] in (self.numeric or ()) else self.decimal
+        known = given or self.decimals.get(column, ".")
         if known[0] == "." and "_" not in written:
             with suppress(ValueError):  # numpy reads plain numbers much faster
                 plain = np.array([text or "nan" for text in spellings], np.float64)
@@ -111,7 +113,7 @@ class Chunk:
                     if "." in written:
                         self.decimals.setdefault(column, ".")
                     return plain.take(index)
-        decimal = self.decimal or self._decimal_mark(column, spellings, index)
+        decimal = given or self._decimal_mark(column, spellings, index)
         values = [to_number(text, decimal or ".") for text in spellings]
         if None in values:
             which = values.index(None)
@@ -173,7 +175,8 @@ class Chunk:
 
     def error(self, row: int, column: int, problem: str) -> InputError:
         place = f", column {self.places[column] + 1}" if self.ends.shape[1] > 1 else ""
-        return InputError(f"{self.path}, line {self.lines[row]}{place}: {problem}")
+        unit = "line" if self.numeric is None else "row"
+        return InputError(f"{self.path}, {unit} {self.lines[row]}{place}: {problem}")
 
     def spelling_error(
         self,

@@ -1,19 +1,48 @@
-"""Writing predictions: CSV that is safe to open in a spreadsheet, or verbatim tab-separated text."""
+"""Writing predictions: CSV that is safe in a spreadsheet, verbatim tab-separated text, Parquet, or arrays."""
 
 import csv
 import gzip
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from common import files, log
+from common.errors import InputError, require
 
-__all__ = ["writer"]
+__all__ = ["Collected", "Target", "writer"]
 
 FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d+([eE][+-]?\d+)?$)")  # a signed number is no formula
 Rows = Iterable[Sequence[object]]
+
+
+class Collected:
+    """Stands in for a file. A missing number is NaN, and missing text is empty."""
+
+    def __init__(self) -> None:
+        self.header: Sequence[str] = ()
+        self.rows: list[Sequence[object]] = []
+
+    def columns(self) -> dict[str, np.ndarray]:
+        return dict(zip(self.header, _arrays(self.rows, len(self.header)), strict=True))
+
+
+Target = Path | Collected
+Write = Callable[[Rows], None]
+
+
+def _arrays(rows: Sequence[Sequence[Any]], width: int) -> list[np.ndarray]:
+    arrays = []
+    for cells in zip(*rows, strict=True) if rows else [()] * width:
+        if not cells or cells[0] is None or isinstance(cells[0], str):
+            arrays.append(np.array([str(cell or "") for cell in cells], object))
+        else:
+            arrays.append(np.array(cells))
+    return arrays
 
 
 def _is_empty(cell: object) -> bool:
@@ -32,9 +61,48 @@ def _verbatim(cell: object) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search("[\t\r\n]", text) else text
 
 
+def writer(path: Target, header: Sequence[str] | None) -> AbstractContextManager[Write]:
+    """Gives a function that appends rows. Missing text is None, and a missing number NaN."""
+    if isinstance(path, Collected):
+        path.header = header or ()
+        return nullcontext(path.rows.extend)
+    if path.suffix.lower() == ".xlsx":
+        raise InputError(f"{path}: workbooks are not written. Name a .csv file, which any spreadsheet opens")
+    if header and path.suffix.lower() == ".parquet":
+        return _parquet_writer(path, header)
+    return _text_writer(path, header)
+
+
 @contextmanager
-def writer(path: Path, header: Sequence[str] | None) -> Iterator[Callable[[Rows], None]]:
-    """Yield a function that appends rows. None and NaN become empty cells. Without a header, tabs separate."""
+def _parquet_writer(path: Path, header: Sequence[str]) -> Iterator[Write]:
+    """The first rows decide the columns' types."""
+    arrow = require("pyarrow", "writing Parquet")
+    parquet = require("pyarrow.parquet", "writing Parquet", "pyarrow")
+    output: Any = None
+
+    def write_table(rows: Sequence[Sequence[object]]) -> None:
+        nonlocal output
+        arrays = _arrays(rows, len(header))
+        columns = [arrow.array(own, "string" if own.dtype == object else None, from_pandas=True) for own in arrays]
+        table = arrow.table(columns, list(header))
+        output = output or cleanup.enter_context(parquet.ParquetWriter(file, table.schema))
+        output.write_table(table.cast(output.schema))
+
+    def write(rows: Rows) -> None:
+        listed = list(rows)
+        if listed:
+            write_table(listed)
+
+    with files.atomic(path) as file, ExitStack() as cleanup:
+        yield write
+        if not output:
+            write_table([])
+    log.info(f"wrote {path}")
+
+
+@contextmanager
+def _text_writer(path: Path, header: Sequence[str] | None) -> Iterator[Write]:
+    """Without a header, the file is tab-separated."""
     tabs = header is None or ".tsv" in map(str.lower, path.suffixes)
 
     def write(rows: Rows) -> None:

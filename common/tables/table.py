@@ -1,8 +1,10 @@
-"""Delimited files, read in chunks: by array operations where a block is clean, by the csv module where it is not."""
+"""Tables, read in chunks. Text is cut by array operations where a block is clean, and else by the csv module."""
 
 import csv
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +16,13 @@ from common.tables import text
 from common.tables.cells import Chunk
 from common.tables.checks import check_header
 from common.tables.columns import name_key
-from common.tables.dialect import Dialect, sniff
+from common.tables.dialect import SAMPLE_LINES, Dialect, sniff
+from common.tables.formats import Workbook, open_parts
 from common.tables.matching import match, unmatched_ids
 from common.tables.numbers import is_number, may_be_thousands
 from common.tables.options import ReadOptions
+from common.tables.text import MAX_LINE_BYTES
+from common.tables.typed import Frame, Typed
 
 __all__ = ["SUFFIXES", "Table"]
 
@@ -28,7 +33,7 @@ TOTAL = re.compile(r"((grand |sub ?)?totals?|sum|summe|gesamt):?", re.IGNORECASE
 
 
 class Part(NamedTuple):
-    file: text.TextFile
+    file: text.TextFile | Typed
     form: Dialect
 
 
@@ -39,7 +44,7 @@ class Parsed(NamedTuple):
 
 
 class Table:
-    """A file, a folder of parts, or a list of those. `known` are column names that mark a header.
+    """A file, a folder of parts, a list of those, or a Frame. `known` are column names that mark a header.
 
     `names` ("" for a column without one) and `sample` are those of the first part. Rows must be equally wide, except
     that with `ragged_after` N, any row of at least N cells is cut or filled to fit. `open_file` may give a TextFile
@@ -48,23 +53,22 @@ class Table:
 
     def __init__(
         self,
-        path: str | Path | list[str],
+        path: str | Path | Frame | list[str],
         options: ReadOptions,
         known: Collection[str] = (),
         suffixes: Collection[str] = SUFFIXES,
         ragged_after: int | None = None,
         open_file: Callable[[Path, str | None], text.TextFile] = text.TextFile,
     ) -> None:
-        sources = [Path(name) for name in path] if isinstance(path, list) else [Path(path)]
-        self.path = sources[0]
+        sources = path if isinstance(path, list) else [path]
+        self.path = Path(str(sources[0]))
         self.options = options
         self.ragged_after = ragged_after
         self._parts: list[Part] = []
         keys = {name_key(name) for name in known if name}
         for source in sources:
-            for part_path in text.parts(source, suffixes):
-                file = open_file(part_path, options.encoding)
-                form = sniff(file, options, keys)
+            for file in open_parts(source, suffixes, options.encoding, open_file):
+                form = _form_of(file, options, keys)
                 if form.sample:
                     self._parts.append(Part(file, form))
                     keys |= {name_key(name) for name in form.names or () if name}
@@ -74,6 +78,7 @@ class Table:
         first = self._parts[0].form
         self.sample = first.sample
         self.delimiter = first.delimiter
+        self.is_typed = isinstance(self._parts[0].file, Typed)
         self.names = first.names or [""] * len(first.sample[0])
 
     def sample_columns(self) -> list[tuple[str, ...]]:
@@ -93,7 +98,7 @@ class Table:
         An optional column that a file lacks is absent from its chunks' `places`. `decimals` holds the decimal marks
         that are known, and gains those that are found: give the schema's own for training data, and else a copy.
         """
-        megabytes = [part.file.path.stat().st_size / 1e6 for part in self._parts]
+        megabytes = [0 if isinstance(file, Frame) else file.path.stat().st_size / 1e6 for file, _ in self._parts]
         progress = log.Progress(f"reading {self.path.name}", round(sum(megabytes)), "MB")
         decimals = {} if decimals is None else decimals
         stored = set(decimals)
@@ -124,7 +129,7 @@ class Table:
         if doubtful:
             log.warn(f"{doubtful[0]}: the point in numbers like 1.234 is read as decimal. If not, set --decimal ,")
         self._report(rows, decimal_commas=any(marks[0] == "," for marks in decimals.values()))
-        if self.options.header is None and not any(self.names):
+        if self.options.header is None and not (any(self.names) or self.is_typed):
             check_header(self.path, self._parts[0].form, self._known_keys)
 
     def _report(self, rows: int, decimal_commas: bool) -> None:
@@ -133,9 +138,12 @@ class Table:
         notes = [f"{rows:,} rows"]
         if len(self._parts) > 1:
             notes.append(f"{len(self._parts)} files")
-        if first.file.encoding:
-            notes.append(first.file.encoding)
-        notes.append(first.form.describe())
+        if isinstance(first.file, Typed):
+            notes.append(first.file.kind)
+        elif isinstance(first.file, Workbook):
+            notes.append(first.form.describe().replace("comma-separated", "a workbook"))
+        else:
+            notes += filter(None, [first.file.encoding, first.form.describe()])
         if decimal_commas:
             notes.append("decimal commas")
         if self._skipped:
@@ -167,11 +175,14 @@ class Table:
 
     def _split(
         self,
-        file: text.TextFile,
+        file: text.TextFile | Typed,
         form: Dialect,
         places: dict[int, int],
         decimals: dict[int, str],
     ) -> Iterator[Chunk]:
+        if isinstance(file, Typed):
+            yield from _typed_chunks(file, places, decimals)
+            return
         line = 1  # the number of the next line to read
         unfinished = b""
         for block in self._blocks(file, form):
@@ -238,6 +249,39 @@ class Table:
         if self.ragged_after:
             return len(row) >= min(width, self.ragged_after)
         return len(row) > width and not any(map(str.strip, row[width:]))
+
+
+def _form_of(file: text.TextFile | Typed, options: ReadOptions, known: Collection[str]) -> Dialect:
+    if isinstance(file, Workbook):
+        return sniff(file, replace(options, delimiter=",", quotes=True), known)
+    if not isinstance(file, Typed):
+        return sniff(file, options, known)
+    *cells, _ = next(file.batches(), b"").split(b"\0", SAMPLE_LINES * file.width)
+    texts = [cell.decode().strip() for cell in cells]
+    rows = tuple(texts[start : start + file.width] for start in range(0, len(texts), file.width or 1))
+    return Dialect("\0", quotes=False, names=file.names, sample=rows)
+
+
+def _typed_chunks(file: Typed, places: dict[int, int], decimals: dict[int, str]) -> Iterator[Chunk]:
+    """They end where those of a plain CSV file would, since the first decides the roles of the columns."""
+    room = BLOCK_BYTES - sum(len(name) + 1 for name in file.names or ())
+    rest = b""
+    row = 1
+    for batch in chain(file.batches(), [b""]):
+        rest += batch
+        while len(rest) >= room or (rest and not batch):
+            cell_ends = np.flatnonzero(np.frombuffer(rest, np.uint8)[: room + MAX_LINE_BYTES] == 0)
+            ends = cell_ends[: len(cell_ends) // file.width * file.width].reshape(-1, file.width)
+            ends = ends[: np.searchsorted(ends[:, -1], room - 1) + 1]
+            if not len(ends):
+                raise InputError(f"{file.path}, row {row}: longer than the limit of {MAX_LINE_BYTES >> 20} MB")
+            size = ends[-1, -1] + 1
+            yield Chunk(
+                file.path, rest[:size], ends, row + np.arange(len(ends)), places, decimals, numeric=file.numeric
+            )
+            rest = rest[size:]
+            row += len(ends)
+            room = BLOCK_BYTES
 
 
 def _is_total(form: Dialect, line: bytes, before: bytes) -> bool:

@@ -25,18 +25,22 @@ WIDE_ENCODINGS = {  # by a pattern for the file's first bytes
     b"\0[^\0]\0[^\0]": "utf-16-be",
 }
 NOT_TEXT = {
-    b"PK\3\4": "a zip archive or a workbook",
-    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"PK\3\4": "a zip archive, or a workbook that is not named .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or locked workbook",
     b"PAR1": "a Parquet file",
     b"BZh9": "a bzip2 archive",
     b"\xfd7zXZ": "an xz archive",
     b"\x28\xb5\x2f\xfd": "a zstd archive",
 }
+TYPED_SUFFIXES = [(".parquet", ".pq"), (".jsonl", ".ndjson"), (".xlsx",)]
 GZIP_START = b"\x1f\x8b"
 
 
 def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
-    """The file itself, or a folder's data files by name: those with one of the endings, or named `part-*`."""
+    """The file itself, or a folder's data files by name: those with one of the endings, or named `part-*`.
+
+    Failing those, they are its typed files, or the Parquet files in its partitions, such as day=3.
+    """
     try:
         if path.is_file():
             return [path]
@@ -47,9 +51,12 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     chosen = [entry for entry in entries if _is_data(entry, suffixes)]
+    for others_suffixes in TYPED_SUFFIXES:
+        chosen = chosen or [entry for entry in entries if _is_data(entry, others_suffixes)]
+    chosen = chosen or sorted(entry for entry in path.glob("*=*/**/*.parquet") if entry.name[0] not in "._")
     if not chosen:
         raise InputError(f"{path} has no file ending in {' or '.join(suffixes)}; name the file itself")
-    others = [entry.name for entry in entries if not _is_data(entry, suffixes)]
+    others = [entry.name for entry in entries if entry not in chosen]
     if others:
         log.info(f"{path}: passed over {len(others)} other files ({', '.join(others[:3])})")
     return chosen
@@ -57,7 +64,7 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
 
 def _is_data(path: Path, suffixes: Collection[str]) -> bool:
     name = path.name.lower().removesuffix(".gz")
-    if name.startswith(("readme", "license")):
+    if name.startswith(("readme", "license", "~$")):
         return False
     return name.startswith("part-") or name.endswith(tuple(suffixes))
 

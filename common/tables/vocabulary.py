@@ -8,6 +8,7 @@ import numpy as np
 
 from common.tables import words
 from common.tables.cells import Chunk
+from common.tables.spelling import respellings
 
 __all__ = ["Vocabulary"]
 
@@ -22,6 +23,7 @@ class Vocabulary:
         self.grow = grow
         self._numbers = defaultdict(None, zip(["", *ids], count(-1), strict=False))
         self._numbers.default_factory = count(len(self)).__next__
+        self._respellings = respellings(self._numbers)
         # Spellings of up to 8 bytes are also kept as sorted words, which are searched without Python. No UTF-8
         # text gives the last word, so every search ends inside the array.
         self._short_keys = words.MASKS[-1:]
@@ -36,8 +38,10 @@ class Vocabulary:
     def encode(self, chunk: Chunk, column: int) -> np.ndarray:
         """An int32 number per row."""
         packed = chunk.words(column)
-        if packed is None or len(packed) > 1:
+        respelled = self._respellings if chunk.numeric is not None else {}
+        if packed is None or len(packed) > 1 or respelled:
             ids, index = chunk.distinct(column)
+            ids = list(map(respelled.get, ids, ids))
             return self._look_up(ids).take(index)
         packed, index = words.distinct(packed)
         return self._look_up_short(packed[0]).take(index)
@@ -57,6 +61,8 @@ class Vocabulary:
 
         worth_keeping = is_new & (numbers < len(self))
         added = order[worth_keeping[order]]
+        if not len(added):
+            return numbers
         self._short_keys = np.insert(self._short_keys, places[added], keys[added])
         self._short_numbers = np.insert(self._short_numbers, places[added], numbers[added])
         return numbers

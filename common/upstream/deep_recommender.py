@@ -46,8 +46,7 @@ def write_predictions(path: Path, asked: Asked, predicted: np.ndarray) -> None:
         for rows in in_batches(np.arange(len(predicted)), 1, "writing"):
             lines = asked.lines.take(rows)
             truth = np.ones(len(rows)) if lines.ratings is None else lines.ratings
-            users = asked.user_ids[lines.users]
-            items = asked.item_ids[lines.items]
+            users, items = asked.ids_of(lines)
             write(zip(users, items, predicted[rows].tolist(), truth, strict=True))
 
 

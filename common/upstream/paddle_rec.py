@@ -19,6 +19,7 @@ from common.hardware import CPU
 from common.tables import text
 from common.tables.options import ReadOptions, Sources
 from common.tables.table import Table
+from common.tables.typed import Frame, Source
 from common.upstream import config
 
 __all__ = ["BatchLog", "IdShape", "config_as_flags", "load_ids", "read_ids"]
@@ -63,9 +64,13 @@ class IdShape:
     input_size: int | None  # every id is below this
 
 
-def read_ids(source: str, reading: ReadOptions, shape: IdShape) -> Iterator[Arrays]:
+def read_ids(source: Source, reading: ReadOptions, shape: IdShape) -> Iterator[Arrays]:
     """A folder of *x.txt, or one such file, each with the labels in the *y.txt of its stem if there is one."""
     reading = replace(reading, header=False, skip_rows=0)
+    if isinstance(source, Frame):
+        for ids in _read_x(source, reading, shape):
+            yield {"label": np.full(len(ids), np.nan, np.float32), "weight": np.ones(len(ids), np.float32), "ids": ids}
+        return
     paths = text.parts(Path(source), ["x.txt", "y.txt"])
     x_paths = [path for path in paths if "y.txt" not in path.name]
     for x_path in x_paths or paths:
@@ -88,7 +93,7 @@ def _read_labels(path: Path, reading: ReadOptions) -> np.ndarray:
     return np.concatenate([columns.labels(chunk, 0) for chunk in chunks])
 
 
-def _read_x(path: Path, reading: ReadOptions, shape: IdShape) -> Iterator[np.ndarray]:
+def _read_x(path: Path | Frame, reading: ReadOptions, shape: IdShape) -> Iterator[np.ndarray]:
     """Blocks of (rows, fields)."""
     table = Table(path, replace(reading, delimiter=" "))
     fields = len(table.names)
