@@ -39,7 +39,7 @@ from common.kernels.transfers import upload
 from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
 from common.ratings import answers, scores
 from common.ratings.biases import PRIOR_RATINGS
-from common.ratings.closing import close
+from common.ratings.closing import Tuner, close, tuner_of
 from common.ratings.data import Data, load_ratings, stored_ratings
 from common.ratings.export import export_onnx
 from common.ratings.matrix import Ratings
@@ -52,7 +52,7 @@ from common.run import Run
 from common.tables import options, serving
 from common.tables.options import ReadOptions, Sources
 from common.tables.typed import Frame
-from common.upstream import deep_recommender
+from common.upstream import deep_recommender, stopping
 
 __all__ = ["Autoencoder", "load", "main"]
 
@@ -75,14 +75,15 @@ TUNED = {
     "weight_decay": "auto",
     "drop_prob": "auto",
     "hide_prob": 0.3,
-    "save_every": 1,
+    "save_every": "auto",
     "snapshots": False,
     "summary_frequency": 0,
     "min_ratings": "auto",
     "counts": None,
     "blend": True,
+    "give_up_below": 0.6,
 }
-RELEASED = {"counts": False, "blend": False}  # for runs that are older than these flags
+RELEASED = {"counts": False, "blend": False, "give_up_below": 0.0}  # for runs that are older than these flags
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"hidden_layers": [128]},
     "tuned": TUNED,
@@ -160,6 +161,12 @@ def build_parser() -> cli.Parser:
         default=-1,
         help="How often to train on a batch's own output. Below 1 means never.",
     )
+    add(
+        "--give_up_below",
+        type=cli.fraction,
+        default=0.0,
+        help="With --blend on interactions, stop if after 30%% of the epochs the NDCG is below X times the partner's.",
+    )
     add("--noise_prob", type=cli.fraction, default=0.0, help="The dropout rate on an output that is fed back in.")
 
     add = parser.group("outputs and other modes")
@@ -223,9 +230,9 @@ def size_to_data(args: Namespace, data: Data, inherited: Mapping[str, Any]) -> N
     per_epoch = math.ceil(vectors / args.batch_size)
     if data.implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
         cli.settle(args, inherited, non_linearity_type="none", constrained=True, lr=0.012, drop_prob=0.1)
-        cli.settle(args, inherited, num_epochs=max(10, 240 // per_epoch), min_ratings=0)
+        cli.settle(args, inherited, num_epochs=max(10, 240 // per_epoch), min_ratings=0, save_every=2)
     cli.settle(args, inherited, non_linearity_type="relu", constrained=False, lr=0.003, drop_prob=0.3)
-    cli.settle(args, inherited, num_epochs=max(30, 360 // per_epoch), min_ratings=5)
+    cli.settle(args, inherited, num_epochs=max(30, 360 // per_epoch), min_ratings=5, save_every=1)
     # Weights fade over the same number of epochs, however many steps an epoch has.
     decay = (18 if data.implicit else 36) / max(per_epoch, 24)
     cli.settle(args, inherited, weight_decay=round(decay, 5) if args.optimizer == "adamw" else 0.0)
@@ -272,6 +279,7 @@ class Recipe:
     summary_frequency: int
     onnx: bool | None
     blend: bool
+    give_up_below: float
 
 
 # ---------------------------------------------------------------------------------------------------------- model
@@ -547,13 +555,20 @@ class Learner:
 # ----------------------------------------------------------------------------------------------------------- loop
 
 OWN_FILES = ["model.epoch_*", "model.last", "model.onnx", "demo_test.csv", "recommendations.csv", "similar.csv"]
+TRIAL_SHARE = 0.3  # of the epochs
+LEAST_TRIAL_USERS = 1000  # with fewer, the scores are noisy and a run is short anyway
 
 
-def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Ratings | None) -> None:
+def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Ratings | None, tuner: Tuner | None) -> None:
     recipe = learner.recipe
     vectors = predictor.vectors
     losses = run.state.setdefault("losses", [])  # of this epoch's batches so far
     for epoch in range(run.state.setdefault("epoch", 0), recipe.num_epochs):
+        if tuner and not losses and is_far_behind(run, recipe, tuner, epoch):
+            log.info("the network is far behind its partner; --give_up_below 0 would train it to the end")
+            stopping.end_early(run)
+        if "stopped_at" in run.state:
+            return
         order = np.random.default_rng([recipe.seed, epoch]).permutation(vectors.shape[0])
         batches = np.split(order, range(recipe.batch_size, len(order), recipe.batch_size))
         learner.model.train()
@@ -577,6 +592,15 @@ def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Rating
         validate(run, learner, predictor, valid, epoch)
         losses.clear()
         run.state["epoch"] = epoch + 1
+
+
+def is_far_behind(run: Run, recipe: Recipe, tuner: Tuner, epoch: int) -> bool:
+    """Asked once, before this epoch. Such a network would get next to no share of the blend."""
+    if not (recipe.give_up_below and tuner.implicit and epoch == math.ceil(TRIAL_SHARE * recipe.num_epochs)):
+        return False
+    if tuner.users < LEAST_TRIAL_USERS:
+        return False
+    return bool(ranks.total(run.best["valid"]["ndcg"] < recipe.give_up_below * tuner.partner_ndcg()))
 
 
 def mean_loss(losses: Sequence[float], implicit: bool) -> dict[str, float]:
@@ -604,11 +628,11 @@ def validate(run: Run, learner: Learner, predictor: Predictor, valid: Ratings | 
     run.record(row, events | {"Epoch_time": run.seconds})
 
 
-def finish(run: Run, recipe: Recipe, data: Data, learned: np.ndarray) -> None:
+def finish(run: Run, recipe: Recipe, data: Data, learned: np.ndarray, tuner: Tuner | None) -> None:
     run.save()  # since what follows can take minutes
     best = run.best_model()
     make_predictor = partial(Predictor, best, recipe.major, learned=learned)
-    closing = close(make_predictor, data, run.best["valid"], recipe.min_ratings, with_partner=recipe.blend)
+    closing = close(make_predictor, data, run.best["valid"], recipe.min_ratings, recipe.blend, tuner)
     run.best["choice_weight"] = closing.choice_weight
     if closing.partner:
         run.final["partner"] = closing.partner
@@ -655,10 +679,11 @@ def train(args: Namespace) -> None:
         if not data.implicit:  # on implicit data it affects which model is best
             may_change.append("min_ratings")
         measures = ["train_loss", "valid_recall", "valid_ndcg"] if data.implicit else ["train_rmse", "valid_rmse"]
+        per_epoch = math.ceil(predictor.vectors.shape[0] / args.batch_size)
         run.begin(
             model,
             [learner.optimizer],
-            steps=args.num_epochs * math.ceil(predictor.vectors.shape[0] / args.batch_size),
+            steps=run.state.get("stopped_at", args.num_epochs * per_epoch),
             encoders=data.encoders(predictor.learned),
             data=data.fingerprints(),
             columns=["epoch", "lr", *measures],
@@ -666,8 +691,9 @@ def train(args: Namespace) -> None:
         )
         if not run.finished:
             log.settings(args, "num_epochs", "batch_size", "weight_decay")
-            train_epochs(run, learner, predictor, data.valid)
-            finish(run, recipe, data, predictor.learned)
+            tuner = tuner_of(predictor, data, recipe.min_ratings) if recipe.blend else None
+            train_epochs(run, learner, predictor, data.valid, tuner)
+            finish(run, recipe, data, predictor.learned, tuner)
         elif args.onnx and not (folder / "model.onnx").exists():
             export_onnx(folder / "model.onnx", run.best_model(), data, args.major)
 

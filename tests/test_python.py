@@ -8,6 +8,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ def trained(trainer):
     header, first, *rest = trainer.rows(1)[:30]
     write("new.csv", [header, first, "," * header.count(","), *rest])
     if script is train_gp:
-        assert script.main("--fit a.csv --predict new.csv --predictions_path p.csv --plot false".split()) == 0
+        assert script.main(["--fit=a.csv", "--predict=new.csv", "--predictions_path=p.csv", "--plot=false"]) == 0
         return script.load().fit("a.csv")
     quick(script)("--train_data a.csv --predict new.csv --predictions_path p.csv")
     return script.load("out")
@@ -108,7 +109,7 @@ def test_a_stored_run_loads(stored):
     words = json.loads(Path("commands.json").read_text())["predict"].split()
     script = importlib.import_module(stored.name)
     assert script.main([*words, "--predictions_path", "p.csv"]) == 0
-    flags = dict(zip(words, words[1:], strict=False))
+    flags = dict(pairwise(words))
     model = script.load(flags.get("--checkpoint", "out"))
     if script is train_gp:
         model = model.fit(flags["--fit"])

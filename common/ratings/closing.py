@@ -1,6 +1,7 @@
 """What follows an autoencoder's training: validation chooses its blend with the partner, and each part is scored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from common.ratings.matrix import Ratings
 from common.ratings.partner import Ease
 from common.ratings.predictor import Blend, Predictor, evenly, in_batches
 
-__all__ = ["Closing", "close"]
+__all__ = ["Closing", "Tuner", "close", "tuner_of"]
 
 STRENGTHS = 10 * 2.5 ** np.arange(9)  # of EASE's penalty
 DAMPINGS = [0.0, 0.1, 0.15, 0.2, 0.3]  # powers of an item's popularity, by which its probability is divided
@@ -29,12 +30,18 @@ class Closing(NamedTuple):
     partner: dict[str, Any] | None  # for best.pt
 
 
+def tuner_of(predictor: Predictor, data: Data, min_ratings: int) -> "Tuner | None":
+    """None if there is nothing to tune on, or no room for the partner."""
+    return Tuner(predictor, data.valid, min_ratings) if data.valid and partner.fits(data.known) else None
+
+
 def close(
     make: Callable[[Ratings], Predictor],
     data: Data,
     best_valid: scores.Scores,
     min_ratings: int,
     with_partner: bool,
+    tuner: "Tuner | None",
 ) -> Closing:
     """`make` gives the best network's predictor, reading these ratings."""
     if with_partner and not partner.fits(data.known):
@@ -48,10 +55,9 @@ def close(
     if data.valid:
         held = data.valid
         predictor = make(data.train)
-        if with_partner:
-            tuner = _Tuner(predictor, held, min_ratings)
-            strength, gain = tuner.fit_partner(strength)
-            blend = tuner.choose_blend()
+        if tuner:
+            strength, gain = tuner.best.strength, tuner.best.stored["gain"]
+            blend = tuner.choose_blend(predictor)
         valid = _each_part(predictor, blend, lambda: scores.assess_valid(predictor, held, best_valid, min_ratings))
     choice_weight = valid["blend"].choice_weight
     stored = None
@@ -98,7 +104,7 @@ class _Trial(NamedTuple):
     outputs: list[Any]  # for each batch of users
 
 
-class _Tuner:
+class Tuner:
     """Scores settings on a sample of the validation users, whose outputs it keeps."""
 
     def __init__(self, predictor: Predictor, valid: Ratings, min_ratings: int) -> None:
@@ -110,16 +116,23 @@ class _Tuner:
         users = np.flatnonzero((self.valid.counts()[: known.shape[0]] > 0) & (known.counts() > 0))
         most = min(TUNING_USERS, (1 << 27) // known.shape[1])
         self.batches = list(in_batches(evenly(users, most), known.shape[1], "blending"))
+        self.users = sum(map(len, self.batches))
         self.ratings = np.concatenate([[], *(self.valid.take(users).values for users in self.batches)])
-        self.ease = Ease(known, self.implicit)
 
-    def _held(self, outputs: list[Any]) -> np.ndarray:
+    @cached_property
+    def ease(self) -> Ease:
+        return Ease(self.predictor.known, self.implicit)
+
+    def partner_ndcg(self) -> float:
+        return -self.best.loss / self.users
+
+    def _held(self, outputs: Iterable[Any]) -> np.ndarray:
         """The outputs at the validation ratings."""
         wanted = map(self.valid.take, self.batches)
         picked = [own[part.rows(), part.columns].numpy() for own, part in zip(outputs, wanted, strict=True)]
         return np.concatenate([[], *picked])
 
-    def _losses(self, outputs: list[Any]) -> np.ndarray:
+    def _losses(self, outputs: Iterable[Any]) -> np.ndarray:
         """Each user's NDCG, negated; or each rating's squared error."""
         if not self.implicit:
             return (self._held(outputs) - self.ratings) ** 2
@@ -132,9 +145,9 @@ class _Tuner:
     def _try(self, strength: float) -> _Trial:
         self.ease.solve(strength)
         profiles = [self.predictor.known.take(users) for users in self.batches]
-        outputs = list(map(self.ease, profiles))
+        outputs = list(map(self.ease, profiles, self.batches))
         if self.implicit:
-            damped = [self.predictor.damped(own, USUAL_DAMPING) for own in outputs]
+            damped = (self.predictor.damped(own, USUAL_DAMPING) for own in outputs)
             return _Trial(self._losses(damped).sum(), strength, self.ease.stored, outputs)
         # EASE takes what is unrated for average, and so predicts residuals that are too small.
         bases = list(map(self.ease.baseline, profiles))
@@ -145,8 +158,10 @@ class _Tuner:
         outputs = [own.lerp(output, gain) for own, output in zip(bases, outputs, strict=True)]
         return _Trial(self._losses(outputs).sum(), strength, self.ease.stored | {"gain": gain}, outputs)
 
-    def fit_partner(self, start: float) -> tuple[float, float]:
-        """The penalty's strength and the gain. The search goes up the scale while that helps, or else down."""
+    @cached_property
+    def best(self) -> _Trial:
+        """The search for the penalty goes up the scale while that helps, or else down."""
+        start = _likely_strength(self.predictor.known)
         best = self._try(start)
         upwards = [strength for strength in STRENGTHS.tolist() if strength > start]
         downwards = [strength for strength in STRENGTHS[::-1].tolist() if strength < start]
@@ -157,19 +172,22 @@ class _Tuner:
                 best = trial
             if best.strength != start:
                 break
-        self.ease = Ease(self.predictor.known, self.implicit, best.stored)
-        self.shallow = best.outputs
-        return best.strength, best.stored["gain"]
+        self.ease.take_up(best.stored)
+        return best
 
-    def choose_blend(self) -> Blend:
-        predictor = self.predictor
-        deep = [predictor.all_items(users, predictor.known.take(users)) for users in self.batches]
+    def choose_blend(self, predictor: Predictor) -> Blend:
+        """With the network of this predictor. The kept outputs are used up."""
+        shallow = self.best.outputs
+        deep = [predictor.all_items(users, predictor.known.take(users), only_to_rank=True) for users in self.batches]
 
+        @cache
         def losses(share: float, damping: float) -> np.ndarray:
-            mixed = [own.lerp(other, share) for own, other in zip(deep, self.shallow, strict=True)]
-            return self._losses([predictor.damped(own, damping) for own in mixed])
+            mixed = (own.lerp(other, share) for own, other in zip(deep, shallow, strict=True))
+            return self._losses(predictor.damped(own, damping) for own in mixed)
 
         dampings = DAMPINGS if self.implicit else [0.0]
         share = choose_share(lambda share: losses(share, USUAL_DAMPING if self.implicit else 0.0))
         damping = min(dampings, key=lambda damping: losses(share, damping).sum())
+        deep.clear()
+        shallow.clear()
         return Blend(self.ease, share, damping)

@@ -64,6 +64,12 @@ class Ease:
         self.stored = stored or {}
         self.inverse = stored["inverse"].float() if stored else torch.zeros(0)
 
+    def take_up(self, stored: dict[str, Any]) -> None:
+        """Go back to an earlier result of `solve`, which is then no longer called."""
+        self.stored = stored
+        self.inverse = stored["inverse"].float()
+        vars(self).pop("_gram", None)
+
     def _user_biases(self, profiles: Ratings) -> np.ndarray:
         residuals = profiles.values - self.biases.mean - self.biases.columns[profiles.columns]
         return np.bincount(profiles.rows(), residuals, profiles.shape[0]) / (profiles.counts() + PRIOR_RATINGS)
@@ -107,25 +113,27 @@ class Ease:
             diagonal = torch.from_numpy(1 - np.concatenate(leverages) / penalty).float()
         self.stored = {"inverse": inverse, "penalty": penalty, "diagonal": diagonal.clamp(min=1e-3), "gain": gain}
 
-    def _reconstruct(self, x: Ratings) -> Tensor:
+    def _reconstruct(self, x: Ratings, users: np.ndarray | None = None) -> Tensor:
         dense = _dense(x)  # (B, I)
-        if self.by_users:
+        if self.by_users and users is not None and (users >= 0).all():  # for rows of X, the inverse has the answer
+            leftover = _times(self.transposed, self.inverse[users].T.contiguous()).T
+        elif self.by_users:
             overlaps = _times(self.x, dense.T.contiguous())  # (U, B)
             near = overlaps.any(1)  # for one user, most others share no item
             weights = (self.inverse[near].T @ overlaps[near]) if near.float().mean() < 0.3 else self.inverse @ overlaps
             leftover = dense - _times(self.transposed, weights).T / self.stored["penalty"]
         else:
             leftover = _times(x, self.inverse)
-        return dense - leftover / self.stored["diagonal"]
+        return dense.addcdiv_(leftover, self.stored["diagonal"], value=-1)
 
     def baseline(self, profiles: Ratings) -> Tensor:
         """(B, I): the ratings that the biases alone predict."""
         return torch.from_numpy(self.biases.mean + self._user_biases(profiles)[:, None] + self.biases.columns).float()
 
-    def __call__(self, profiles: Ratings) -> Tensor:
-        """(B, I) predicted ratings, or for interactions, logits."""
-        scores = self._reconstruct(self._inputs(profiles))
+    def __call__(self, profiles: Ratings, users: np.ndarray | None = None) -> Tensor:
+        """(B, I) predicted ratings, or for interactions, logits. `users` are as Predictor.all_items takes them."""
+        scores = self._reconstruct(self._inputs(profiles), users)
         if not self.implicit:
             return self.baseline(profiles) + self.stored["gain"] * self.biases.spread * scores
-        scores = scores.clamp(min=0) / torch.from_numpy(self.item_scales).float()
-        return (scores + FLOOR * scores.amax(1, keepdim=True) + 1e-12).log()
+        scores = scores.clamp_(min=0).div_(torch.from_numpy(self.item_scales).float())
+        return scores.add_(FLOOR * scores.amax(1, keepdim=True) + 1e-12).log_()

@@ -12,6 +12,7 @@ from torch import Tensor
 from common import log, stop
 from common.hardware import Hardware
 from common.kernels.checks import do_the_same
+from common.kernels.top import top_k
 from common.ratings.biases import fit_biases
 from common.ratings.matrix import Ratings
 from common.ratings.network import Network, trial_batch
@@ -149,17 +150,25 @@ class Predictor:
         return np.exp(values) if self.model.implicit else values
 
     @torch.no_grad()
-    def all_items(self, users: np.ndarray, profiles: Ratings) -> Tensor:
-        """(users, items) outputs, given each user's ratings. User -1 is new, or has ratings that training had not."""
+    def all_items(self, users: np.ndarray, profiles: Ratings, only_to_rank: bool = False) -> Tensor:
+        """(users, items) outputs, given each user's ratings. User -1 is new, or has ratings that training had not.
+
+        Logits become log-probabilities, unless they are `only_to_rank`.
+        """
         partner, share, damping = self.blend
         if not partner:
-            return self._network_outputs(users, profiles)
-        y = partner(profiles)
-        if share < 1:
-            deep = self._network_outputs(users, profiles)
+            y = self._network_outputs(users, profiles)
+        elif share == 1:
+            y = partner(profiles, users)
+        elif self.model.implicit:
+            y = self._network_outputs(users, profiles).lerp_(partner(profiles, users), share)
+        else:
+            y = partner(profiles, users)
             is_trained = torch.from_numpy(self.learned if self.by_user else self.item_counts > 0)
-            y = torch.where(is_trained | self.model.implicit, deep.lerp(y, share), y)
-        return self.damped(y, damping).log_softmax(1) if self.model.implicit else y
+            y = torch.where(is_trained, self._network_outputs(users, profiles).lerp(y, share), y)
+        if damping:
+            y = self.damped(y, damping)
+        return y.log_softmax(1) if self.model.implicit and not only_to_rank else y
 
     def damped(self, logits: Tensor, damping: float) -> Tensor:
         return logits - damping * torch.from_numpy(self.item_counts).float().clamp(min=1).log()
@@ -167,8 +176,7 @@ class Predictor:
     def _network_outputs(self, users: np.ndarray, profiles: Ratings) -> Tensor:
         self.model.eval()
         if self.by_user:
-            y = self.model(*self.network.inputs(profiles)).cpu()
-            return y.log_softmax(1) if self.model.implicit else y
+            return self.model(*self.network.inputs(profiles)).cpu()
         y = self._columns_of(users.clip(0)).T.contiguous()
         for row in np.flatnonzero((users < 0) | ~self.learned[users]):
             y[row] = self._blend_of_known_users(profiles.take(np.array([row])))
@@ -242,14 +250,18 @@ class Predictor:
     def best_items(
         self, scores: Tensor, rated: Sequence[Ratings], k: int, min_ratings: int, barred: Tensor | None = None
     ) -> Tensor:
-        """(users, k) items, best first, without the `rated`; -1 where none is left. Rarely rated items come last."""
+        """(users, k) items, best first, without the `rated`; -1 where none is left. Rarely rated items come last.
+
+        It may overwrite `scores`.
+        """
         counts = self.item_counts * self.learned if self.by_user else self.item_counts
         shortfall = torch.from_numpy(np.maximum(min_ratings - counts, 0)).float()
-        span = scores.amax(1, keepdim=True) - scores.amin(1, keepdim=True)
-        scores = scores - shortfall * 2 * span
+        if min_ratings:
+            span = scores.amax(1, keepdim=True) - scores.amin(1, keepdim=True)
+            scores = scores - shortfall * 2 * span
         for part in rated:
             scores[part.index(scores.device)] = -math.inf
         if barred is not None:
             scores[:, barred] = -math.inf
-        best = scores.topk(min(k, scores.shape[1]))
-        return best.indices.masked_fill(best.values == -math.inf, -1)
+        values, items = top_k(scores, min(k, scores.shape[1]))
+        return items.masked_fill(values == -math.inf, -1)

@@ -154,9 +154,8 @@ class Recommender:
         numbers = self.catalogue.items.numbers(names, are_typed=True)
         is_new = numbers >= len(self.catalogue.items.ids)
         if is_new.any():
-            log.warn(
-                f"the model does not know {is_new.sum():,} of the {what} items, such as {names[is_new.argmax()]!r}"
-            )
+            first = names[int(is_new.argmax())]
+            log.warn(f"the model does not know {is_new.sum():,} of the {what} items, such as {first!r}")
         return numbers[~is_new]
 
     def _audience(self, asked: Asked | None) -> Audience:

@@ -62,6 +62,7 @@ def ranking_scores(
     weights: Sequence[float],
     min_ratings: int,
     validated: Ratings | None = None,
+    with_baseline: bool = True,
 ) -> Ranked:
     """Mean recall and NDCG for each choice weight. A hit is a held-out item that was rated at or above the mean.
 
@@ -79,10 +80,13 @@ def ranking_scores(
         profiles = known.take(batch)
         wanted = liked.take(batch)
         left_out = [profiles, validated.take(batch)] if validated else [profiles]
-        outputs = predictor.all_items(batch, profiles)
+        outputs = predictor.all_items(batch, profiles, only_to_rank=True)
         choices = predictor.choices(profiles)
-        for total, weight in zip(totals, [*weights, None], strict=True):
-            scores = popularity.expand_as(outputs) if weight is None else outputs + weight * choices
+        for total, weight in zip(totals, [*weights, None] if with_baseline else weights, strict=False):
+            if weight is None:
+                scores = popularity.repeat(len(batch), 1)
+            else:
+                scores = outputs if predictor.model.implicit else outputs + weight * choices
             best = predictor.best_items(scores, left_out, TOP, min_ratings)
             total += np.sum(recall_and_ndcg(best.numpy(), wanted), 1)
     means = (totals / len(users)).tolist() if len(users) else [[None, None]] * len(totals)
@@ -110,7 +114,7 @@ def evaluate(predictor: Predictor, valid: Ratings, min_ratings: int) -> Scores:
     """
     model = predictor.model
     if model.implicit:
-        return ranking_scores(predictor, valid, [0], min_ratings).by_weight[0]
+        return ranking_scores(predictor, valid, [0], min_ratings, with_baseline=False).by_weight[0]
     model.gain.fill_(1)
     predicted, seen = predictor.predict(valid.rows(), valid.columns)
     if model.centred:

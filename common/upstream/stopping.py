@@ -1,4 +1,4 @@
-"""When the text, graph and GP trainers validate, and when they give up."""
+"""When trainers validate, and when they give up."""
 
 from collections.abc import Sequence
 from itertools import pairwise
