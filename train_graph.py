@@ -46,6 +46,7 @@ from common.graphs.twins import merge_twins
 from common.hardware import Hardware, select_hardware
 from common.kernels.edge_mlp import edge_mlp
 from common.kernels.lean_parallel import lean_parallel
+from common.kernels.linear import LargeLinear
 from common.kernels.rare_channels import RareChannels
 from common.kernels.transfers import on_host, upload
 from common.rates import one_cycle
@@ -520,12 +521,12 @@ class GCN(GraphNet):
         self.input_widths = widths if self.arch.residual else [inputs, *widths[:-1]]
         self.filter = nn.ModuleDict()
         for t, d in enumerate(self.input_widths):
-            self.filter[str(t)] = nn.Linear(self.count_messages() * d, widths[t])
+            self.filter[str(t)] = LargeLinear(self.count_messages() * d, widths[t])
         if self.arch.residual:
             if len(set(widths)) > 1:
                 raise InputError("--residual needs layers of one width; give one --hidden_dim, or --residual false")
             self.input_func = mlp(inputs, d)
-            self.mixers = nn.ModuleList(nn.Linear(d, d) for _ in widths)
+            self.mixers = nn.ModuleList(LargeLinear(d, d) for _ in widths)
             self.norms = nn.ModuleList(nn.LayerNorm(d) for _ in range(len(widths) + 1))
         return widths[-1]
 
@@ -658,7 +659,7 @@ class LanczosNet(GCN):
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
         if self.arch.long_diffusion_dist:
             self.add_spectrum(x, batch)
-        all_linear = all(type(layer) is nn.Linear for layer in self.filter.values())
+        all_linear = all(type(layer) in (nn.Linear, LargeLinear) for layer in self.filter.values())
         batch["rare"] = RareChannels(batch["L"], batch["real"], enabled=all_linear)
         return powers(batch["L"][:, 0], self.arch.short_diffusion_dist) + batch["rare"].operators
 

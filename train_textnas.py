@@ -32,6 +32,7 @@ from common.folder import output_path
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
 from common.kernels.lean_parallel import lean_parallel
+from common.kernels.linear import LargeLinear
 from common.kernels.padded_norm import Normalised, padded_batch_norm
 from common.kernels.ragged import Layout, attend, average_pool, convolve, max_pool
 from common.kernels.ragged_gru import summed_gru
@@ -427,9 +428,9 @@ class Recurrent(nn.Module):
 class Attention(nn.Module):
     def __init__(self, channels: int, drop_prob: float) -> None:
         super().__init__()
-        self.linear_q = nn.Linear(channels, channels)
-        self.linear_k = nn.Linear(channels, channels)
-        self.linear_v = nn.Linear(channels, channels)
+        self.linear_q = LargeLinear(channels, channels)
+        self.linear_k = LargeLinear(channels, channels)
+        self.linear_v = LargeLinear(channels, channels)
         self.bn = Norm(channels)
         self.drop_prob = drop_prob
 

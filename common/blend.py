@@ -7,11 +7,10 @@ import numpy as np
 
 from common.run import Run
 
-__all__ = ["Assessment", "choose_share", "choose_sharpness", "finish_blend", "first_as_good_as_best"]
+__all__ = ["Assessment", "choose_share", "finish_blend", "first_as_good_as_best"]
 
 Assessment = dict[str, dict[str, Any]]  # the scores of the "blend", and with a partner of "network" and "partner"
 SHARES = sorted(np.arange(11) / 10, key=lambda share: abs(share - 0.5))
-SHARPNESSES = sorted(2 ** np.linspace(-2, 1, 13), key=lambda factor: abs(np.log(factor)))
 
 
 def choose_share(losses_at: Callable[[float], np.ndarray]) -> float:
@@ -20,11 +19,6 @@ def choose_share(losses_at: Callable[[float], np.ndarray]) -> float:
     It is the nearest to a half of those within one standard error of the best. So with few rows it leans to a half.
     """
     return float(SHARES[first_as_good_as_best(np.array([losses_at(share) for share in SHARES]))])
-
-
-def choose_sharpness(losses_at: Callable[[float], np.ndarray]) -> float:
-    """Likewise the factor on a part's logits that makes it as sure as it should be. It leans to 1."""
-    return float(SHARPNESSES[first_as_good_as_best(np.array([losses_at(factor) for factor in SHARPNESSES]))])
 
 
 def first_as_good_as_best(losses: np.ndarray) -> int:

@@ -166,7 +166,7 @@ class Parser(argparse.ArgumentParser):
         add("--forcecpu", **OFF, help="Use the CPU even if there is a GPU.")
         add("--forcecuda", **OFF, help="Fail if there is no GPU.")
         add("--gpu_ids", type=_ids, default=[0], help="The GPUs to use. Several split each batch between them.")
-        add("--amp", **OFF, help="Compute in bfloat16 on a GPU.")
+        add("--amp", **OFF, help="Compute in bfloat16 on a GPU, or the large layers on a CPU that has it.")
         add("--silent", **OFF, help="Print nothing but errors.")
         add("--tensorboard", **OFF, help="Write event files for TensorBoard.")
         add("--profile", **OFF, help="Print the costliest operators of the first steps, and write trace.json.")

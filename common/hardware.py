@@ -3,8 +3,9 @@
 import math
 import os
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,9 +16,10 @@ from torch import nn
 from common import log, ranks
 from common.errors import InputError
 
-__all__ = ["CPU", "AutocastParallel", "Hardware", "select_hardware"]
+__all__ = ["BFLOAT16_ON_CPU", "CPU", "AutocastParallel", "Hardware", "select_hardware"]
 
 Model = TypeVar("Model", bound=nn.Module)
+BFLOAT16_ON_CPU = ContextVar("bfloat16 on a CPU", default=False)
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
 
 
@@ -42,9 +44,16 @@ class Hardware:
             return AutocastParallel(model, self.gpu_ids)
         return model
 
-    def autocast(self) -> torch.autocast:
-        enabled = self.amp and self.device.type == "cuda"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Under --amp, a GPU computes in bfloat16. A CPU does so only in the large products of kernels.linear."""
+        on_gpu = self.device.type == "cuda"
+        token = BFLOAT16_ON_CPU.set(self.amp and not on_gpu and _cpu_has_bfloat16())
+        try:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.amp and on_gpu):
+                yield
+        finally:
+            BFLOAT16_ON_CPU.reset(token)
 
     def build(self, make: Callable[[], Model], remedy: str, batch_bytes: float = 0) -> Model:
         """The model that `make` returns, on the device, unless training it would not fit in memory."""
@@ -73,9 +82,9 @@ def select_hardware(args: Namespace) -> Hardware:
         raise InputError("--forcecuda: torch sees no GPU. Check the driver and the torch build, or drop the flag")
     if args.forcecpu or not torch.cuda.is_available():
         log.info(f"device: cpu, {torch.get_num_threads()} threads")
-        if args.amp:
-            log.warn("--amp does nothing on a CPU")
-        return CPU
+        if args.amp and not _cpu_has_bfloat16():
+            log.warn("--amp does nothing on a CPU without bfloat16")
+        return Hardware(CPU.device, amp=args.amp)
     if ranks.count() > 1:  # each rank gets one GPU
         own = int(os.environ.get("LOCAL_RANK", "0"))
         if "gpu_ids" in args.typed:
@@ -86,6 +95,10 @@ def select_hardware(args: Namespace) -> Hardware:
     torch.cuda.set_device(args.gpu_ids[0])
     log.info(f"device: {torch.cuda.get_device_name()}, ids {args.gpu_ids}")
     return Hardware(torch.device("cuda", args.gpu_ids[0]), args.gpu_ids, args.amp)
+
+
+def _cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def _allocated_cores() -> int:

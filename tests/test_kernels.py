@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from common.kernels import hand_sgd
+from common import hardware
+from common.kernels import hand_sgd, linear
 from common.kernels.checks import do_the_same
 from common.kernels.dropout import dropout
 from common.kernels.linear import LargeLinear, csr_linear
@@ -16,6 +17,7 @@ from common.kernels.masked_mse import masked_mse
 from common.kernels.pair_products import pair_products
 from common.kernels.ranges import ranges
 from common.kernels.sparse_updates import RowAdam
+from common.kernels.top import top_k
 from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
 from train_ads_mlp import AdsMLP
 
@@ -107,11 +109,39 @@ def test_pair_products():
     assert_same_values_and_gradients(pair_products(e, 4 * first + second), plain, [e])
 
 
-def test_a_large_linear_layer(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+@pytest.mark.parametrize("has_operator", [True, False])
+@pytest.mark.parametrize("shape", [(600, 400), (20, 30, 400)])
+def test_a_large_linear_layer(monkeypatch, has_operator, shape):
+    monkeypatch.setattr(linear, "_mkl_is_slow", lambda: True)
+    if not has_operator:
+        monkeypatch.setattr(linear, "_has_onednn", lambda: False)
     layer = LargeLinear(400, 500)
-    x = (torch.randn(600, 400) / 10).requires_grad_()
+    x = (torch.randn(shape) / 10).requires_grad_()
+    assert linear.prefers_onednn(x, layer.weight) == linear._has_onednn()
     assert_same_values_and_gradients(layer(x), F.linear(x, layer.weight, layer.bias), [x, *layer.parameters()])
+
+
+def test_amp_on_a_cpu_takes_large_products_to_bfloat16(monkeypatch):
+    """On a CPU without bfloat16, torch's own product stands in for oneDNN's."""
+    if not hardware._cpu_has_bfloat16():
+        monkeypatch.setattr(hardware, "_cpu_has_bfloat16", lambda: True)
+        monkeypatch.setattr(linear, "_times_transposed", lambda a, b: (a.float() @ b.float().T).to(a.dtype))
+    layer = LargeLinear(400, 500)
+    x = torch.randn(600, 400, requires_grad=True)
+    with hardware.Hardware(x.device, amp=True).autocast():
+        rounded = layer(x)
+    exact = layer(x)
+    found, expected = ([y, *torch.autograd.grad(y.square().sum(), [x, layer.weight])] for y in (rounded, exact))
+    for own, plain in zip(found, expected, strict=True):
+        assert own.dtype == torch.float32
+        assert 1e-4 < (own - plain).norm() / plain.norm() < 1e-2
+
+
+@pytest.mark.parametrize("width", [50, 5000, 5056])
+def test_top_k(width):
+    x = torch.randn(7, width, dtype=torch.float64)
+    x[0, -3:] = 9 + torch.arange(3)
+    torch.testing.assert_close(tuple(top_k(x, 10)), tuple(x.topk(10)), rtol=0, atol=0)
 
 
 def test_csr_linear():

@@ -20,7 +20,7 @@ def parallel(model: torch.nn.Module, args: Namespace) -> torch.nn.Module:
 
 
 def autocast(device: torch.device, args: Namespace) -> torch.autocast:
-    return Hardware(device, amp=args.amp).autocast()
+    return torch.autocast(device.type, torch.bfloat16, enabled=args.amp and device.type == "cuda")
 
 
 def build(make: Callable[[], Model], device: torch.device, remedy: str, batch_bytes: float = 0) -> Model:

@@ -1,39 +1,36 @@
 """libsvm, libfm and libffm lines, read as if they were a table whose first column is the label."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from common import log
+from common.clicks.entries import FIELD, INDEX, VALUE, Entries, filled_lines
 from common.errors import InputError
 from common.tables import table, text
 from common.tables.cells import Chunk
 
-__all__ = ["LAYOUTS", "SUFFIXES", "Lines", "recognise"]
+__all__ = ["LAYOUTS", "SUFFIXES", "BagChunk", "Lines", "recognise"]
 
 LAYOUTS = ["fields", "positions", "indices", "bag"]
 SUFFIXES = (*table.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")
 ENTRY = re.compile(r"(?<!\S)(?:(\w+):)?(\d+):([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)(?!\S)")
 MAX_INDICES = 200  # more distinct indices than this are a bag, not columns
 SAMPLE_LINES = 20_000
-CHUNK_LINES = 10_000
-
-Entry = tuple[str, str, str]  # ENTRY's groups: field, index and value. There are too many to make an object of each
-
-
-class Line(NamedTuple):
-    number: int
-    label: str
-    entries: list[Entry]
+CHUNK_LINES = 10_000  # the encoder's sums depend on it in their last digit, and so do the fingerprints of stored runs
+CACHED_LINES = 1000
 
 
-class Column(NamedTuple):
-    place: int
-    holds_values: bool  # and not indices
+@dataclass
+class BagChunk(Chunk):
+    """Its one feature is a bag, whose entries are already apart."""
+
+    entries: Entries = field(kw_only=True)
 
 
 def _first_file(path: Path, encoding: str | None) -> text.TextFile:
@@ -57,18 +54,6 @@ def recognise(path: Path, encoding: str | None) -> bool:
     return False
 
 
-def _read_lines(file: text.TextFile) -> Iterator[Line]:
-    for number, line in file.lines():
-        words = [word for word in _words(line) if not word.startswith("qid:")]
-        if not words:
-            continue
-        label = "" if ":" in words[0] else words.pop(0)
-        entries = ENTRY.findall(" ".join(words))
-        if len(entries) < len(words):
-            raise InputError(f"{file.path}, line {number}: expected a label, then index:value entries")
-        yield Line(number, label, entries)
-
-
 class Lines:
     """Has what the click reader needs of a Table. The `layout` says what becomes a column:
 
@@ -85,38 +70,46 @@ class Lines:
         self.encoding = encoding
         self._is_guessed = not layout
         if not layout:
-            sample = islice(self._every_line(), SAMPLE_LINES)
-            layout = _guess_layout([line.entries for line in sample])
+            lines = chain.from_iterable(map(filled_lines, self._files()))
+            sample = list(islice(lines, SAMPLE_LINES))
+            layout = _guess_layout(Entries.of(path, sample)) if sample else "indices"
         self.layout = layout
 
-    def _every_line(self) -> Iterator[Line]:
-        for path in text.parts(self.path, SUFFIXES):
-            yield from _read_lines(text.TextFile(path, self.encoding))
+    def _files(self) -> list[text.TextFile]:
+        return [text.TextFile(path, self.encoding) for path in text.parts(self.path, SUFFIXES)]
+
+    def _batches(self, size: int) -> Iterator[Entries]:
+        for file in self._files():
+            lines = filled_lines(file)
+            while batch := list(islice(lines, size)):
+                yield Entries.of(file.path, batch)
 
     @cached_property
     def names(self) -> list[str]:
         """From all lines, since a field may first appear late. So may so many indices that the layout becomes a bag."""
         if self.layout == "bag":
             return ["label", "entries"]
-        first_indices: dict[str, str] = {}
+        an_index: dict[str, str] = {}
         varying = set()
-        for line in self._every_line():
-            for key, (_, index, _) in zip(self._keys(line), line.entries, strict=True):
-                if first_indices.setdefault(key, index) != index:
+        for entries in self._batches(CACHED_LINES):
+            keys, which = self._keys(entries)
+            examples = np.zeros(len(keys), int)
+            examples[which] = np.arange(len(which))
+            for key, example, varies in zip(keys, examples, entries.varies(INDEX, which), strict=True):
+                index = entries.text(example, INDEX)
+                if an_index.setdefault(key, index) != index or varies:
                     varying.add(key)
-            if self._is_guessed and self.layout == "indices" and len(first_indices) > MAX_INDICES:
+            if self._is_guessed and self.layout == "indices" and len(an_index) > MAX_INDICES:
                 self.layout = "bag"
                 return ["label", "entries"]
-        keys = sorted(first_indices, key=lambda key: (len(key), key))
+        keys = sorted(an_index, key=lambda key: (len(key), key))
         return ["label", *(f"field_{key}" if key in varying else f"value_{key}" for key in keys)]
 
-    def _keys(self, line: Line) -> list[str]:
-        """What names the column of each entry."""
-        if self.layout == "fields":
-            return [field for field, _, _ in line.entries]
+    def _keys(self, entries: Entries) -> tuple[list[str], np.ndarray]:
+        """What names the columns, and each entry's place among those."""
         if self.layout == "positions":
-            return [str(place + 1) for place in range(len(line.entries))]
-        return [index for _, index, _ in line.entries]
+            return [str(place + 1) for place in range(entries.counts.max())], entries.positions
+        return entries.distinct(FIELD if self.layout == "fields" else INDEX)
 
     def chunks(
         self,
@@ -126,64 +119,64 @@ class Lines:
         synonyms: Mapping[int, Collection[str]] | None = None,
         decimals: dict[int, str] | None = None,
     ) -> Iterator[Chunk]:
-        columns = {}
-        for place, name in enumerate(schema[1:], 1):
-            kind, _, key = name.partition("_")
-            columns[key] = Column(place, holds_values=kind == "value")
         rows = 0
         self._left_out = 0
-        for path in text.parts(self.path, SUFFIXES):
-            lines = _read_lines(text.TextFile(path, self.encoding))
-            while batch := list(islice(lines, CHUNK_LINES)):
-                cells = [cell for line in batch for cell in self._cells(path, line, columns)]
-                places = {column: column for column in (*required, *optional)}
-                if not any(line.label for line in batch):
-                    places.pop(0, None)
-                yield Chunk.of_cells(path, cells, [line.number for line in batch], places, {})
-                rows += len(batch)
+        for entries in self._batches(CHUNK_LINES):
+            places = {column: column for column in (*required, *optional)}
+            if (entries.label_starts == entries.label_ends).all():
+                places.pop(0, None)
+            starts, ends = self._spans(entries, schema)
+            table = entries.table
+            make = partial(BagChunk, entries=entries) if self.layout == "bag" else Chunk
+            yield make(table.path, table.data, ends, entries.numbers, places, {}, starts=starts)
+            rows += len(entries.numbers)
         log.info(f"{self.path}: {rows:,} libsvm lines, read by {self.layout}")
         if self._left_out:
             problem = f"left out {self._left_out:,} entries of an unknown or repeated column"
             log.warn(f"{self.path}: {problem}; see --libsvm bag")
 
-    def _cells(self, path: Path, line: Line, columns: Mapping[str, Column]) -> list[str]:
+    def _spans(self, entries: Entries, schema: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """(lines, columns): where the cells start and end. A bag's cell stays empty."""
+        starts = np.full((len(entries.numbers), len(schema)), entries.zero, np.int32)
+        ends = starts + (self.layout == "indices")
+        starts[:, 0] = entries.label_starts
+        ends[:, 0] = entries.label_ends
         if self.layout == "bag":
-            return [line.label, "|".join(f"{index}:{value}" for _, index, value in line.entries)]
-        if self.layout == "positions" and len(line.entries) != len(columns):
-            raise InputError(f"{path}, line {line.number}: not {len(columns)} entries; train with --libsvm bag")
-        absent = "0" if self.layout == "indices" else ""
-        row = [line.label] + [absent] * len(columns)
-        filled = set()
-        for key, (_, index, value) in zip(self._keys(line), line.entries, strict=True):
-            if key in columns and key not in filled:
-                column = columns[key]
-                row[column.place] = value if column.holds_values else index
-                filled.add(key)
-        self._left_out += len(line.entries) - len(filled)
-        return row
+            return starts, ends
+        is_uneven = entries.counts != len(schema) - 1
+        if self.layout == "positions" and is_uneven.any():
+            place = f"{entries.table.path}, line {entries.numbers[is_uneven.argmax()]}"
+            raise InputError(f"{place}: not {len(schema) - 1} entries; train with --libsvm bag")
+
+        keys, which = self._keys(entries)
+        places = {name.partition("_")[2]: place for place, name in enumerate(schema) if place}
+        columns = np.array([places.get(key, 0) for key in keys], int).take(which)  # 0 if it is unknown
+        chosen = np.full(starts.shape, -1)  # the entry of each cell
+        chosen[entries.owners[::-1], columns[::-1]] = np.arange(len(columns))[::-1]  # of repeats, the first stays
+        chosen[:, 0] = -1
+        is_filled = chosen >= 0
+        self._left_out += len(columns) - int(is_filled.sum())
+        if not len(columns):
+            return starts, ends
+        holds_values = np.array([name.startswith("value") for name in schema])
+        of_index, of_value = entries.table.spans(INDEX), entries.table.spans(VALUE)
+        for cells, index, value in zip((starts, ends), of_index, of_value, strict=True):
+            np.copyto(cells, np.where(holds_values, value.take(chosen), index.take(chosen)), where=is_filled)
+        return starts, ends
 
 
-def _is_one_column(entries: Sequence[Entry]) -> bool:
-    """Either the values or the indices say it all."""
-    indices = {index for _, index, _ in entries}
-    values = {float(value) for _, _, value in entries}
-    return len(indices) == 1 or values == {1}
+def _are_columns(entries: Entries, groups: np.ndarray) -> bool:
+    """Whether in each group, either the values or the indices say it all."""
+    has_values = np.bincount(groups, entries.values() != 1) > 0
+    return not (entries.varies(INDEX, groups) & has_values).any()
 
 
-def _repeats_a_field(entries: Sequence[Entry]) -> bool:
-    return len({field for field, _, _ in entries}) < len(entries)
-
-
-def _guess_layout(rows: list[list[Entry]]) -> str:
-    by_field = defaultdict(list)
-    for field, index, value in chain(*rows):
-        by_field[field].append((field, index, value))
-    if "" not in by_field and not any(map(_repeats_a_field, rows)):
-        is_normalised = all(len({value for _, _, value in entries}) <= 1 for entries in rows)  # to a length of 1
-        is_normalised = is_normalised and any(len(entries) > 1 for entries in rows)
-        return "fields" if is_normalised or all(map(_is_one_column, by_field.values())) else "bag"
-    equally_long = len(set(map(len, rows))) == 1
-    if equally_long and all(map(_is_one_column, zip(*rows, strict=True))):
+def _guess_layout(entries: Entries) -> str:
+    fields, which = entries.distinct(FIELD)
+    repeats_a_field = not np.diff(np.sort(entries.owners * len(fields) + which)).all()
+    if "" not in fields and not repeats_a_field:
+        is_normalised = not entries.varies(VALUE, entries.owners).any() and entries.counts.max() > 1  # to a length of 1
+        return "fields" if is_normalised or _are_columns(entries, which) else "bag"
+    if not np.ptp(entries.counts) and _are_columns(entries, entries.positions):
         return "positions"
-    indices = {index for _, index, _ in chain(*rows)}
-    return "indices" if len(indices) <= MAX_INDICES else "bag"
+    return "indices" if len(set(entries.distinct(INDEX)[0])) <= MAX_INDICES else "bag"

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from common.clicks.columns import Schema
+from common.clicks.entries import INDEX, VALUE
+from common.clicks.libsvm import BagChunk
 from common.clicks.outcomes import labels
 from common.clicks.rows import Arrays
 from common.tables.cells import Chunk
@@ -53,8 +55,8 @@ def parse(
     block["codes"] = codes.T
 
     for segment, inputs in enumerate(schema["segments"]):
-        entries = sorted(entry for column, mod, offset in inputs for entry in _entries(chunk, column, mod, offset))
-        rows, keys, values = np.array(entries, np.float64).reshape(-1, 3).T
+        parts = [_bag(chunk, column, mod, offset) for column, mod, offset in inputs]
+        rows, keys, values = _in_order(*map(np.concatenate, zip(*parts, strict=True)))
         block[f"rows{segment}"] = rows.astype(np.int64)
         block[f"keys{segment}"] = keys.astype(np.int64)
         block[f"values{segment}"] = values.astype(np.float32)
@@ -69,6 +71,27 @@ def _bounded(chunk: Chunk, column: int, labelled: np.ndarray, most: float, wante
     if len(bad):
         raise chunk.error(bad[0], column, f"expected {wanted}. Mend it, or give the column another role")
     return values.astype(np.float32)
+
+
+def _bag(chunk: Chunk, column: int, mod: int, offset: int) -> tuple[np.ndarray, ...]:
+    """The row, the key and the value of each token."""
+    if not isinstance(chunk, BagChunk):
+        return tuple(np.array(list(_entries(chunk, column, mod, offset)), np.float64).reshape(-1, 3).T)
+    entries = chunk.entries
+    values = entries.values()
+    is_huge = abs(values) >= MAX_TOKEN_VALUE
+    if is_huge.any():
+        raise entries.table.error(int(is_huge.argmax()), VALUE, f"values are limited to {MAX_TOKEN_VALUE:g}")
+    indices, which = entries.distinct(INDEX)
+    keys = np.array([offset + int(index) % mod for index in indices], np.int64)
+    return entries.owners, keys.take(which), values
+
+
+def _in_order(rows: np.ndarray, keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """By row, key and value. They mostly are so already, which a stable sort makes use of."""
+    cells = rows * (keys.max(initial=0) + 1.0) + keys
+    order = np.argsort(cells + 1j * values, kind="stable")  # complex numbers sort by one part, and then by the other
+    return rows[order], keys[order], values[order]
 
 
 def _entries(chunk: Chunk, column: int, mod: int, offset: int) -> Iterator[tuple[int, int, float]]:

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from common import log
-from common.blend import Assessment, choose_share, choose_sharpness, finish_blend
+from common.blend import Assessment, choose_share, finish_blend
 from common.graphs import partner, scores, trust
 from common.graphs.batches import Encoded
 from common.graphs.partner import Partner
 from common.run import Run
 
 __all__ = ["close", "outputs_by_part"]
+
+SHARPNESSES = [0.25, 0.35, 0.5, 0.7, 1.0]
 
 
 def outputs_by_part(deep: Tensor, shallow: Partner | None, data: Encoded) -> dict[str, Tensor]:
@@ -26,12 +28,14 @@ def outputs_by_part(deep: Tensor, shallow: Partner | None, data: Encoded) -> dic
 
 
 def _blend_with(deep: Tensor, shallow: Partner, valid: Encoded) -> Partner:
-    """A classifier's logits are first scaled to be as sure as they should be."""
+    """A classifier's logits are first scaled down, since on a small set it ends up too sure of itself."""
 
     def losses(outputs: Tensor) -> np.ndarray:
         return partner.label_losses(outputs, valid.targets, valid.encoder).numpy()
 
-    sharpness = choose_sharpness(lambda factor: losses(factor * deep)) if valid.encoder["classes"] else 1.0
+    sharpness = 1.0
+    if valid.encoder["classes"]:
+        sharpness = min(SHARPNESSES, key=lambda factor: losses(factor * deep).sum())
     own = partner.partner_outputs(shallow, valid.graphs, valid.encoder)
     share = choose_share(lambda share: losses((sharpness * deep).lerp(own, share)))
     return shallow | {"sharpness": sharpness, "share": share}

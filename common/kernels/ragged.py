@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.kernels.linear import linear
 from common.kernels.transfers import on_host, true_places, upload
 
 __all__ = ["Layout", "attend", "average_pool", "convolve", "max_pool"]
@@ -114,7 +115,7 @@ def convolve(conv: nn.Conv1d, x: Tensor, layout: Layout) -> Tensor:
         return y.mT[layout.text, layout.place]
     if width > 1:
         x = _gather(x, layout.neighbours(width)).flatten(1)  # (T, width * C)
-    return F.linear(x, conv.weight.mT.flatten(1), conv.bias)
+    return linear(x, conv.weight.mT.flatten(1), conv.bias)
 
 
 def average_pool(x: Tensor, layout: Layout) -> Tensor:

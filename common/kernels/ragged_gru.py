@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from common.kernels.linear import linear, prefers_onednn
 from common.kernels.ragged import Layout
 
 __all__ = ["summed_gru"]
@@ -37,7 +38,10 @@ def _in_one_loop(gru: nn.GRU, x: Tensor, sizes: list[int]) -> Tensor:
     channels = x.shape[2]
     gates_and_new = [2 * channels, channels]
     h = x.new_zeros(2, sizes[0], channels)
-    projections = torch.baddbmm(b_input[:, None], x, w_input.mT)  # (2, T, 3 C)
+    if prefers_onednn(x[0], w_input[0]):
+        projections = torch.stack(list(map(linear, x, w_input, b_input)))
+    else:
+        projections = torch.baddbmm(b_input[:, None], x, w_input.mT)  # (2, T, 3 C)
     states = []
     for size, projected in zip(sizes, projections.split(sizes, 1), strict=True):
         if size < h.shape[1]:  # some texts have ended

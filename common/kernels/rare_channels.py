@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.kernels.linear import linear
+
 __all__ = ["RareChannels"]
 
 RARE_SHARE = 0.7  # a channel is rare if it has edges at less than this share of the nodes
@@ -62,7 +64,7 @@ class RareChannels:
         of_common = [of_channels[c] for c in self.common]
         of_rare = [of_channels[c] for c in self.rare]
         weight = torch.cat([of_others, *of_common, sum(of_rare[1:], of_rare[0])], 1)
-        y = F.linear(messages, weight, layer.bias)
+        y = linear(messages, weight, layer.bias)
 
         states = h.flatten(0, 1)
         sums = F.embedding_bag(self.senders, states, self.row_starts, mode="sum", per_sample_weights=self.values)

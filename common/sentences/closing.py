@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import log
-from common.blend import Assessment, choose_share, choose_sharpness, finish_blend
+from common.blend import Assessment, choose_share, finish_blend, first_as_good_as_best
 from common.run import Run
 from common.sentences import partner, scores
 from common.sentences.data import Data
@@ -13,6 +13,8 @@ from common.sentences.encoding import Encoded
 from common.sentences.partner import Partner
 
 __all__ = ["close", "logits_by_part"]
+
+SHARPNESSES = sorted(2 ** np.linspace(-2, 1, 13), key=lambda factor: abs(np.log(factor)))  # 1 is preferred
 
 
 def logits_by_part(deep: Tensor, shallow: Partner | None, texts: Encoded) -> dict[str, Tensor]:
@@ -37,7 +39,7 @@ def _blend_with(deep: Tensor, data: Data) -> Partner:
         return F.cross_entropy(logits[known], labels[known], reduction="none").numpy()
 
     def sharpness(logits: Tensor) -> float:
-        return choose_sharpness(lambda factor: losses(factor * logits))
+        return float(SHARPNESSES[first_as_good_as_best(np.array([losses(factor * logits) for factor in SHARPNESSES]))])
 
     own = partner.partner_logits(shallow, data.valid)
     sharpnesses = [sharpness(deep), sharpness(own)]

@@ -31,6 +31,7 @@ class Chunk:
     decimal: str | None = None  # the mark that --decimal gives
     own_ids: dict[str, int] = field(default_factory=dict)  # the id columns that only this file has, by name
     numeric: Collection[int] | None = None  # in a typed table, the places of numbers, whose mark is always a point
+    starts: np.ndarray | None = None  # (rows, width), unless each cell starts right after the one before
 
     def __post_init__(self) -> None:
         self.data += bytes(8 * words.MAX_WORDS + 8)  # so that no word reads past the end
@@ -50,19 +51,31 @@ class Chunk:
         return Chunk(path, data, ends.reshape(len(lines), -1), np.array(lines), places, marks)
 
     @cached_property
+    def _starts(self) -> np.ndarray:
+        if self.starts is not None:
+            return self.starts
+        return np.append(0, self.ends.ravel()[:-1] + 1).reshape(self.ends.shape)
+
+    @cached_property
+    def _spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """By column, since that is how they are read."""
+        return np.ascontiguousarray(self._starts.T, np.int32), np.ascontiguousarray(self.ends.T, np.int32)
+
+    def spans(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where the cells start and end."""
+        starts, ends = self._spans
+        return starts[self.places[column]], ends[self.places[column]]
+
+    @cached_property
     def bounds(self) -> np.ndarray:
-        """(width + 1, rows): a cell lies between two delimiters. By column, since that is how they are read."""
-        bounds = np.empty((self.ends.shape[1] + 1, len(self)), np.int32)
-        bounds[0, 0] = -1
-        bounds[0, 1:] = self.ends[:-1, -1]  # the end of the row before
-        bounds[1:] = self.ends.T
-        return bounds
+        """(width + 1, rows): the offsets before the first cell and after each."""
+        starts, ends = self._spans
+        return np.concatenate([starts[:1] - 1, ends])
 
     @cached_property
     def first_words(self) -> np.ndarray:
         """(width, rows). Read in one sweep, where a sweep per column would miss the cache at every row."""
-        starts = np.append(0, self.ends.ravel()[:-1] + 1)
-        return self.windows[starts].reshape(self.ends.shape).T.copy()
+        return np.ascontiguousarray(self.windows[self._starts].T)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -70,8 +83,8 @@ class Chunk:
     def words(self, column: int) -> np.ndarray | None:
         """The cells as 64-bit numbers (words, rows), filled with zeros; None if one is too long for that to pay."""
         place = self.places[column]
-        starts = self.bounds[place].astype(np.intp) + 1
-        lengths = self.bounds[place + 1] - starts
+        starts, ends = self.spans(column)
+        lengths = ends - starts
         size = max(1, (int(lengths.max()) + 7) // 8)
         if size > words.MAX_WORDS:
             return None
@@ -87,9 +100,8 @@ class Chunk:
         if packed is not None:
             packed, index = words.distinct(packed)
             return words.decode(packed), index
-        place = self.places[column]
-        spans = self.bounds[place : place + 2].T.tolist()
-        spellings = [self.data[before + 1 : end].decode().strip() for before, end in spans]
+        spans = np.transpose(self.spans(column)).tolist()
+        spellings = [self.data[start:end].decode().strip() for start, end in spans]
         return spellings, np.arange(len(self))
 
     def texts(self, column: int) -> list[str]:
