@@ -231,8 +231,9 @@ def size_to_data(args: Namespace, data: Data, inherited: Mapping[str, Any]) -> N
     if data.implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
         cli.settle(args, inherited, non_linearity_type="none", constrained=True, lr=0.012, drop_prob=0.1)
         cli.settle(args, inherited, num_epochs=max(10, 240 // per_epoch), min_ratings=0, save_every=2)
+    epochs = int(np.clip(3e8 / len(data.train.values), 12, 30))  # fewer where each has very many steps
     cli.settle(args, inherited, non_linearity_type="relu", constrained=False, lr=0.003, drop_prob=0.3)
-    cli.settle(args, inherited, num_epochs=max(30, 360 // per_epoch), min_ratings=5, save_every=1)
+    cli.settle(args, inherited, num_epochs=max(epochs, 360 // per_epoch), min_ratings=5, save_every=1)
     # Weights fade over the same number of epochs, however many steps an epoch has.
     decay = (18 if data.implicit else 36) / max(per_epoch, 24)
     cli.settle(args, inherited, weight_decay=round(decay, 5) if args.optimizer == "adamw" else 0.0)

@@ -701,7 +701,7 @@ class Learner:
             loss = compute_loss(logits, targets) / len(rows)
             loss.backward()
             right = (logits.argmax(1) == labels).sum()
-        ranks.sum_gradients(self.model.parameters())
+        ranks.sum_gradients(self.model.parameters(), tables=[self.model.embedding.weight])
         ranks.copy_buffers(self.model)
         norm = clip_each(self.model.parameters(), self.recipe.child_grad_bound)
         self.optimizer.step()

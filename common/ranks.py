@@ -6,10 +6,10 @@ gradients made outside autograd, and cannot take sparse ones over NCCL. With one
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from torch import Tensor
 
 __all__ = ["copy_buffers", "count", "joined", "launched", "rank", "share", "sum_gradients", "summed", "total", "wait"]
 
-NO_GRADIENT, DENSE, SPARSE = range(3)
+NO_GRADIENT = -2  # these two stand in for the number of rows in a gradient
+DENSE = -1
 
 
 @contextmanager
@@ -86,40 +87,64 @@ def joined(own: Tensor, rows: int) -> Tensor:
     return whole
 
 
-def sum_gradients(parameters: Iterable[Tensor]) -> None:
-    """Dense gradients travel as one array, and sparse ones as their rows. One that a rank lacks counts as 0."""
+def sum_gradients(parameters: Iterable[Tensor], tables: Collection[Tensor] = ()) -> None:
+    """Dense gradients travel as one array, and sparse ones as their rows. One that a rank lacks counts as 0.
+
+    `tables` are parameters whose gradients are dense, but 0 in most rows. Those travel as rows too.
+    """
     if count() == 1:
         return
     parameters = list(parameters)
-    kinds = torch.tensor(list(map(_kind_of_gradient, parameters)))
-    dist.all_reduce(kinds, dist.ReduceOp.MAX)
+    own_rows = [_rows_of(parameter, any(parameter is table for table in tables)) for parameter in parameters]
+    sizes = torch.full((count(), len(parameters)), NO_GRADIENT)
+    for place, (parameter, rows) in enumerate(zip(parameters, own_rows, strict=True)):
+        if parameter.grad is not None:
+            sizes[rank(), place] = DENSE if rows is None else len(rows.numbers)
+    dist.all_reduce(sizes, dist.ReduceOp.MAX)
+
     dense = []
-    for parameter, kind in zip(parameters, kinds.tolist(), strict=True):
-        if kind == SPARSE:
-            _sum_sparse_gradient(parameter)
-        elif kind == DENSE:
+    for parameter, rows, of_ranks in zip(parameters, own_rows, sizes.T.tolist(), strict=True):
+        if max(of_ranks) > DENSE:
+            _sum_rows(parameter, rows, of_ranks, stays_dense=any(parameter is table for table in tables))
+        elif max(of_ranks) == DENSE:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             dense.append(parameter.grad)
     _exchange(dense, dist.all_reduce)
 
 
-def _kind_of_gradient(parameter: Tensor) -> int:
-    if parameter.grad is None:
-        return NO_GRADIENT
-    return SPARSE if parameter.grad.is_sparse else DENSE
+class _Rows(NamedTuple):
+    numbers: Tensor
+    values: Tensor
 
 
-def _sum_sparse_gradient(table: Tensor) -> None:
-    own = None
-    if table.grad is not None:
-        gradient = table.grad.coalesce().cpu()
-        own = gradient.indices(), gradient.values()
-    parts = [None] * count()
-    dist.all_gather_object(parts, own)
-    rows, values = zip(*filter(None, parts), strict=True)
-    summed = torch.sparse_coo_tensor(torch.cat(rows, 1), torch.cat(values), table.shape, check_invariants=False)
-    table.grad = summed.to(table.device)
+def _rows_of(parameter: Tensor, is_table: bool) -> _Rows | None:
+    gradient = parameter.grad
+    if gradient is not None and gradient.is_sparse:
+        gradient = gradient.coalesce()
+        return _Rows(gradient.indices()[0], gradient.values())
+    if gradient is not None and is_table:
+        numbers = gradient.any(1).nonzero()[:, 0]
+        return _Rows(numbers, gradient[numbers])
+    return None
+
+
+def _sum_rows(table: Tensor, own: _Rows | None, sizes: list[int], stays_dense: bool) -> None:
+    """One message holds the rows, and in a last column the bits of their numbers."""
+    message = table.new_zeros(max(*sizes, 1), table[0].numel() + 1, dtype=torch.float32)
+    if own:
+        message[: len(own.numbers), :-1] = own.values.flatten(1)
+        message.view(torch.int32)[: len(own.numbers), -1] = own.numbers
+    messages = [torch.empty_like(message) for _ in sizes]
+    dist.all_gather(messages, message)
+    joined = torch.cat([own[: max(size, 0)] for own, size in zip(messages, sizes, strict=True)])
+    numbers = joined.view(torch.int32)[:, -1].long()
+    values = joined[:, :-1].reshape(-1, *table.shape[1:]).to(table)
+    if stays_dense:
+        cleared = torch.zeros_like(table) if table.grad is None else table.grad.index_fill_(0, numbers, 0)
+        table.grad = cleared.index_add_(0, numbers, values)
+    else:
+        table.grad = torch.sparse_coo_tensor(numbers[None], values, table.shape, check_invariants=False)
 
 
 def copy_buffers(model: torch.nn.Module) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from tests.launch import ROOT
 
-EXTRAS = ["matplotlib", "onnx", "onnxscript", "rdkit", "tensorboard", "yaml"]
+EXTRAS = ["matplotlib", "onnx", "onnxscript", "openpyxl", "pyarrow", "rdkit", "tensorboard", "transformers", "yaml"]
 
 
 def test_a_copy_runs_its_demo_without_extras_and_beats_the_baseline(bench):
