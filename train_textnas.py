@@ -705,8 +705,9 @@ class Learner:
         ranks.copy_buffers(self.model)
         norm = clip_each(self.model.parameters(), self.recipe.child_grad_bound)
         self.optimizer.step()
-        read = torch.stack([loss.double(), norm, right.double()]).tolist()  # together, so as to wait for a GPU once
-        return Stepped(loss=ranks.total(read[0]), norm=read[1], right=int(ranks.total(read[2])))
+        results = torch.stack([loss.double(), norm / ranks.count(), right.double()])
+        read = ranks.summed(results).tolist()  # together, so as to wait for a GPU or the other ranks only once
+        return Stepped(loss=read[0], norm=read[1], right=int(read[2]))
 
     def update_average(self, step: int) -> None:
         """Every few steps is enough. Early on the span is shorter, so that the random start is soon forgotten."""

@@ -29,21 +29,31 @@ def main() -> None:
             "train_autoencoder": [f"--train_data={splits.write_movielens(args.data, Path(name, 'c'))[0]}"],
             "train_ads_mlp": [clicks],
             "train_autofis": [clicks],
+            "train_autofis --width=700 --depth=5 --train_batch_size=2000": [clicks],
             "train_textnas": [f"--train_data={splits.sst_trees(args.data)['train']}"],
             "train_graph": [f"--train_data={molecules}", "--target=all", "--hidden_dim=128", "--batch_size=64"],
             "train_gp": ["--preset=tuned", "--subsample_size=4"],
         }
-        for script, flags in commands.items():
+        for command, flags in commands.items():
+            script, *sizes = command.split()
             folder = Path(name, script)
             times = []
-            flags = [*flags, f"--output_dir={folder}", "--threads=1", "--stop_after_steps=40", "--restart", *others]
+            flags = [
+                *flags,
+                *sizes,
+                f"--output_dir={folder}",
+                "--threads=1",
+                "--stop_after_steps=40",
+                "--restart",
+                *others,
+            ]
             for launcher in ([], TORCHRUN):
                 subprocess.run([sys.executable, *launcher, f"{script}.py", *flags], capture_output=True)
                 times.append(json.loads((folder / "summary.json").read_text())["seconds_per_step"] * 1e3)
                 assert ("on 2 ranks" in (folder / "log.txt").read_text()) == bool(launcher)
             size = sum(tensor.nbytes for tensor in torch.load(folder / "best.pt")["model"].values()) / 1e6
             one, two = times
-            print(f"{script}, {size:.1f} MB: {one:.1f} ms, on two {two:.1f} ms, {one / two:.2f} times", flush=True)
+            print(f"{command}, {size:.1f} MB: {one:.1f} ms, on two {two:.1f} ms, {one / two:.2f} times", flush=True)
 
 
 if __name__ == "__main__":

@@ -96,11 +96,11 @@ def sum_gradients(parameters: Iterable[Tensor], tables: Collection[Tensor] = ())
         return
     parameters = list(parameters)
     own_rows = [_rows_of(parameter, any(parameter is table for table in tables)) for parameter in parameters]
-    sizes = torch.full((count(), len(parameters)), NO_GRADIENT)
+    sizes = np.full((count(), len(parameters)), NO_GRADIENT)
     for place, (parameter, rows) in enumerate(zip(parameters, own_rows, strict=True)):
         if parameter.grad is not None:
             sizes[rank(), place] = DENSE if rows is None else len(rows.numbers)
-    dist.all_reduce(sizes, dist.ReduceOp.MAX)
+    dist.all_reduce(torch.from_numpy(sizes), dist.ReduceOp.MAX)
 
     dense = []
     for parameter, rows, of_ranks in zip(parameters, own_rows, sizes.T.tolist(), strict=True):
@@ -124,8 +124,8 @@ def _rows_of(parameter: Tensor, is_table: bool) -> _Rows | None:
         gradient = gradient.coalesce()
         return _Rows(gradient.indices()[0], gradient.values())
     if gradient is not None and is_table:
-        numbers = gradient.any(1).nonzero()[:, 0]
-        return _Rows(numbers, gradient[numbers])
+        numbers = gradient.amax(1).logical_or(gradient.amin(1)).nonzero()[:, 0]  # far quicker than any(1)
+        return _Rows(numbers, gradient.index_select(0, numbers))
     return None
 
 
@@ -139,7 +139,7 @@ def _sum_rows(table: Tensor, own: _Rows | None, sizes: list[int], stays_dense: b
     dist.all_gather(messages, message)
     joined = torch.cat([own[: max(size, 0)] for own, size in zip(messages, sizes, strict=True)])
     numbers = joined.view(torch.int32)[:, -1].long()
-    values = joined[:, :-1].reshape(-1, *table.shape[1:]).to(table)
+    values = joined[:, :-1].contiguous().view(-1, *table.shape[1:]).to(table)
     if stays_dense:
         cleared = torch.zeros_like(table) if table.grad is None else table.grad.index_fill_(0, numbers, 0)
         table.grad = cleared.index_add_(0, numbers, values)
