@@ -795,7 +795,8 @@ def recommend(args: Namespace) -> None:
 
 def load(path: serving.Location, device: str = "cpu") -> RatingModel:
     """The trained model of a run's folder or a checkpoint. It has `predict`, `recommend` and `similar`."""
-    with serving.loading(build_parser(), path, device) as (args, hardware):
+    args = build_parser().for_model(path)
+    with serving.loading(device) as hardware:
         return RatingModel(load_model(args, hardware))
 
 

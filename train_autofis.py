@@ -822,7 +822,8 @@ def predict(args: Namespace) -> None:
 
 def load(path: serving.Location, device: str = "cpu") -> serving.Model:
     """The trained model of a run's folder or a checkpoint."""
-    with serving.loading(build_parser(), path, device) as (args, hardware):
+    args = build_parser().for_model(path)
+    with serving.loading(device) as hardware:
         return serving.Model(predictor_of(args, hardware))
 
 

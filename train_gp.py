@@ -701,7 +701,8 @@ def score_dev_sets(args: Namespace) -> None:
 
 def load(path: serving.Location | None = None, device: str = "cpu") -> Fitter:
     """The network of a run's folder or a checkpoint, or else the included one. Its `fit` takes a table."""
-    with serving.loading(build_parser(), path or shipped.PATH, device) as (args, hardware):
+    args = build_parser().for_model(path or shipped.PATH)
+    with serving.loading(device) as hardware:
         model, settings = load_model(args, hardware)
         return Fitter(model, method_of(args, settings))
 

@@ -40,7 +40,7 @@ from common.graphs.options import SPLITS, GraphOptions, add_flags
 from common.graphs.partner import Partner
 from common.graphs.reading import read_graphs, usable
 from common.graphs.spectra import lanczos
-from common.graphs.splits import epoch_batches
+from common.graphs.splits import epoch_batches, has_many_scaffolds
 from common.graphs.trust import Trust
 from common.graphs.twins import merge_twins
 from common.hardware import Hardware, select_hardware
@@ -92,6 +92,7 @@ TUNED = {
     "patience": 1000,
     "display_iter": 0,
     "snapshots": False,
+    "split": "auto",
     "keep": "auto",
     "blend": True,
     "trust": True,
@@ -323,16 +324,18 @@ def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any],
     reading = cli.pick(GraphOptions, args)
     if stored and not has_rules(stored["header"]):
         reading = replace(reading, as_released=True)
-    sources = cli.pick(options.Sources, args)
     pickled = cli.pick(lanczos_network.PickledData, args)
-    parts = read_parts(read_graphs, sources, reading, cache, pickled.read)
+    parts = read_parts(read_graphs, cli.pick(options.Sources, args), reading, cache, pickled.read)
     classes = choose_classes(parts["training"].graphs, args.task, may_guess=not args.data_path)
     features = parts["training"].graphs.header.get("features")
     cli.warn_unused(args, "features", args.features != features, "here: it applies only when molecules are converted")
     if features == "rich":  # which include a weight and a charge
         args.standardise = True
 
-    parts = hold_out(parts, sources)
+    # A classifier knows close relatives by heart. Validation on those would flatter it, beside its partner.
+    by_scaffold = classes and has_many_scaffolds(parts["training"].graphs)
+    cli.settle(args, inherited, split="scaffold" if by_scaffold else "random")
+    parts = hold_out(parts, cli.pick(options.Sources, args))
     train = parts["training"].graphs
     size_to_data(args, train, bool(classes), inherited)
     encoder = fit_encoder(train, classes, args.num_atom, args.standardise, pickled.label_scale())
@@ -1202,7 +1205,8 @@ def test(args: Namespace) -> None:
 
 def load(path: serving.Location, device: str = "cpu") -> serving.Model:
     """The trained model of a run's folder or a checkpoint. Its `predict` also takes a list of SMILES."""
-    with serving.loading(build_parser(), path, device) as (args, hardware):
+    args = build_parser().for_model(path)
+    with serving.loading(device) as hardware:
         return serving.Model(load_model(args, hardware).write_predictions, single_name="smiles")
 
 

@@ -891,7 +891,8 @@ def predict(args: Namespace) -> None:
 
 def load(path: serving.Location, device: str = "cpu") -> serving.Model:
     """The trained model of a run's folder or a checkpoint. Its `predict` also takes a list of texts."""
-    with serving.loading(build_parser(), path, device) as (args, hardware):
+    args = build_parser().for_model(path)
+    with serving.loading(device) as hardware:
         classifier = load_model(args, hardware)
 
     def write(target: Target, source: Source, reading: ReadOptions) -> None:

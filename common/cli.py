@@ -232,6 +232,12 @@ class Parser(argparse.ArgumentParser):
             require("pyarrow", "writing Parquet")
         return args
 
+    def for_model(self, path: object) -> Namespace:
+        """The flags as if only --checkpoint had been typed. Unlike `parse`, it leaves the log and the clock alone."""
+        args = self.parse_args([f"--checkpoint={path}"], Namespace(typed={}))
+        self.apply_preset(args, "tuned")
+        return args
+
     def add_config(self, args: Namespace, flags: Sequence[str]) -> None:
         """Take a config file's keys, written as flags, unless the command line has set them."""
         config = self.parse_args(flags, Namespace(typed={}))

@@ -252,3 +252,32 @@ def test_the_molecule_partner_learns_several_classes_whatever_the_order_of_atoms
     molecules(f"--predict {write('new.csv', ['smiles', 'FCC(C)N', 'NC(CF)C'])}")
     first, second = column("p_fluorine")
     assert first == pytest.approx(second, abs=1e-5) and first > 0.5
+
+
+@pytest.mark.parametrize("two_classes, split", [(True, "scaffold"), (False, "random")])
+def test_small_sets_keep_the_last_weights_and_classifiers_validate_on_new_scaffolds(two_classes, split):
+    pytest.importorskip("rdkit")
+    sizes = [(a, b) for a in range(1, 12) for b in range(1, 12)]
+    rows = [f"C1{'C' * a}C1N2{'C' * b}C2,{a % 2 if two_classes else a}" for a, b in sizes]
+    summary = molecules(f"--train_data {write('a.csv', ['smiles,y', *rows])} --max_epoch 3")
+    assert summary["best_step"] == summary["steps"]
+    assert [load()["settings"][name] for name in ("split", "keep")] == [split, "last"]
+
+
+def test_a_network_far_behind_its_partner_is_given_up_and_the_run_resumes_alike(monkeypatch):
+    monkeypatch.setattr(train_autoencoder, "LEAST_TRIAL_USERS", 10)
+    pairs = [f"u{user},i{item}" for user in range(100) for item in range(user % 10, 200, 10)]
+    flags = f"--train_data {write('a.csv', ['user,item', *pairs])} --num_epochs 10 --batch_size 50 --lr 1e-9"
+    summary = ratings(flags)
+    assert (summary["steps"], summary["partner_share"]) == (6, 1)
+    ratings(f"{flags} --restart --stop_after_steps 5", 75)
+    assert ratings(flags)["valid"] == ratings(flags)["valid"] == summary["valid"]
+    assert ratings(f"{flags} --restart --give_up_below 0")["steps"] == 20
+
+
+def test_ease_scores_a_known_user_as_it_would_a_new_one_with_those_items():
+    rows, columns = np.nonzero(np.random.default_rng(0).random((20, 30)) < 0.3)
+    known = Ratings.build(rows, columns, np.ones(len(rows), np.float32), (20, 30))
+    ease = Ease(known, implicit=True)
+    ease.solve(10)
+    torch.testing.assert_close(ease._reconstruct(ease.x, np.arange(20)), ease._reconstruct(ease.x), atol=2e-3, rtol=0)

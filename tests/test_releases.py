@@ -1,6 +1,7 @@
 """What a release offered goes on working, and what it stored goes on opening with the same numbers."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -41,6 +42,7 @@ def test_every_flag_name_and_signature_is_still_offered(module):
 def test_a_released_script_trains_resumes_and_predicts_beside_todays_common(bench, released, tmp_path_factory):
     then = Bench(bench.trainer, tmp_path_factory.mktemp("then"))
     then.script = released / then.script
+    then.flags = bench.flags = re.sub(" --patience 0| --keep best", "", bench.flags)  # which the release lacks
     then.train().ends(0)
 
     shutil.copytree(ROOT / "common", bench.folder / "common")

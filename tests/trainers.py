@@ -112,7 +112,7 @@ TRAINERS = [
     Trainer(
         "train_graph",
         molecule_rows,
-        small="--hidden_dim 8 --num_layer 2 --dropout 0.1 --batch_size 14 --max_epoch 5",
+        small="--hidden_dim 8 --num_layer 2 --dropout 0.1 --batch_size 14 --max_epoch 5 --keep best",
         epochs="--max_epoch",
         fixed_schedule="--lr_schedule steps",
         other_setting="--lr 0.01",

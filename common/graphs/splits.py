@@ -4,9 +4,14 @@ import numpy as np
 
 from common.graphs.arrays import HASH_BITS, Graphs, stable_hash
 
-__all__ = ["epoch_batches", "held_out"]
+__all__ = ["epoch_batches", "has_many_scaffolds", "held_out"]
 
 POOL = 32  # batches whose graphs are sorted by size together: enough to spare the padding, few enough to mix anew
+
+
+def has_many_scaffolds(graphs: Graphs) -> bool:
+    """Whether these are molecules, of which the rare scaffolds are a fair sample."""
+    return "features" in graphs.header and len(np.unique(graphs.scaffolds)) >= max(100, len(graphs) / 5)
 
 
 def held_out(graphs: Graphs, split: str, fraction: float, seed: object) -> np.ndarray:

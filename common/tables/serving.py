@@ -2,15 +2,14 @@
 
 import os
 import threading
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from common import cli, log
+from common import log
 from common.errors import InputError
 from common.hardware import Hardware
 from common.tables.options import ReadOptions
@@ -24,11 +23,6 @@ Write = Callable[[Target, Source, ReadOptions], None]  # of a prediction for eac
 Location = str | os.PathLike[str]
 
 
-class Loading(NamedTuple):
-    args: Namespace  # as if only --checkpoint had been typed
-    hardware: Hardware
-
-
 @contextmanager
 def quietly() -> Iterator[None]:
     """Nothing is printed, and a file that cannot be read is an InputError, as on the command line."""
@@ -40,14 +34,12 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def loading(parser: cli.Parser, path: Location | None, device: str | torch.device) -> Iterator[Loading]:
+def loading(device: str | torch.device) -> Iterator[Hardware]:
     """Making a model draws its starting weights, so the caller's random state is put back afterwards."""
-    args = parser.parse_args([] if path is None else [f"--checkpoint={os.fspath(path)}"], Namespace(typed={}))
-    parser.apply_preset(args, "tuned")
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise InputError("torch sees no GPU. Check the driver and the torch build, or load on the CPU")
     with quietly(), torch.random.fork_rng([]):
-        yield Loading(args, Hardware(torch.device(device)))
+        yield Hardware(torch.device(device))
 
 
 def as_source(rows: Any, single_name: str | None = None) -> Source:

@@ -88,9 +88,15 @@ class Frame(Typed):
 Source = str | Frame  # a path, or rows
 
 
+def _from_arrow(column: Any) -> Any:
+    if str(getattr(column, "type", "")) == "float":  # of 32 bits, which numpy keeps
+        return column.to_numpy()
+    return column.to_pylist() if hasattr(column, "to_pylist") else list(column)
+
+
 def _columns_of(rows: Any, single_name: str | None) -> tuple[list[Any] | None, list[Any]]:
-    if hasattr(rows, "to_pydict"):  # Arrow's table
-        rows = rows.to_pydict()
+    if hasattr(rows, "column_names"):  # Arrow's table, whose `columns` are not names
+        rows = {name: _from_arrow(rows[name]) for name in rows.column_names}
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
         names = list(getattr(rows, "columns", rows))
         if len(set(names)) < len(names):
