@@ -130,6 +130,7 @@ def test_flags_override_each_guess(tmp_path, content, words, expected):
         (table() + "a,\0,1\n", "line 6: a zero byte"),
         (gzip.compress(table().encode())[:-9], "cut short"),
         (b"PK\3\4", "zip"),
+        ('# export\n{"user": 1, "item": 2, "rating": 3}\n', "line 1: expected one JSON object"),
         ('[{"user": 1, "item": 2, "rating": 3}]\n', "JSON"),
         (table([row[:2] for row in ROWS], NAMES[:2]), "cannot find the training data's rating"),
         (table(names=["item", "who", "rating"]), "cannot find the training data's user"),

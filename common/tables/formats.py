@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -11,10 +12,11 @@ from common.errors import InputError, require
 from common.tables import text
 from common.tables.spelling import spell
 from common.tables.text import TextFile
-from common.tables.typed import JSON_OBJECT, Frame, JsonLines, Parquet, Typed
+from common.tables.typed import Frame, JsonLines, Parquet, Typed
 
 __all__ = ["Workbook", "is_only_a_table", "open_parts"]
 
+JSON_LINES = re.compile(rb'\s*((#|//|```).*\s+)?\{\s*"')  # even below a remark, so that the message is about JSON
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
 
@@ -89,7 +91,7 @@ def open_parts(
             yield Workbook(path)
         elif _is_parquet(path):
             yield Parquet(path, Path(source))
-        elif JSON_OBJECT.match(next(TextFile(path, encoding).blocks(1 << 12), b"")):
+        elif JSON_LINES.match(next(TextFile(path, encoding).blocks(1 << 12), b"")):
             yield JsonLines(path, encoding)
         else:
             yield open_text(path, encoding)
