@@ -24,6 +24,8 @@ from common.tables.typed import Source
 __all__ = ["describe", "path_beside", "report_held_out", "rmse", "stem_of", "write_predictions"]
 
 HELD_OUT_ROWS = 500  # folds are held out in turn until this many rows have been scored
+REFINED_CELLS = 15_000  # over all folds, since refining takes seconds for each
+LEAST_FOLDS = 3
 
 
 class Scored(NamedTuple):
@@ -42,6 +44,8 @@ def rmse(y: np.ndarray, predicted: np.ndarray) -> float:
 def report_held_out(model: Network, data: Data, sources: Sources, method: Method) -> Regression:
     """Log the scores on held-out rows, and how much each column matters in the last fold, whose GP is returned."""
     folds = list(_held_out_folds(data, sources))
+    if method.refine or method.blend:
+        folds = folds[: max(LEAST_FOLDS, REFINED_CELLS // data.x.size)]
     scored: dict[str, list[Scored]] = defaultdict(list)
     for held in log.counted(folds, "fitting", "folds"):
         gp = None  # or two would be in memory
