@@ -202,7 +202,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
             f"--batch_size and --subsample_size are limited to {MAX_SETS:,} data sets, which are held in memory"
         )
     ahgp_flags.check_flags(parser, args)
-    cli.warn_unused(args, "target ignore refine seasons blend plot", not args.fit, "without --fit")
+    cli.warn_unused(args, "target ignore plot", not args.fit, "without --fit")
     cli.warn_unused(args, "pretrain", args.pretrain and not args.is_resume, "without is_resume")
     return args
 

@@ -1179,8 +1179,7 @@ def load_model(args: Namespace, hardware: Hardware) -> Predictor:
         raise InputError("upstream's snapshots hold neither settings nor the labels' scale: give their config with -c")
     model = build_model(vars(args), encoder)
     copy_weights(model, encoder, saved)
-    partner = None if "blend" in args.typed and not args.blend else saved.get("partner")
-    return Predictor(model.to(hardware.device).eval(), encoder, args, partner, saved.get("trust"))
+    return Predictor(model.to(hardware.device).eval(), encoder, args, saved.get("partner"), saved.get("trust"))
 
 
 def predict(args: Namespace) -> None:

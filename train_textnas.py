@@ -878,8 +878,7 @@ def load_model(args: Namespace, hardware: Hardware) -> Classifier:
         pretrained = Pretrained(args.encoder or encoders["pretrained"]["name"], hardware)
         if pretrained.fingerprint != encoders["pretrained"]["fingerprint"]:
             raise InputError(f"{pretrained.name} has other weights than the encoder of this model; see --encoder")
-    partner = None if "blend" in args.typed and not args.blend else saved.get("partner")
-    return Classifier(model.to(hardware.device), encoders, cli.pick(Encoding, args), partner, pretrained)
+    return Classifier(model.to(hardware.device), encoders, cli.pick(Encoding, args), saved.get("partner"), pretrained)
 
 
 def predict(args: Namespace) -> None:

@@ -99,6 +99,8 @@ def load_trained(args: Namespace, trainer: str, training_flags: str = "--train_d
         path /= "best.pt"
     content = load(path, trainer)
     log.info(f"model: {path}, from step {content['step']}" if "step" in content else f"model: {path}")
+    if "blend" in getattr(args, "typed", ()) and not args.blend:
+        content.pop("partner", None)
     summary = path.with_name("summary.json")
     if summary.is_file() and b'"status": "finished"' not in summary.read_bytes():
         log.warn(f"the run in {path.parent} has not finished")

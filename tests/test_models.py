@@ -72,7 +72,7 @@ class Copy:
         return runner(self.script)(self.flags)
 
     def predict(self, flags=""):
-        runner(self.script)(f"{self.apply} --predictions_path p.csv --silent {flags}")
+        runner(self.script)(f"{self.apply} --blend false --predictions_path p.csv --silent {flags}")
         return Path("p.csv").read_text()
 
 

@@ -180,6 +180,7 @@ def test_typed_columns_keep_their_meaning():
             "kind": pa.array(["x", None]).dictionary_encode(),
             "tags": [["a", "b"], None],
             "nothing": [None, None],
+            "raw": [b"x", None],
         }
     )
     pq.write_table(typed, "t.parquet")
@@ -193,6 +194,7 @@ def test_typed_columns_keep_their_meaning():
         "kind": ["x", ""],
         "tags": ["a|b", ""],
         "nothing": ["", ""],
+        "raw": ["x", ""],
     }
     assert cells("t.parquet") == cells(Frame(pl.read_parquet("t.parquet"))) == cells(Frame(typed)) == expected
 
@@ -280,6 +282,12 @@ def test_recommendations_as_they_are_served(clubs):
     for call in (lambda: clubs.similar(999), lambda: clubs.recommend("u0", allowed=["x"]), clubs.recommend):
         with pytest.raises(InputError):
             call()
+
+
+def test_a_user_without_a_history_gets_the_most_popular_items():
+    pairs = [f"u{user},{item}" for user in range(60) for item in range(20) if user % (item + 1) == 0]
+    quick(train_autoencoder)(f"--train_data {write('a.csv', ['user,item', *pairs])}")
+    assert train_autoencoder.load("out").recommend("stranger", 3)["item"].tolist() == ["0", "1", "2"]
 
 
 def test_the_flags_serve_what_python_does(clubs):

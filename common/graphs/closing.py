@@ -80,7 +80,8 @@ def close(
     if trusted and test:
         test_scores["blend"] |= trust.coverage(trusted, test, of_test["blend"])
     run.final |= {name: part for name, part in {"partner": shallow, "trust": trusted}.items() if part}
-    finish_blend(run, _assess(of_valid, valid), test_scores, [scores.baseline(valid), scores.baseline(test)])
+    valid_scores = _assess(of_valid, valid) if shallow else {"blend": run.best["valid"]}
+    finish_blend(run, valid_scores, test_scores, [scores.baseline(valid), scores.baseline(test)])
 
 
 def _assess(outputs: Mapping[str, Tensor], data: Encoded | None) -> Assessment:

@@ -168,6 +168,8 @@ class Predictor:
             y = torch.where(is_trained, self._network_outputs(users, profiles).lerp(y, share), y)
         if damping:
             y = self.damped(y, damping)
+        if partner and self.model.implicit:  # EASE says nothing of a user without items
+            y[torch.from_numpy(profiles.counts() == 0)] = torch.from_numpy(self.item_counts).float().log1p()
         return y.log_softmax(1) if self.model.implicit and not only_to_rank else y
 
     def damped(self, logits: Tensor, damping: float) -> Tensor:

@@ -69,7 +69,8 @@ def close(run: Run, data: Data, batch_size: int, blend: bool, holds_out: bool) -
         log.info(f"by class, on the {name} data:")
         scores.report_classes(logits["blend"], texts.labels, texts.classes, run.folder / "classes.csv")
     baselines = [scores.baseline(part.labels, data.encoders["counts"]) for part in (data.valid, data.test)]
-    finish_blend(run, _assess(valid, data.valid), _assess(test, data.test), baselines)
+    valid_scores = _assess(valid, data.valid) if shallow else {"blend": run.best["valid"]}
+    finish_blend(run, valid_scores, _assess(test, data.test), baselines)
 
 
 def _assess(logits: dict[str, Tensor], texts: Encoded) -> Assessment:

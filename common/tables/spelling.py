@@ -16,6 +16,8 @@ ENDS_IN_POINT_ZERO = re.compile(r"-?\d+\.0")
 
 def spell(value: Any) -> str:
     """What is missing is empty. A whole number has no point, so that the id 7 of a column with gaps is still 7."""
+    if isinstance(value, bytes):  # as older programs write text in Parquet
+        value = value.decode(errors="backslashreplace")
     if isinstance(value, str):
         return value.replace("\0", " ")
     if isinstance(value, np.datetime64):
