@@ -1089,6 +1089,13 @@ def validate(run: Run, learner: Learner, data: Data) -> None:
         snapshots.save(run, "best", epoch + 1)
 
 
+def finish(run: Run, learner: Learner, data: Data, blend: bool, trust: bool, holds_out: bool) -> None:
+    run.save()  # since what follows can take minutes
+    snapshots.save(run, "last", run.step // learner.per_epoch + 1)
+    lanczos_network.save_stats(run)
+    close(run, data.parts, learner.recipe.test_batch_size, blend, trust, holds_out)
+
+
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
         run.inherit(NO_EFFECT_ON_WEIGHTS, RELEASED)
@@ -1126,10 +1133,7 @@ def train(args: Namespace) -> None:
             snapshots.save_config(run, lanczos_network.CONFIG_FLAGS)
             log.settings(args, "hidden_dim", "max_epoch", "batch_size")
             train_epochs(run, learner, data)
-            snapshots.save(run, "last", run.step // learner.per_epoch + 1)
-            lanczos_network.save_stats(run)
-            holds_out = cli.pick(options.Sources, args).holds_out
-            close(run, data.parts, args.test_batch_size, args.blend, args.trust, holds_out)
+            finish(run, learner, data, args.blend, args.trust, cli.pick(options.Sources, args).holds_out)
         run.report(data.metric, "constant")
 
 

@@ -18,7 +18,8 @@ FIELD, INDEX, VALUE = range(3)
 QUERY = re.compile(r"(?<!\S)qid:\S*")
 DIGITS_AND_GAPS = b"0123456789: \n"
 IS_ODD = bytes(code not in DIGITS_AND_GAPS for code in range(256))
-IN_NUMBER = np.isin(np.arange(256), list(b"+-.eE"))
+IS_DIGIT = np.isin(np.arange(256), list(b"0123456789"))
+IN_NAME = np.array([chr(code).isalpha() or chr(code) == "_" or code > 127 for code in range(256)])
 
 
 def filled_lines(file: TextFile) -> Iterator[tuple[int, str]]:
@@ -30,6 +31,22 @@ def filled_lines(file: TextFile) -> Iterator[tuple[int, str]]:
         line = line.strip()
         if line:
             yield number, line
+
+
+def _fit_a_number(codes: np.ndarray, places: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+    """For each byte that is no digit, whether it stands where a number such as -1.5e-3 may have it."""
+    before = codes.take(places - 1)
+    own = codes.take(places)
+    after = codes.take(places + 1)
+    is_sign = np.isin(own, list(b"+-"))
+    is_first_sign = is_sign & (before == ord(":")) & (IS_DIGIT[after] | (after == ord(".")))
+    is_point = (own == ord(".")) & (IS_DIGIT[before] | IS_DIGIT[after])
+    follows_digits = IS_DIGIT[before] | (before == ord("."))
+    is_exponent = np.isin(own, list(b"eE")) & follows_digits & (IS_DIGIT[after] | np.isin(after, list(b"+-")))
+    is_last_sign = is_sign & np.isin(before, list(b"eE")) & IS_DIGIT[after]
+    stages = np.select([is_first_sign, is_point, is_exponent, is_last_sign], [1, 2, 3, 4])
+    is_in_order = (np.diff(pieces, prepend=-1) > 0) | (np.diff(stages, prepend=0) > 0)
+    return (stages > 0) & is_in_order
 
 
 @dataclass
@@ -58,8 +75,9 @@ class Entries:
         last_pieces = np.flatnonzero(closers != ord(":"))
         sizes = np.diff(last_pieces, prepend=-1)
         first_words = np.append(0, np.flatnonzero(closers.take(last_pieces) == ord("\n")) + 1)
+        has_label = sizes[first_words[:-1]] == 1
         is_label = np.zeros(len(sizes), bool)
-        is_label[first_words[:-1]] = has_label = sizes[first_words[:-1]] == 1
+        is_label[first_words[:-1]] = has_label
         owners = np.repeat(np.arange(len(lines)), np.diff(first_words) - has_label)
         values = last_pieces[~is_label]
         sizes = sizes[~is_label]
@@ -68,9 +86,12 @@ class Entries:
         odd_pieces = np.searchsorted(ends, odd_places)
         is_no_index = starts == ends
         is_no_value = is_no_index.copy()
+        is_no_field = is_no_index.copy()
         is_no_index[odd_pieces] = True
-        is_no_value[odd_pieces[~IN_NUMBER[codes[odd_places]]]] = True
+        is_no_value[odd_pieces[~_fit_a_number(codes, odd_places, odd_pieces)]] = True
+        is_no_field[odd_pieces[~IN_NAME[codes[odd_places]]]] = True
         is_bad = (sizes < 2) | (sizes > 3) | is_no_index.take(values - 1) | is_no_value.take(values)
+        is_bad |= (sizes == 3) & is_no_field.take(values - 2, mode="clip")
         if is_bad.any():
             line = numbers[owners[is_bad.argmax()]]
             raise InputError(f"{path}, line {line}: expected a label, then index:value entries")

@@ -49,6 +49,7 @@ def _blend_with(deep: Tensor, data: Data) -> Partner:
 
 def close(run: Run, data: Data, batch_size: int, blend: bool, holds_out: bool) -> None:
     """Finish the run. If the validation texts were held out of the training data, the partner ends up with them too."""
+    run.save()  # since what follows can take minutes
     model = run.best_model()
     deep = scores.logits_of(model, data.valid, batch_size)
     shallow = None

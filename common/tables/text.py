@@ -56,7 +56,7 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
     chosen = chosen or sorted(entry for entry in path.glob("*=*/**/*.parquet") if entry.name[0] not in "._")
     if not chosen:
         raise InputError(f"{path} has no file ending in {' or '.join(suffixes)}; name the file itself")
-    others = [entry.name for entry in entries if entry not in chosen]
+    others = [entry.name for entry in sorted(set(entries) - set(chosen))]
     if others:
         log.info(f"{path}: passed over {len(others)} other files ({', '.join(others[:3])})")
     return chosen
