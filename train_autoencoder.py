@@ -596,12 +596,13 @@ def train_epochs(run: Run, learner: Learner, predictor: Predictor, valid: Rating
 
 
 def is_far_behind(run: Run, recipe: Recipe, tuner: Tuner, epoch: int) -> bool:
-    """Asked once, before this epoch. Such a network would get next to no share of the blend."""
-    if not (recipe.give_up_below and tuner.implicit and epoch == math.ceil(TRIAL_SHARE * recipe.num_epochs)):
+    """Whether the network, judged once before this epoch, would get next to no share of the blend."""
+    is_judged_now = epoch == math.ceil(TRIAL_SHARE * recipe.num_epochs)
+    can_be_judged = tuner.implicit and tuner.users >= LEAST_TRIAL_USERS
+    if not (recipe.give_up_below and is_judged_now and can_be_judged):
         return False
-    if tuner.users < LEAST_TRIAL_USERS:
-        return False
-    return bool(ranks.total(run.best["valid"]["ndcg"] < recipe.give_up_below * tuner.partner_ndcg()))
+    is_behind = run.best["valid"]["ndcg"] < recipe.give_up_below * tuner.partner_ndcg()
+    return bool(ranks.total(is_behind))  # all ranks must agree
 
 
 def mean_loss(losses: Sequence[float], implicit: bool) -> dict[str, float]:
@@ -781,7 +782,8 @@ def recommend(args: Namespace) -> None:
     """Write the best unrated items of the users that the flags name, or of all. Or write similar items."""
     path = output_path(args, "similar.csv" if args.similar_to else "recommendations.csv")
     loaded = load_model(args, select_hardware(args))
-    wanted = Wanted(args.recommend, listed(args.exclude or ""), None if args.allowed is None else listed(args.allowed))
+    allowed = None if args.allowed is None else listed(args.allowed)
+    wanted = Wanted(args.recommend, listed(args.exclude or ""), allowed)
     if args.similar_to:
         loaded.write_similar(path, listed(args.similar_to), wanted)
         return
@@ -790,7 +792,8 @@ def recommend(args: Namespace) -> None:
         users = loaded.rows_of(args.user or NEW_USER, history_of(args.history))
     elif args.user is not None:
         users = Frame(listed(args.user), loaded.catalogue.header("user"))
-    loaded.write(path, loaded.catalogue.read_users(users, reader_of(args)) if users else None, wanted)
+    asked = loaded.catalogue.read_users(users, reader_of(args)) if users else None
+    loaded.write(path, asked, wanted)
 
 
 def load(path: serving.Location, device: str = "cpu") -> RatingModel:

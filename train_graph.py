@@ -304,8 +304,9 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool, inherited: Ma
         most_epochs = int(np.clip(30_000 / len(train), 30, 100))
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
     cli.settle(args, inherited, lr=0.001 if classifies and not is_large else 0.002)
-    is_steady = not is_large and args.lr_schedule == "one_cycle"  # few graphs choose among late epochs by chance
-    cli.settle(args, inherited, keep="last" if is_steady else "best")
+    # A small validation set would pick the best epoch by chance. After one cycle, the last weights are a safer choice.
+    keeps_last = not is_large and args.lr_schedule == "one_cycle"
+    cli.settle(args, inherited, keep="last" if keeps_last else "best")
     cli.settle(args, inherited, hidden_dim=[width], batch_size=64 if is_large else 32)
     cli.settle(args, inherited, bucket=len(train) >= 500, max_epoch=epochs)
 
@@ -332,7 +333,7 @@ def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any],
     if features == "rich":  # which include a weight and a charge
         args.standardise = True
 
-    # A classifier knows close relatives by heart. Validation on those would flatter it, beside its partner.
+    # A classifier memorises similar molecules, so a random split would give it too large a share of the blend.
     by_scaffold = classes and has_many_scaffolds(parts["training"].graphs)
     cli.settle(args, inherited, split="scaffold" if by_scaffold else "random")
     parts = hold_out(parts, cli.pick(options.Sources, args))
@@ -1160,7 +1161,8 @@ class Predictor:
 
     def write_predictions(self, path: Target, source: Source, given: ReadOptions) -> None:
         """Write a prediction for each graph of `source`, and score them if it has labels."""
-        reading = replace(cli.pick(GraphOptions, self.flags), **asdict(replace(given, keep_empty=True)))
+        reading = replace(cli.pick(GraphOptions, self.flags), **asdict(given))
+        reading = replace(reading, keep_empty=True)
         graphs = read_graphs(source, reading, self.encoder["header"])
         report_unusable(graphs, source, "left empty")
         outputs, data = self.outputs(Part(graphs))

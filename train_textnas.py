@@ -44,7 +44,7 @@ from common.sentences.closing import close
 from common.sentences.data import Data, Selection, encode, read_corpus
 from common.sentences.demo import write_demo
 from common.sentences.encoding import PAD, UNKNOWN, Encoded, Encoding
-from common.sentences.labels import POSITIVE_CHANCES
+from common.sentences.labels import grade_targets
 from common.sentences.pretrained import Pretrained
 from common.sentences.reading import FORMATS, Reader
 from common.sentences.texts import Texts
@@ -681,7 +681,7 @@ class Learner:
             weight_decay=recipe.child_l2_reg,
             fused=True,
         )
-        self.grade_targets = torch.tensor([[1 - p, p] for p in POSITIVE_CHANCES], device=hardware.device)
+        self.grade_targets = grade_targets(2).to(hardware.device)
 
     def step(self, texts: Encoded, rows: np.ndarray) -> Stepped:
         """One update on these rows."""
@@ -705,7 +705,8 @@ class Learner:
         ranks.copy_buffers(self.model)
         norm = clip_each(self.model.parameters(), self.recipe.child_grad_bound)
         self.optimizer.step()
-        results = torch.stack([loss.double(), norm / ranks.count(), right.double()])
+        own_norm = norm / ranks.count()  # every rank has the whole norm, and the results are summed
+        results = torch.stack([loss.double(), own_norm, right.double()])
         read = ranks.summed(results).tolist()  # together, so as to wait for a GPU or the other ranks only once
         return Stepped(loss=read[0], norm=read[1], right=int(read[2]))
 
@@ -753,7 +754,7 @@ def train_epochs(run: Run, learner: Learner, data: Data) -> None:
     batch_lines = nni.BatchLines(recipe.log_every)
     run.state.setdefault("sums", list(Sums()))
     for epoch in range(run.state.setdefault("epoch", run.step // per_epoch), recipe.num_epochs):
-        if run.state.get("stopped_at"):
+        if "stopped_at" in run.state:
             return
         order = np.random.default_rng([recipe.seed, epoch]).permutation(len(data.train))
         batches = np.split(order, range(recipe.batch_size, len(order), recipe.batch_size))

@@ -95,7 +95,8 @@ def sum_gradients(parameters: Iterable[Tensor], tables: Collection[Tensor] = ())
     if count() == 1:
         return
     parameters = list(parameters)
-    own_rows = [_rows_of(parameter, any(parameter is table for table in tables)) for parameter in parameters]
+    tables = set(tables)  # in which tensors are found by identity
+    own_rows = [_rows_of(parameter, parameter in tables) for parameter in parameters]
     sizes = np.full((count(), len(parameters)), NO_GRADIENT)
     for place, (parameter, rows) in enumerate(zip(parameters, own_rows, strict=True)):
         if parameter.grad is not None:
@@ -105,7 +106,7 @@ def sum_gradients(parameters: Iterable[Tensor], tables: Collection[Tensor] = ())
     dense = []
     for parameter, rows, of_ranks in zip(parameters, own_rows, sizes.T.tolist(), strict=True):
         if max(of_ranks) > DENSE:
-            _sum_rows(parameter, rows, of_ranks, stays_dense=any(parameter is table for table in tables))
+            _sum_rows(parameter, rows, of_ranks, stays_dense=parameter in tables)
         elif max(of_ranks) == DENSE:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

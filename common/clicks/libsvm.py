@@ -23,7 +23,7 @@ ENTRY = re.compile(r"(?<!\S)(?:(\w+):)?(\d+):([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE
 MAX_INDICES = 200  # more distinct indices than this are a bag, not columns
 SAMPLE_LINES = 20_000
 CHUNK_LINES = 10_000  # the encoder's sums depend on it in their last digit, and so do the fingerprints of stored runs
-CACHED_LINES = 1000
+CACHED_LINES = 1000  # whose arrays fit in the processor's cache
 
 
 @dataclass
@@ -138,7 +138,8 @@ class Lines:
     def _spans(self, entries: Entries, schema: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """(lines, columns): where the cells start and end. A bag's cell stays empty."""
         starts = np.full((len(entries.numbers), len(schema)), entries.zero, np.int32)
-        ends = starts + (self.layout == "indices")
+        absent_length = 1 if self.layout == "indices" else 0  # an absent cell is that spare 0, or else is empty
+        ends = starts + absent_length
         starts[:, 0] = entries.label_starts
         ends[:, 0] = entries.label_ends
         if self.layout == "bag":

@@ -59,7 +59,8 @@ def close(
     of_valid = {}
     if valid:
         deep = scores.outputs_of(model, valid, batch_size)
-        shallow = shallow and _blend_with(deep, shallow, valid)
+        if shallow:
+            shallow = _blend_with(deep, shallow, valid)
         of_valid = outputs_by_part(deep, shallow, valid)
     trusted = None
     if with_trust and len(train) <= trust.MAX_GRAPHS:
@@ -69,7 +70,8 @@ def close(
     if shallow and valid and holds_out:
         every_graph = train.graphs.joined(valid.graphs)
         shallow |= partner.fit(every_graph, torch.cat([train.targets, valid.targets]), train.encoder)
-        trusted = trusted and trusted | {"library": shallow["library"]}
+        if trusted:
+            trusted["library"] = shallow["library"]
     of_test = outputs_by_part(scores.outputs_of(model, test, batch_size), shallow, test) if test else {}
 
     shown = test or valid
@@ -79,7 +81,10 @@ def close(
     test_scores = _assess(of_test, test)
     if trusted and test:
         test_scores["blend"] |= trust.coverage(trusted, test, of_test["blend"])
-    run.final |= {name: part for name, part in {"partner": shallow, "trust": trusted}.items() if part}
+    if shallow:
+        run.final["partner"] = shallow
+    if trusted:
+        run.final["trust"] = trusted
     valid_scores = _assess(of_valid, valid) if shallow else {"blend": run.best["valid"]}
     finish_blend(run, valid_scores, test_scores, [scores.baseline(valid), scores.baseline(test)])
 

@@ -48,7 +48,8 @@ def convert(path: Path | Frame, options: GraphOptions, like: Header | None = Non
         return read_smiles(path, options, of_molecules)
     parts = text.parts(path, SUFFIXES)
     start = next(text.TextFile(parts[0], options.encoding).blocks(START_BYTES), b"")
-    if JSON_OBJECT.match(start) and (GRAPH_KEY.search(start) or not SMILES_KEY.search(start)):
+    is_table_of_smiles = SMILES_KEY.search(start) and not GRAPH_KEY.search(start)
+    if JSON_OBJECT.match(start) and not is_table_of_smiles:
         records = chain.from_iterable(json_records(part, options.encoding) for part in parts)
         return graphs_of_records(path, records, options, header)
 

@@ -56,7 +56,8 @@ def close(
         held = data.valid
         predictor = make(data.train)
         if tuner:
-            strength, gain = tuner.best.strength, tuner.best.stored["gain"]
+            strength = tuner.best.strength
+            gain = tuner.best.stored["gain"]
             blend = tuner.choose_blend(predictor)
         valid = _each_part(predictor, blend, lambda: scores.assess_valid(predictor, held, best_valid, min_ratings))
     choice_weight = valid["blend"].choice_weight
@@ -172,7 +173,7 @@ class Tuner:
                 best = trial
             if best.strength != start:
                 break
-        self.ease.take_up(best.stored)
+        self.ease = Ease(self.predictor.known, self.implicit, best.stored)
         return best
 
     def choose_blend(self, predictor: Predictor) -> Blend:
@@ -188,6 +189,6 @@ class Tuner:
         dampings = DAMPINGS if self.implicit else [0.0]
         share = choose_share(lambda share: losses(share, USUAL_DAMPING if self.implicit else 0.0))
         damping = min(dampings, key=lambda damping: losses(share, damping).sum())
-        deep.clear()
+        deep.clear()  # both lists are large, and would outlive this call
         shallow.clear()
         return Blend(self.ease, share, damping)

@@ -64,12 +64,6 @@ class Ease:
         self.stored = stored or {}
         self.inverse = stored["inverse"].float() if stored else torch.zeros(0)
 
-    def take_up(self, stored: dict[str, Any]) -> None:
-        """Go back to an earlier result of `solve`, which is then no longer called."""
-        self.stored = stored
-        self.inverse = stored["inverse"].float()
-        vars(self).pop("_gram", None)
-
     def _user_biases(self, profiles: Ratings) -> np.ndarray:
         residuals = profiles.values - self.biases.mean - self.biases.columns[profiles.columns]
         return np.bincount(profiles.rows(), residuals, profiles.shape[0]) / (profiles.counts() + PRIOR_RATINGS)

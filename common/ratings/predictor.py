@@ -256,9 +256,9 @@ class Predictor:
 
         It may overwrite `scores`.
         """
-        counts = self.item_counts * self.learned if self.by_user else self.item_counts
-        shortfall = torch.from_numpy(np.maximum(min_ratings - counts, 0)).float()
         if min_ratings:
+            counts = self.item_counts * self.learned if self.by_user else self.item_counts
+            shortfall = torch.from_numpy(np.maximum(min_ratings - counts, 0)).float()
             span = scores.amax(1, keepdim=True) - scores.amin(1, keepdim=True)
             scores = scores - shortfall * 2 * span
         for part in rated:

@@ -122,7 +122,8 @@ class Recommender:
             number = self.catalogue.items.numbers([name], are_typed=True)[0]
             if number >= len(items):
                 raise InputError(f"the training data has no item {name!r}")
-            shared = np.bincount(liked.take(fans.take(np.array([number])).columns).columns, minlength=len(items))
+            own_fans = fans.take(np.array([number])).columns
+            shared = np.bincount(liked.take(own_fans).columns, minlength=len(items))  # fans in common with each item
             cosines = (shared / (lengths * lengths[number]) * ~barred).astype(np.float32)
             cosines[number] = 0
             others = np.flatnonzero(cosines)

@@ -32,7 +32,7 @@ class Kernel(NamedTuple):
     mu: Tensor | None = None
 
     def to(self, dtype: torch.dtype) -> "Kernel":
-        """In float64 the weights are made to sum to 1 as exactly, or the matrix could be indefinite."""
+        """The weights are normalised again in the new type, since `matrix` relies on their summing to 1."""
         if dtype == self.var.dtype:
             return self
         weights = self.weights.to(dtype)

@@ -69,7 +69,7 @@ class Columns:
             tally["missing cells were filled in with their column's mean"] += int(missing.sum())
         for column, known in self.categories.items():
             texts = chunk.texts(column)
-            respelled = {} if chunk.numeric is None else respellings(known)
+            respelled = respellings(known) if chunk.is_typed else {}
             cells = np.array(list(map(respelled.get, texts, texts)), object)
             matches = np.array(known, object)[:, None] == cells  # (categories, rows)
             inputs.extend(matches)

@@ -28,7 +28,7 @@ def logits_by_part(deep: Tensor, shallow: Partner | None, texts: Encoded) -> dic
 
 
 def _blend_with(deep: Tensor, data: Data) -> Partner:
-    """Each part's logits are first scaled to be as sure as they should be, so that neither shouts the other down."""
+    """Each part's logits are first calibrated by a factor, or the more confident part would dominate the blend."""
     shallow = partner.fit([data.train])
     labels = data.valid.labels
     known = labels >= 0

@@ -1,6 +1,5 @@
 """The formats with named fields, tables and JSON Lines: which field is the text, which the label and which the id."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from common.tables.columns import Roles, name_key
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 from common.tables.times import looks_like_time
-from common.tables.typed import Source
+from common.tables.typed import Source, json_objects
 
 __all__ = ["ALL_USUAL_NAMES", "USUAL_NAMES", "Schema", "is_training", "read_json", "read_table"]
 
@@ -174,15 +173,7 @@ def _has_unusual_header(table: Table, columns: Mapping[str, int]) -> bool:
 def read_json(path: Path, lines: NumberedLines, typed: Typed, schema: Schema) -> Iterator[Sentence]:
     """The first object decides which keys are read."""
     keys: dict[str, str] = {}
-    for number, line in lines:
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, line {number}: expected one JSON object a line")
+    for number, record in json_objects(path, lines):
         if not keys:
             keys = _choose_keys(path, list(record), typed, schema)
             schema.setdefault("keys", keys)

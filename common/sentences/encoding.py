@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.sentences.labels import GRADES, POSITIVE_CHANCES, to_binary
+from common.sentences.labels import GRADES, grade_targets, to_binary
 from common.sentences.texts import Texts
 from common.sentences.tokens import ngrams
 
@@ -99,16 +99,13 @@ class Encoded:
         """(N, width), where the width is 0 without pretrained vectors."""
         if self.vectors is None:
             return torch.zeros(len(self), 0)
-        return F.embedding_bag(
-            torch.arange(len(self.vectors)), self.vectors, torch.from_numpy(self._vector_starts)
-        ).float()
+        every_token = torch.arange(len(self.vectors))
+        return F.embedding_bag(every_token, self.vectors, torch.from_numpy(self._vector_starts)).float()
 
     def targets(self) -> Tensor:
         """(N, classes) probabilities. A text whose label is no class has none."""
         if self.graded:
-            unused_classes = len(self.classes) - 2  # --class_num may ask for more than two
-            chances = torch.tensor(POSITIVE_CHANCES)[self.labels]
-            return F.pad(torch.stack([1 - chances, chances], 1), (0, unused_classes))
+            return grade_targets(len(self.classes))[self.labels]
         return (self.labels[:, None] == torch.arange(len(self.classes))).float()
 
     def has_known_word(self) -> np.ndarray:

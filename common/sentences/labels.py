@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from common import log
 from common.errors import InputError
@@ -18,8 +20,8 @@ __all__ = [
     "BINARY",
     "GRADES",
     "NEUTRAL",
-    "POSITIVE_CHANCES",
     "choose_classes",
+    "grade_targets",
     "label_rules",
     "to_binary",
     "with_rules",
@@ -30,6 +32,11 @@ POSITIVE_CHANCES = [0.02, 0.15, 0.5, 0.85, 0.98]  # what each grade stands for u
 NEUTRAL = "2"
 BINARY = {"0": "0", "1": "0", "2": "", "3": "1", "4": "1", "": ""}  # "" is no label
 MAX_NUMBERED_CLASSES = 100_000
+
+
+def grade_targets(classes: int) -> Tensor:
+    """(grades, classes): the probabilities that each grade stands for. --class_num may ask for more than two."""
+    return torch.tensor([[1 - chance, chance] + [0] * (classes - 2) for chance in POSITIVE_CHANCES])
 
 
 def to_binary(labels: Iterable[str]) -> list[str]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from common import stop
 from common.kernels.ranges import ranges
 from common.sentences.encoding import Encoded
+from common.sentences.tokens import MAX_WORD_LENGTH
 
 __all__ = ["MAX_TOKENS", "Partner", "fit", "partner_logits"]
 
@@ -27,7 +28,6 @@ MAX_TOKENS = 6_000_000  # which take a few minutes
 MAX_WEIGHTS = 10_000_000  # features times classes
 MAX_FEATURES = 500_000
 GRAM_SIZES = (2, 3, 4, 5)
-MAX_WORD_LENGTH = 30
 WORDS_NORM = 1.0  # the length of each part of a text's input
 GRAMS_NORM = 1.3
 MEAN_NORM = 1.4

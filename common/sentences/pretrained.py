@@ -1,7 +1,6 @@
 """A frozen pretrained encoder from the transformers library, which gives each word a vector in its context."""
 
 import hashlib
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from common import log
 from common.errors import InputError, require
-from common.hardware import Hardware
+from common.hardware import CPU, Hardware
 from common.sentences.texts import Texts
 from common.sentences.tokens import BRACKETS
 
@@ -44,7 +43,6 @@ class Pretrained:
         self.fingerprint = digest.hexdigest()[:16]
         self.width: int = model.config.hidden_size
         self.model = model.to(hardware.device).eval()
-        self._lock = threading.Lock()  # a tokenizer serves one thread at a time
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint stores."""
@@ -56,7 +54,7 @@ class Pretrained:
         lengths = texts.lengths.clip(max=limit)
         ends = lengths.cumsum()
         size = 2 * self.width * int(lengths.sum())
-        Hardware(torch.device("cpu")).require_memory(2 * size, "keeping the vectors of --encoder", "Give fewer texts")
+        CPU.require_memory(2 * size, "keeping the vectors of --encoder", "Give fewer texts")
         found = torch.zeros(int(lengths.sum()), self.width, dtype=torch.float16)
         order = np.argsort(lengths, kind="stable")  # so that a batch has little padding
         order = order[lengths[order] > 0]
@@ -72,8 +70,7 @@ class Pretrained:
         """A word gets the vector of its first piece. One that is cut off gets that of the text's start."""
         texts, starts = zip(*map(_joined, batch), strict=True)
         most = min(MAX_PIECES, self.tokenizer.model_max_length, self.model.config.max_position_embeddings)
-        with self._lock:
-            pieces = self.tokenizer(list(texts), padding=True, truncation=True, max_length=most, return_tensors="pt")
+        pieces = self.tokenizer(list(texts), padding=True, truncation=True, max_length=most, return_tensors="pt")
         inputs = {name: tensor.to(self.hardware.device) for name, tensor in pieces.items()}
         states = self.model(**inputs).last_hidden_state  # (B, pieces, width)
         states = VECTOR_SCALE * F.layer_norm(states, [self.width]).cpu()

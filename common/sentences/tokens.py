@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import cache
 
-__all__ = ["BRACKETS", "ngrams", "tokenise"]
+__all__ = ["BRACKETS", "MAX_WORD_LENGTH", "ngrams", "tokenise"]
 
 BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them
 # Thai and Lao, Burmese, Khmer, kana, and two blocks of Chinese characters.

@@ -50,6 +50,10 @@ class Chunk:
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0)
         return Chunk(path, data, ends.reshape(len(lines), -1), np.array(lines), places, marks)
 
+    @property
+    def is_typed(self) -> bool:
+        return self.numeric is not None
+
     @cached_property
     def _starts(self) -> np.ndarray:
         if self.starts is not None:
@@ -68,7 +72,7 @@ class Chunk:
 
     @cached_property
     def bounds(self) -> np.ndarray:
-        """(width + 1, rows): the offsets before the first cell and after each."""
+        """(width + 1, rows): the offsets before the first cell and after each. Only released scripts use it."""
         starts, ends = self._spans
         return np.concatenate([starts[:1] - 1, ends])
 
@@ -187,7 +191,7 @@ class Chunk:
 
     def error(self, row: int, column: int, problem: str) -> InputError:
         place = f", column {self.places[column] + 1}" if self.ends.shape[1] > 1 else ""
-        unit = "line" if self.numeric is None else "row"
+        unit = "row" if self.is_typed else "line"
         return InputError(f"{self.path}, {unit} {self.lines[row]}{place}: {problem}")
 
     def spelling_error(

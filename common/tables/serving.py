@@ -1,4 +1,4 @@
-"""Using a trained model from Python. Rows take the way of a file to --predict, and the answer stays in memory."""
+"""Using a trained model from Python. Rows go through the code of --predict, and the answer stays in memory."""
 
 import os
 import threading

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from common.errors import InputError, require
 from common.tables.spelling import spell, spell_all
 from common.tables.text import TextFile
 
-__all__ = ["JSON_OBJECT", "Frame", "JsonLines", "Parquet", "Source", "Typed"]
+__all__ = ["JSON_OBJECT", "Frame", "JsonLines", "Parquet", "Source", "Typed", "json_objects"]
 
 BATCH_CELLS = 500_000
 JSON_OBJECT = re.compile(rb'\s*\{\s*"')
@@ -116,6 +116,20 @@ def _columns_of(rows: Any, single_name: str | None) -> tuple[list[Any] | None, l
     return [single_name] if single_name else None, [rows]
 
 
+def json_objects(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The object on each line that is not blank, with the line's number."""
+    for number, line in lines:
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, line {number}: expected one JSON object a line")
+        yield number, record
+
+
 class JsonLines(Typed):
     """An object a line. A key that an object lacks is a missing value."""
 
@@ -131,15 +145,7 @@ class JsonLines(Typed):
 
     def _records(self) -> Iterator[dict[str, Any]]:
         file = TextFile(self.path, self._encoding)
-        for number, line in file.lines():
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(f"{self.path}, line {number}: expected one JSON object a line, or else CSV")
+        for _, record in json_objects(self.path, file.lines()):
             self.position = file.position
             yield record
 

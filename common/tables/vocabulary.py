@@ -38,7 +38,7 @@ class Vocabulary:
     def encode(self, chunk: Chunk, column: int) -> np.ndarray:
         """An int32 number per row."""
         packed = chunk.words(column)
-        respelled = self._respellings if chunk.numeric is not None else {}
+        respelled = self._respellings if chunk.is_typed else {}
         if packed is None or len(packed) > 1 or respelled:
             ids, index = chunk.distinct(column)
             ids = list(map(respelled.get, ids, ids))
@@ -61,8 +61,6 @@ class Vocabulary:
 
         worth_keeping = is_new & (numbers < len(self))
         added = order[worth_keeping[order]]
-        if not len(added):
-            return numbers
         self._short_keys = np.insert(self._short_keys, places[added], keys[added])
         self._short_numbers = np.insert(self._short_numbers, places[added], numbers[added])
         return numbers
