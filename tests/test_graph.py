@@ -265,7 +265,7 @@ def test_a_file_to_predict_may_have_other_columns(name, lines, flags, first):
     run(f"--predict {write(name, lines)} {flags}")
     [row] = table()
     prediction = float(row.pop("prediction"))
-    assert row == first | {"note": "", "similarity": row["similarity"], "std": row["std"]}
+    assert row == first | {"note": "", "similarity": "0.2", "std": ""}
     assert predictions_for(["CCO"]) == [prediction]
 
 
