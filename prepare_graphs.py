@@ -21,8 +21,6 @@ from common.graphs.options import SPLITS, GraphOptions, add_flags
 from common.graphs.splits import held_out
 from common.tables import options
 
-__all__ = ["convert", "main"]
-
 
 def build_parser() -> argparse.ArgumentParser:
     layout = argparse.RawDescriptionHelpFormatter

@@ -58,8 +58,6 @@ from common.tables.predictions import Target
 from common.tables.typed import Source
 from common.upstream import ads_loader, ads_reports
 
-__all__ = ["AdsMLP", "load", "main"]
-
 TRAINER = "train_ads_mlp"
 
 # ---------------------------------------------------------------------------------------------- flags and presets

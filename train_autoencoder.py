@@ -54,8 +54,6 @@ from common.tables.options import ReadOptions, Sources
 from common.tables.typed import Frame
 from common.upstream import deep_recommender, stopping
 
-__all__ = ["Autoencoder", "load", "main"]
-
 TRAINER = "train_autoencoder"
 
 # ---------------------------------------------------------------------------------------------- flags and presets

@@ -57,8 +57,6 @@ from common.tables.typed import Source
 from common.upstream import paddle_rec
 from common.upstream.paddle_rec import IdShape
 
-__all__ = ["GRDA", "AutoFIS", "load", "main"]
-
 TRAINER = "train_autofis"
 
 # ---------------------------------------------------------------------------------------------- flags and presets

@@ -46,8 +46,6 @@ from common.tables import options, serving
 from common.tables.options import ReadOptions, Sources
 from common.upstream import ahgp, ahgp_flags, ahgp_protocol, ahgp_sets, snapshots, stopping
 
-__all__ = ["Kernel", "KernelNet", "Regression", "load", "main", "model_of"]
-
 TRAINER = "train_gp"
 
 # ---------------------------------------------------------------------------------------------- flags and presets

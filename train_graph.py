@@ -57,8 +57,6 @@ from common.tables.predictions import Target
 from common.tables.typed import Source
 from common.upstream import lanczos_network, snapshots, stopping
 
-__all__ = ["load", "main"]
-
 TRAINER = "train_graph"
 
 # ---------------------------------------------------------------------------------------------- flags and presets

@@ -56,8 +56,6 @@ from common.tables.typed import Source
 from common.upstream import nni, nni_architecture, stopping
 from common.upstream.nni_architecture import STEM, Choice
 
-__all__ = ["PUBLISHED", "TextNAS", "load", "main"]
-
 TRAINER = "train_textnas"
 
 # ---------------------------------------------------------------------------------------------- flags and presets

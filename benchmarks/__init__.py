@@ -1,3 +1,1 @@
 """Speed beside a plain baseline, and quality beside other libraries. Run as `python -m benchmarks.NAME`."""
-
-__all__: list[str] = []

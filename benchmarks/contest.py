@@ -11,8 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-__all__ = ["contest", "ready_split"]
-
 SEEDS = 3
 
 

@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-__all__ = ["main"]
-
 TESTS = [
     "tests/test_gpu.py",
     "tests/test_autoencoder_golden.py",

@@ -11,8 +11,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
-__all__ = ["cat_boost", "light_gbm", "logistic_regression"]
-
 LABELS = ["ACTION", "y", "Churn", 0]  # in Amazon's, the bank's, Telco's and Criteo's files
 
 

@@ -12,8 +12,6 @@ from rdkit.Chem import Descriptors, rdFingerprintGenerator
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.metrics import roc_auc_score
 
-__all__ = ["light_gbm", "random_forest"]
-
 
 def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The inputs and the targets of a table whose first column is the SMILES."""

@@ -11,8 +11,6 @@ from implicit.als import AlternatingLeastSquares
 from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
-__all__ = ["als", "ease", "neighbours", "svd"]
-
 Scorer = Callable[[np.ndarray], np.ndarray]  # from users to (users, items)
 DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
 

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-__all__ = ["MINILM", "mini_lm", "tf_idf", "tf_idf_of_phrases"]
-
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from benchmarks.contest import contest, ready_split
 from benchmarks.splits import write_movielens
 
-__all__ = ["main"]
-
 OURS = "train_autoencoder --onnx false"
 
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from benchmarks.contest import contest, ready_split
 from benchmarks.splits import write_criteo
 
-__all__ = ["main"]
-
 ENTRANTS = [
     "train_ads_mlp",
     "train_autofis",

@@ -9,8 +9,6 @@ import numpy as np
 
 from benchmarks.contest import contest
 
-__all__ = ["main", "ours", "scikit_learn"]
-
 ENTRANTS = ["quality_gp.ours", "quality_gp.scikit_learn"]
 Z_95 = 1.96
 

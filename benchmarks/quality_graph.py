@@ -10,8 +10,6 @@ from benchmarks.contest import contest, ready_split
 from benchmarks.runs import ours
 from benchmarks.splits import write_molecules
 
-__all__ = ["main"]
-
 PEERS = ["peers_molecules.random_forest", "peers_molecules.light_gbm"]
 
 

@@ -7,8 +7,6 @@ from benchmarks.contest import contest, ready_split
 from benchmarks.peers_texts import MINILM
 from benchmarks.splits import sst_trees
 
-__all__ = ["main"]
-
 ENTRANTS = ["train_textnas", "peers_texts.tf_idf", f"train_textnas --encoder {MINILM}", "peers_texts.mini_lm"]
 
 

@@ -8,8 +8,6 @@ from tempfile import mkdtemp
 from benchmarks.timing import seconds
 from common import log
 
-__all__ = ["ours"]
-
 
 def ours(main: Callable[[list[str]], int], folder: Path, flags: str, **data: Path) -> Path:
     """Print the test scores of a run on the given `train`, `valid` and `test` data. Returns the run's folder."""

@@ -8,8 +8,6 @@ import numpy as np
 
 from benchmarks.contest import contest
 
-__all__ = ["als", "light_gbm", "main"]
-
 CLICKS = 20_000_000
 RATINGS = 25_000_000
 BLOCK_ROWS = 500_000

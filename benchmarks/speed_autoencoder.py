@@ -19,8 +19,6 @@ from common.kernels.dropout import dropout
 from common.ratings.matrix import Ratings
 from common.ratings.predictor import Predictor
 
-__all__ = ["main"]
-
 ITEMS = 17_768
 RATINGS_PER_USER = 125
 

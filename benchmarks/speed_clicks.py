@@ -23,8 +23,6 @@ from common.clicks.rows import Rows
 from common.clicks.scores import Tally
 from common.hardware import select_hardware
 
-__all__ = ["main"]
-
 MLP_STEPS = 1000
 
 

@@ -17,8 +17,6 @@ from common.hardware import select_hardware
 from common.regression.sets import SEEDS, DataSet
 from common.upstream import ahgp_sets
 
-__all__ = ["main"]
-
 NOISE = 0.01
 CHECKED_SETS = 8
 

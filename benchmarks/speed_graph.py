@@ -20,8 +20,6 @@ from common.graphs.operators import channel_operators
 from common.graphs.splits import epoch_batches
 from common.hardware import select_hardware
 
-__all__ = ["main"]
-
 
 def plain_forward(model: Any, batch: Batch) -> Tensor:
     """A product for each message, with all K eigenpairs, in a batch padded to its largest graph."""

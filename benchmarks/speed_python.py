@@ -18,8 +18,6 @@ from benchmarks.contest import ready_split
 from benchmarks.splits import write_movielens
 from benchmarks.timing import seconds
 
-__all__ = ["main"]
-
 ROWS = 100
 
 

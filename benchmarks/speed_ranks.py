@@ -11,8 +11,6 @@ import torch
 
 from benchmarks import splits
 
-__all__ = ["main"]
-
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
 

@@ -14,8 +14,6 @@ import numpy as np
 from benchmarks.contest import ready_split
 from benchmarks.timing import seconds
 
-__all__ = ["main"]
-
 ROOT = Path(__file__).resolve().parent.parent
 WHOLE_RUNS = {
     "citeulike": ("train_autoencoder.py", "ndcg"),

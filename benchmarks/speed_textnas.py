@@ -17,8 +17,6 @@ from benchmarks.timing import compare
 from common import cli
 from common.hardware import select_hardware
 
-__all__ = ["main"]
-
 ROUNDS = 6
 RATE = 0.002
 

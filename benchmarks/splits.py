@@ -3,8 +3,6 @@
 import gzip
 from pathlib import Path
 
-__all__ = ["sst_trees", "write_criteo", "write_molecules", "write_movielens"]
-
 
 def _find(path: Path) -> Path:
     """The file, or the same name with .gz added."""

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-__all__ = ["compare", "peak_bytes", "seconds"]
-
 
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()

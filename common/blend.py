@@ -7,8 +7,6 @@ import numpy as np
 
 from common.run import Run
 
-__all__ = ["Assessment", "choose_share", "finish_blend", "first_as_good_as_best"]
-
 Assessment = dict[str, dict[str, Any]]  # the scores of the "blend", and with a partner of "network" and "partner"
 SHARES = sorted(np.arange(11) / 10, key=lambda share: abs(share - 0.5))
 

@@ -15,8 +15,6 @@ from torch import Tensor
 from common import cli, files, log
 from common.errors import InputError
 
-__all__ = ["FORMAT_VERSION", "Damaged", "copy_weights", "load", "load_trained", "save", "snapshot"]
-
 FORMAT_VERSION = 1
 
 

@@ -15,27 +15,6 @@ from typing import Any, NoReturn, TypeVar
 from common import log, ranks, stop
 from common.errors import Failure, InputError, Stopped, require
 
-__all__ = [
-    "GUESSED",
-    "OFF",
-    "ON",
-    "Parser",
-    "command",
-    "count",
-    "factor",
-    "fraction",
-    "integers",
-    "nonnegative",
-    "pick",
-    "positive",
-    "program",
-    "refuse_other_model",
-    "repeats",
-    "settle",
-    "share",
-    "warn_unused",
-]
-
 Picked = TypeVar("Picked")
 MAX_THREADS = 1024
 

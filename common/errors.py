@@ -3,8 +3,6 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["Diverged", "Done", "Failure", "FolderInUse", "InputError", "Stopped", "WriteError", "require"]
-
 
 class Failure(Exception):
     status = 1

@@ -11,8 +11,6 @@ from typing import BinaryIO
 from common import ranks
 from common.errors import WriteError
 
-__all__ = ["atomic", "stamps", "write_json", "write_text", "writing"]
-
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:

@@ -15,17 +15,6 @@ import numpy as np
 from common import checkpoint, files, log
 from common.errors import FolderInUse, InputError
 
-__all__ = [
-    "WAYS_OUT",
-    "archive",
-    "fingerprint",
-    "last_checkpoint",
-    "lock",
-    "output_path",
-    "read_json",
-    "refuse_changes",
-]
-
 # In the order in which --restart moves them: once the checkpoints have gone, nothing can resume from a part.
 RUN_FILES = [
     "checkpoint.previous.pt",

@@ -16,8 +16,6 @@ from torch import nn
 from common import log, ranks
 from common.errors import InputError
 
-__all__ = ["BFLOAT16_ON_CPU", "CPU", "AutocastParallel", "Hardware", "select_hardware"]
-
 Model = TypeVar("Model", bound=nn.Module)
 BFLOAT16_ON_CPU = ContextVar("bfloat16 on a CPU", default=False)
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy

@@ -13,8 +13,6 @@ from typing import TextIO, TypeVar
 
 from common import ranks, stop
 
-__all__ = ["Progress", "copy_to", "counted", "error", "fields", "info", "muted", "reset", "scores", "settings", "warn"]
-
 Item = TypeVar("Item")
 CLEAR_LINE = "\r\x1b[K"
 

@@ -9,8 +9,6 @@ from typing import Any
 
 from common import files, log
 
-__all__ = ["Metrics"]
-
 COLOURS = {"train": "C0", "valid": "C1"}
 
 

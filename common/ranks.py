@@ -16,8 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-__all__ = ["copy_buffers", "count", "joined", "launched", "rank", "share", "sum_gradients", "summed", "total", "wait"]
-
 NO_GRADIENT = -2  # these two stand in for the number of rows in a gradient
 DENSE = -1
 

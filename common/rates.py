@@ -2,8 +2,6 @@
 
 import math
 
-__all__ = ["one_cycle"]
-
 
 def one_cycle(step: int, steps: int) -> float:
     """A factor on the peak rate: up in a line over the first twentieth of the steps, then down to 0 along a cosine."""

@@ -37,8 +37,6 @@ from common.metrics import Metrics
 from common.scores import is_better
 from common.timing import StepTimer
 
-__all__ = ["Run"]
-
 Scores = Mapping[str, Any]
 UNREAD_LOSSES = 20
 RESTART_PENDING = ".restart"  # until the old run has moved, even a requeued job must restart

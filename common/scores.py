@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["auc", "is_better"]
-
 HIGHER_IS_BETTER = {"accuracy", "auc", "ndcg", "recall"}
 
 

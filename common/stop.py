@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from common import ranks
 from common.errors import Stopped
 
-__all__ = ["SIGNALS", "after_minutes", "check", "in_step", "on_signals"]
-
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
 
 _received: list[int] = []

@@ -10,8 +10,6 @@ import torch
 
 from common import files, log
 
-__all__ = ["StepTimer"]
-
 PROFILED_STEPS = 20  # a trace of a whole run would not fit in memory
 
 

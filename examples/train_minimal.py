@@ -23,8 +23,6 @@ from common import checkpoint, cli, ranks
 from common.hardware import select_hardware
 from common.run import Run
 
-__all__ = ["main"]
-
 TRAINER = "train_minimal"
 FILE_FLAGS = ["train_data", "valid_data", "test_data", "predict", "predictions_path", "checkpoint"]
 

@@ -18,9 +18,8 @@ MAY_IMPORT = {
     "upstream": {"upstream", "kernels", "tables", *KINDS},
     **{kind: {kind, "kernels", "tables"} for kind in KINDS},
 }
-MOVED = {path.stem for path in ROOT.glob("common/_moved/[!_]*.py")} - MAY_IMPORT.keys()
 SCRIPTS = sorted(ROOT.glob("*.py"))
-MODULES = sorted(path for path in ROOT.glob("common/**/[!_]*.py") if path.parent.name != "_moved")
+MODULES = sorted(ROOT.glob("common/**/*.py"))
 
 
 def imports_of(path):
@@ -36,7 +35,7 @@ def test_imports_run_one_way():
     for path in SCRIPTS + MODULES:
         place = "core" if path.parent.name == "common" else path.parent.name
         allowed = MAY_IMPORT.keys() if path in SCRIPTS else MAY_IMPORT[place]
-        forbidden = {"_moved", *MOVED, *MAY_IMPORT} - allowed
+        forbidden = MAY_IMPORT.keys() - allowed
         for name in imports_of(path):
             top, _, rest = name.partition(".")
             is_script = top in [script.stem for script in SCRIPTS]

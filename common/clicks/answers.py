@@ -16,8 +16,6 @@ from common.tables.options import ReadOptions
 from common.tables.predictions import Target
 from common.tables.typed import Source
 
-__all__ = ["Block", "block_logits", "read_blocks", "write_predictions"]
-
 Block = tuple[dict[str, list[str]], Arrays]  # the id columns by name, and the encoded rows
 BATCH_ROWS = 2000
 

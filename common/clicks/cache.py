@@ -16,8 +16,6 @@ from common.clicks.encoder import Encoder
 from common.clicks.rows import Rows, Store
 from common.errors import InputError
 
-__all__ = ["PART_TITLES", "Data", "cached", "forget"]
-
 PART_TITLES = {"train": "training", "valid": "validation", "test": "test"}
 
 

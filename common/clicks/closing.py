@@ -17,8 +17,6 @@ from common.clicks.rows import Arrays, Rows
 from common.run import Run
 from common.tables import predictions
 
-__all__ = ["Closing", "blended", "catch_up_batches"]
-
 SHUFFLED_ROWS = 20_000
 SHUFFLED_CELLS = 20_000_000  # over all fields, so that a wide log gets fewer rows
 

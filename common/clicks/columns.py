@@ -12,7 +12,7 @@ import numpy as np
 
 from common import cli, log
 from common.clicks import libsvm
-from common.clicks.outcomes import choose_outcomes, labels, usual_label
+from common.clicks.outcomes import choose_outcomes, usual_label
 from common.errors import InputError
 from common.tables import options
 from common.tables.cells import Chunk
@@ -24,8 +24,6 @@ from common.tables.options import ReadOptions
 from common.tables.table import Table
 from common.tables.times import looks_like_time
 from common.tables.typed import Source
-
-__all__ = ["FLAGS", "ColumnFlags", "Schema", "add_flags", "choose", "choose_again", "labels", "new_schema", "read"]
 
 # A dict, since it is stored in checkpoints. "names" holds the training file's columns. "label", "weight", "time" and
 # "yardstick" are an index into them or None, and "ids", "numeric" and "categorical" are lists of indices. "segments"

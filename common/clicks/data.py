@@ -24,8 +24,6 @@ from common.tables.cells import Chunk, is_day_first
 from common.tables.options import ReadOptions, Sources
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["held_out", "load_log", "stored_schema"]
-
 HeldOut = Callable[[np.ndarray, Arrays], np.ndarray]
 TIME_SAMPLE_ROWS = 1_000_000
 REPLAYED_ROWS = 300_000  # of the training rows, in catching up; but at least one in MAX_REPLAY_GAP

@@ -6,8 +6,6 @@ import numpy as np
 
 from common import files
 
-__all__ = ["DEMO_PAIRS", "write_demo"]
-
 DEMO_FIELDS = ["site", "app", "device", "country", "browser", "banner", "advertiser", "weekday"]
 DEMO_PAIRS = [("site", "banner"), ("device", "advertiser"), ("country", "weekday")]
 VALUES = 12  # of each field

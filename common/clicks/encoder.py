@@ -18,8 +18,6 @@ from common.errors import InputError
 from common.tables.cells import Chunk
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["UNKNOWN", "Encoder", "copy_weights", "encode", "field_names", "fit", "row_ids", "transform"]
-
 # A dict, since it is stored in checkpoints:
 #   schema           the columns' roles, or None for upstream's files of ids
 #   log              whether numbers are squashed by a logarithm; `mean` and `deviation` then standardise them

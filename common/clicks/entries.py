@@ -12,8 +12,6 @@ from common.errors import InputError
 from common.tables.cells import Chunk
 from common.tables.text import TextFile
 
-__all__ = ["FIELD", "INDEX", "VALUE", "Entries", "filled_lines"]
-
 FIELD, INDEX, VALUE = range(3)
 QUERY = re.compile(r"(?<!\S)qid:\S*")
 DIGITS_AND_GAPS = b"0123456789: \n"

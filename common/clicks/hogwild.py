@@ -16,8 +16,6 @@ import torch
 from common import stop
 from common.errors import Diverged, Failure
 
-__all__ = ["Workers", "start_workers"]
-
 Step = Callable[[int, bool], np.ndarray]  # from a step's number, and whether this is worker 0, to a table for scoring
 ROUND_SECONDS = 0.5  # long enough to hide the pause between two rounds, and short enough to stop promptly
 

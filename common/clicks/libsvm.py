@@ -15,8 +15,6 @@ from common.errors import InputError
 from common.tables import table, text
 from common.tables.cells import Chunk
 
-__all__ = ["LAYOUTS", "SUFFIXES", "BagChunk", "Lines", "recognise"]
-
 LAYOUTS = ["fields", "positions", "indices", "bag"]
 SUFFIXES = (*table.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")
 ENTRY = re.compile(r"(?<!\S)(?:(\w+):)?(\d+):([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)(?!\S)")

@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-__all__ = ["Order"]
-
 WINDOW_ROWS = 1 << 20
 
 

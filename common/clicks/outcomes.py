@@ -12,8 +12,6 @@ from common.tables.cells import Chunk
 from common.tables.checks import missing_labels
 from common.tables.numbers import MISSING
 
-__all__ = ["choose_outcomes", "labels", "usual_label"]
-
 LABEL_NUMBER = re.compile(r"([+-]?[01])([.,]0*)?([eE]\+?0+)?")
 LABELS = dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
 LABELS |= dict.fromkeys(["0", "-1", "false", "f", "no", "n"], 0.0)

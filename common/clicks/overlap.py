@@ -5,8 +5,6 @@ import numpy as np
 from common.clicks.rows import Arrays, Store
 from common.tables.checks import warn_of_overlap
 
-__all__ = ["check_overlap"]
-
 SAMPLE_ROWS = 20_000
 
 

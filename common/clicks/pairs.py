@@ -16,8 +16,6 @@ from common.clicks.scores import ranking_losses
 from common.errors import InputError
 from common.tables import predictions
 
-__all__ = ["Search", "choose_pairs", "read_comb_mask", "write_pairs"]
-
 
 class Search(NamedTuple):
     """What a search has found. The arrays go by the pairs (0, 1), (0, 2), ..."""

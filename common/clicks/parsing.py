@@ -14,8 +14,6 @@ from common.clicks.rows import Arrays
 from common.tables.cells import Chunk
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["parse"]
-
 MAX_NUMBER = 1e100
 MAX_TOKEN_VALUE = 1e30
 

@@ -19,8 +19,6 @@ from common import stop
 from common.clicks.rows import Arrays, Rows
 from common.clicks.scores import ranking_losses
 
-__all__ = ["MAX_CELLS", "Partner", "Plan", "choose_plan", "fit", "in_memory", "pair_gains", "partner_logits"]
-
 # A dict, since it is stored in checkpoints: "groups"; the sorted "keys" of the combinations, and the "effects" that
 # they add to the logit; the "slopes" of the bent lines; and the "bias".
 Partner = dict[str, Any]

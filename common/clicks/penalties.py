@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__ = ["L2_EMBEDDINGS", "L2_LAYERS", "add_penalty", "penalty_rates"]
-
 # --l2 is the strength for linear weights. These are its factors for the other kinds.
 L2_EMBEDDINGS = 2.0
 L2_LAYERS = 0.3

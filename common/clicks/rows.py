@@ -18,8 +18,6 @@ from common import files, log
 from common.kernels.ranges import ranges
 from common.kernels.transfers import upload
 
-__all__ = ["Arrays", "Rows", "Store", "select", "to_tensors"]
-
 Arrays = dict[str, np.ndarray]
 PER_ENTRY = ("keys", "values")
 BLOCK_VALUES = 1 << 21

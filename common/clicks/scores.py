@@ -12,22 +12,6 @@ from common.clicks.encoder import Encoder
 from common.clicks.rows import Arrays, Rows
 from common.scores import auc
 
-__all__ = [
-    "LABEL",
-    "WEIGHT",
-    "Logits",
-    "Tally",
-    "all_logits",
-    "baseline",
-    "evaluate",
-    "prior_logit",
-    "probabilities",
-    "ranking_losses",
-    "score",
-    "side_by_side",
-    "table",
-]
-
 Logits = Callable[[Arrays], np.ndarray]
 Scores = dict[str, float | None]
 LOGIT, LABEL, WEIGHT, YARDSTICK = range(4)  # the rows of a `table`

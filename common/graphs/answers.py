@@ -13,8 +13,6 @@ from common.graphs.trust import Trust, trust_columns
 from common.tables import predictions
 from common.tables.predictions import Target
 
-__all__ = ["prediction_columns", "write_predictions"]
-
 
 def prediction_columns(outputs: Tensor, encoder: Encoder) -> dict[str, np.ndarray]:
     """For each target its prediction, and for classes also the probability of each."""

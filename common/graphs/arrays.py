@@ -12,19 +12,6 @@ from common import folder, log
 from common.errors import InputError
 from common.kernels.ranges import ranges
 
-__all__ = [
-    "BONDS",
-    "ELEMENTS",
-    "HASH_BITS",
-    "MAX_NODES",
-    "Graph",
-    "Graphs",
-    "Header",
-    "has_rules",
-    "report_unusable",
-    "stable_hash",
-]
-
 MAX_NODES = 2000  # since the operators are dense
 MAX_EDGE_KINDS = 64
 HASH_BITS = 56

@@ -26,8 +26,6 @@ from common.hardware import CPU
 from common.kernels.checks import are_close, trial_copy
 from common.kernels.transfers import upload
 
-__all__ = ["Batch", "Encoded", "Needs"]
-
 MAX_CELLS = 1 << 21  # of one B x n x n operator; a larger batch is computed in pieces
 SMALL_GRAPH = 40  # up to this many nodes, padding costs less than another piece would
 SOLVED_TOGETHER = 512  # graphs in one call for their eigenpairs

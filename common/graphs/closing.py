@@ -13,8 +13,6 @@ from common.graphs.batches import Encoded
 from common.graphs.partner import Partner
 from common.run import Run
 
-__all__ = ["close", "outputs_by_part"]
-
 SHARPNESSES = [0.25, 0.35, 0.5, 0.7, 1.0]
 
 

@@ -18,8 +18,6 @@ from common.graphs.targets import find_targets
 from common.tables.checks import warn_of_overlap
 from common.tables.options import Sources
 
-__all__ = ["Eigenpairs", "Part", "describe", "forget", "hold_out", "read_parts", "write_demo"]
-
 DEMO_TRAINING = 800
 DEMO_TEST = 200
 

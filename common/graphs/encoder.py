@@ -10,18 +10,6 @@ from common.errors import InputError
 from common.graphs.arrays import ELEMENTS, Graphs
 from common.tables.columns import name_key
 
-__all__ = [
-    "Encoder",
-    "LabelScale",
-    "Sizes",
-    "atom_names",
-    "choose_classes",
-    "decode",
-    "fit_encoder",
-    "labels_of",
-    "sizes_of",
-]
-
 MAX_CLASSES = 10_000
 Classes = list[list[str]] | None  # the class names of each target, or None for regression
 

@@ -14,8 +14,6 @@ from torch import Tensor
 from common import stop
 from common.graphs.arrays import Graphs
 
-__all__ = ["Library", "library_of", "nearest_similarity", "similarities"]
-
 # The fingerprints of some graphs. A dict, since it is stored in checkpoints: the sorted "keys" of the substructures,
 # the "places" among those of each graph's, one graph after another, and the "sizes" of the fingerprints.
 Library = dict[str, Any]

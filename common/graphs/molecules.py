@@ -7,8 +7,6 @@ from typing import Any
 from common.errors import require
 from common.graphs.arrays import BONDS, ELEMENTS, MAX_NODES, Graph, Header, has_rules
 
-__all__ = ["chemistry", "molecule_graph", "parse_smiles"]
-
 MAX_SMILES_LENGTH = 20_000
 MAX_DEGREE = 5
 MAX_HYDROGENS = 4

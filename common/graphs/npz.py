@@ -10,8 +10,6 @@ from common import files
 from common.errors import InputError
 from common.graphs.arrays import MAX_NODES, Graphs
 
-__all__ = ["FORMAT_VERSION", "load", "save"]
-
 FORMAT_VERSION = 1
 ARRAYS = ["num_nodes", "num_edges", "keys", "scaffolds", "labels", "nodes", "features", "edges"]
 

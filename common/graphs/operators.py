@@ -8,8 +8,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["EPSILON", "apply_operators", "channel_operators", "normalised", "powers", "row_normalised"]
-
 EPSILON = torch.finfo(torch.float32).eps
 
 

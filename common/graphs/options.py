@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from common.tables import table
 from common.tables.options import ReadOptions
 
-__all__ = ["FLAGS", "SPLITS", "SUFFIXES", "GraphOptions", "add_flags"]
-
 FLAGS = ["target", "smiles_column", "features"]
 SPLITS = ["random", "scaffold", "last"]
 SUFFIXES = (*table.SUFFIXES, ".smi", ".sdf", ".jsonl", ".json")  # of the files that are read from a folder

@@ -16,8 +16,6 @@ from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder, sizes_of
 from common.graphs.fingerprints import library_of, similarities
 
-__all__ = ["MAX_GRAPHS", "Partner", "fit", "label_losses", "partner_outputs"]
-
 # A dict, since it is stored in checkpoints: the training graphs' "library" and "descriptors", the "scales" of those,
 # the "mix" of the two kernels, and the "weights" and "bias" that give the outputs.
 Partner = dict[str, Any]

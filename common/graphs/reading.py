@@ -22,8 +22,6 @@ from common.tables.formats import is_only_a_table
 from common.tables.options import FLAGS as TABLE_FLAGS
 from common.tables.typed import JSON_OBJECT, Frame, Source
 
-__all__ = ["convert", "read_graphs", "usable"]
-
 FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals", "rules"]
 START_BYTES = 1 << 16  # by which a format is recognised
 GRAPH_KEY = re.compile(rb'"(nodes|features|edges)"\s*:')

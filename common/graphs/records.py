@@ -15,8 +15,6 @@ from common.graphs.molecules import chemistry, molecule_graph
 from common.graphs.targets import Record
 from common.tables.text import TextFile
 
-__all__ = ["json_records", "sdf_records"]
-
 SDF_END = "$$$$"
 SDF_PROPERTY = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.*)", re.MULTILINE)  # its name, and its value on the next line
 STRUCTURE_KEYS = ["nodes", "features", "edges"]

@@ -15,8 +15,6 @@ from common.graphs.encoder import decode, sizes_of
 from common.scores import auc
 from common.tables import predictions
 
-__all__ = ["Scored", "baseline", "evaluate", "outputs_of", "report", "report_targets", "score", "score_target"]
-
 Scores = dict[str, float]
 MAX_TARGETS_SHOWN = 30
 LEAST_PROBABILITY = 1e-15  # which keeps the log loss finite

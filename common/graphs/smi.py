@@ -6,8 +6,6 @@ from pathlib import Path
 
 from common.tables.text import TextFile
 
-__all__ = ["open_smi"]
-
 SMILES_AND_NAME = re.compile(rb"^ *([^#\s]\S*(?: \|[^|\n]*\|)?) *(.*)$", re.MULTILINE)  # CXSMILES has |notes|
 HAS_DELIMITER = re.compile(rb"\t|^\S*[,;]", re.MULTILINE)
 SAMPLE_BYTES = 1 << 16

@@ -18,8 +18,6 @@ from common.tables.table import Table
 from common.tables.text import TextFile
 from common.tables.typed import Frame
 
-__all__ = ["read_smiles"]
-
 ROWS_FOR_HEADER = 20  # how many are parsed to tell a header from data
 ROWS_FOR_COLUMN = 50  # and to find the column of SMILES
 SPACE_INSIDE = re.compile(r"\S+\s+[^|\s]")  # but CXSMILES has its |notes| after one

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from common.graphs.operators import EPSILON, row_normalised
 
-__all__ = ["k_means", "lanczos", "leading_eigenpairs"]
-
 TIE = 1e-6  # eigenvalues that are closer in size count as equal
 BREAKDOWN = 1e-4  # the length of a Lanczos vector below which the iteration has ended
 K_MEANS_ROUNDS = 10

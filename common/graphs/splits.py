@@ -4,8 +4,6 @@ import numpy as np
 
 from common.graphs.arrays import HASH_BITS, Graphs, stable_hash
 
-__all__ = ["epoch_batches", "has_many_scaffolds", "held_out"]
-
 POOL = 32  # batches whose graphs are sorted by size together: enough to spare the padding, few enough to mix anew
 
 

@@ -14,8 +14,6 @@ from common.tables.checks import check_classes, missing_labels
 from common.tables.columns import find_column, name_key
 from common.tables.numbers import MISSING, common_affix, numeric_share
 
-__all__ = ["ID_NAMES", "Column", "Record", "choose_targets", "find_targets", "graphs_of_records", "read_labels"]
-
 ID_NAMES = ["id", "name", "title", "molid", "moleculeid", "compoundid", "cid", "index"]
 SAMPLE_RECORDS = 2000  # by which the targets are chosen
 

@@ -9,8 +9,6 @@ from common.graphs.arrays import Graphs
 from common.graphs.batches import Encoded
 from common.graphs.fingerprints import library_of, nearest_similarity
 
-__all__ = ["MAX_GRAPHS", "Trust", "coverage", "fit_trust", "trust_columns"]
-
 # A dict, since it is stored in checkpoints: the "library" of the training graphs, and for regression each target's
 # "scales", in deviations of its labels.
 Trust = dict[str, Any]

@@ -14,8 +14,6 @@ from common.graphs.arrays import Graph
 from common.graphs.targets import Record
 from common.tables.text import TextFile
 
-__all__ = ["tu_records"]
-
 MAX_DEGREE = 50  # as a node's label
 
 

@@ -13,8 +13,6 @@ from common.graphs.arrays import Graphs
 from common.graphs.operators import row_normalised
 from common.kernels.transfers import on_host
 
-__all__ = ["find_twins", "merge_twins"]
-
 
 def find_twins(graphs: Graphs, eigenvectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each node its group of twins, counted from 0 within its graph, and for each graph the number of groups."""

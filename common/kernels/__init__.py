@@ -1,3 +1,1 @@
 """Quicker forms of plain torch and numpy operations. Each is tested against the operation that it replaces."""
-
-__all__: list[str] = []

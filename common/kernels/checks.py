@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-__all__ = ["are_close", "do_the_same", "trial_copy"]
-
 Model = TypeVar("Model", bound=nn.Module)
 
 

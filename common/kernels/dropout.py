@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["dropout"]
-
 
 def dropout(x: Tensor, rate: float, training: bool = True) -> Tensor:
     """F.dropout. On a CPU that makes a random draw for each value; here one of 64 bits serves four."""

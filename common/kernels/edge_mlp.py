@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from common.kernels.transfers import on_host, true_places, upload
 
-__all__ = ["edge_mlp"]
-
 
 def edge_mlp(mlps: Any, weights: Tensor, h: Tensor) -> Tensor:
     """(B, C, n, n), (B, n, d) -> (B, C, n, d): at node i, the sum over j of weights[c, i, j] * mlps[c]([h_j, h_i]).

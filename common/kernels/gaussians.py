@@ -2,8 +2,6 @@
 
 from torch import Tensor
 
-__all__ = ["gaussians"]
-
 LOWEST_EXPONENT = -60  # exp(-60) is about 1e-26
 LARGEST_SAFE_FACTOR = 1e14  # times 1e-26, this is still far below float32's precision
 

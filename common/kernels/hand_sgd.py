@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 from common.kernels.checks import do_the_same
 
-__all__ = ["HandSGD", "plain_step", "stands_in_for"]
-
 Batch = Mapping[str, Tensor]
 
 

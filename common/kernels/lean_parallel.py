@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from common.hardware import AutocastParallel, Hardware
 from common.kernels.transfers import on_host, upload
 
-__all__ = ["call_each", "lean_parallel"]
-
 
 def lean_parallel(model: nn.Module, hardware: Hardware, tables: Sequence[Any] = ()) -> nn.Module:
     """hardware.parallel(model), except that `tables`, the model's large embedding modules, stay on the first device.

@@ -11,8 +11,6 @@ from torch.autograd.function import once_differentiable
 
 from common.hardware import BFLOAT16_ON_CPU
 
-__all__ = ["LargeLinear", "csr_linear", "linear", "prefers_onednn"]
-
 LARGE_PRODUCT = 2e7  # multiplications. Below it, preparing oneDNN's kernel for a new shape costs more than it saves
 CACHED_ROWS = 128
 

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from common import ranks
 
-__all__ = ["masked_mse"]
-
 
 def masked_mse(y: Tensor, target: Tensor, unit: Tensor) -> Tensor:
     """((y - target) / unit)[target != 0].square().mean(). Under torchrun, it is this rank's part of the whole mean."""

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Normalised", "padded_batch_norm"]
-
 
 class Normalised(NamedTuple):
     tokens: Tensor  # (T, C)

@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["pair_products"]
-
 
 def pair_products(e: Tensor, pairs: Tensor) -> Tensor:
     """(B, F, K) embeddings -> (B, P), which is (e[:, i] * e[:, j]).sum(2). `pairs` holds i * F + j, with i < j."""

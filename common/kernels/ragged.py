@@ -14,8 +14,6 @@ from torch import Tensor, nn
 from common.kernels.linear import linear
 from common.kernels.transfers import on_host, true_places, upload
 
-__all__ = ["Layout", "attend", "average_pool", "convolve", "max_pool"]
-
 REACH = 3  # the widest convolution sees this many tokens on either side
 
 

@@ -7,8 +7,6 @@ from torch.nn.utils.rnn import PackedSequence
 from common.kernels.linear import linear, prefers_onednn
 from common.kernels.ragged import Layout
 
-__all__ = ["summed_gru"]
-
 
 def summed_gru(gru: nn.GRU, x: Tensor, layout: Layout) -> Tensor:
     """(T, C) -> (T, C): the sum of the two directions of a bidirectional `gru` that is as wide as its input."""

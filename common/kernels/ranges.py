@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["ranges"]
-
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`counts[k]` numbers from each `starts[k]` on, in one array."""

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from common.kernels.linear import linear
 
-__all__ = ["RareChannels"]
-
 RARE_SHARE = 0.7  # a channel is rare if it has edges at less than this share of the nodes
 FEWEST = 3  # fewer rare channels would not repay the corrections
 

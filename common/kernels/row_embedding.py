@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from common.kernels.transfers import on_host, upload
 
-__all__ = ["RowEmbedding"]
-
 
 class RowEmbedding(nn.Embedding):
     def forward(self, ids: Tensor, are_distinct: bool = False) -> Tensor:

@@ -9,8 +9,6 @@ from torch import Tensor, optim
 from torch.optim.adam import adam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-__all__ = ["RowAdam", "let_any_optimizer_take_sparse_gradients"]
-
 
 class RowAdam(optim.Adam):
     """Adam on the rows that a sparse gradient names. Copied out, they go through torch's fused kernel."""

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__ = ["top_k"]
-
 BLOCK = 64
 LONG_ROW = 4096
 

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["on_host", "true_places", "upload"]
-
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """tensor.to(device), for a tensor that will not be changed on the host."""

@@ -10,8 +10,6 @@ from torch.autograd.function import once_differentiable
 
 from common.kernels.sparse import with_values
 
-__all__ = ["KeptGradients", "in_memory_order", "wide_linear"]
-
 
 def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor | None = None) -> Tensor:
     """x @ weight.T, or x @ weight if `transposed`. `x` may be in CSR form.

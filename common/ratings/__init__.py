@@ -1,3 +1,1 @@
 """Ratings and interactions: reading and splitting them, applying an autoencoder to them, scores and output files."""
-
-__all__: list[str] = []

@@ -18,8 +18,6 @@ from common.tables.table import Table
 from common.tables.typed import Source
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["Asked", "Catalogue", "predict_pairs", "write_predictions"]
-
 
 class KnownIds:
     """The users or the items of training."""

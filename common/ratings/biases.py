@@ -7,8 +7,6 @@ import numpy as np
 
 from common.ratings.matrix import Ratings
 
-__all__ = ["PRIOR_RATINGS", "Biases", "fit_biases"]
-
 PRIOR_RATINGS = 10  # a bias or a length is estimated as if this many average ratings were added
 ROUNDS = 5
 

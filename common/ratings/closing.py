@@ -14,8 +14,6 @@ from common.ratings.matrix import Ratings
 from common.ratings.partner import Ease
 from common.ratings.predictor import Blend, Predictor, evenly, in_batches
 
-__all__ = ["Closing", "Tuner", "close", "tuner_of"]
-
 STRENGTHS = 10 * 2.5 ** np.arange(9)  # of EASE's penalty
 DAMPINGS = [0.0, 0.1, 0.15, 0.2, 0.3]  # powers of an item's popularity, by which its probability is divided
 USUAL_DAMPING = 0.15

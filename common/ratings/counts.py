@@ -4,8 +4,6 @@ import numpy as np
 
 from common.tables.columns import name_key
 
-__all__ = ["confidences", "look_like_counts"]
-
 COUNT_WORDS = ("count", "counts", "plays", "quantity", "qty", "clicks", "views", "listens", "purchases")
 LARGEST_SCALE = 10  # of stars
 

@@ -19,8 +19,6 @@ from common.tables.columns import name_key
 from common.tables.options import Sources
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["Data", "load_ratings", "stored_ratings"]
-
 DEMO_USERS = 500
 DEMO_ITEMS = 300
 

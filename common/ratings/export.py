@@ -17,8 +17,6 @@ from common import files, log
 from common.errors import require
 from common.ratings.data import Data
 
-__all__ = ["export_onnx"]
-
 MAX_WEIGHTS = 500_000_000
 
 

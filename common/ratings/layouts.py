@@ -11,8 +11,6 @@ from common.errors import InputError
 from common.tables.numbers import numeric_share, to_number
 from common.tables.text import TextFile
 
-__all__ = ["open_ratings", "refuse_matrix"]
-
 FILM_LINE = re.compile(rb"^(\d+):\n", re.MULTILINE)
 NETFLIX_HEADERS = [b"user,item\n", b"user,date,item\n", b"user,rating,date,item\n"]  # probe, qualifying and training
 WANTED = "Save one row for each rating or interaction, as user,item,rating or user,item"

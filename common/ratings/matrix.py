@@ -13,8 +13,6 @@ from common.kernels.ranges import ranges
 from common.kernels.sparse import csr
 from common.kernels.transfers import upload
 
-__all__ = ["Ratings"]
-
 PIECE_ENTRIES = 1 << 20
 
 

@@ -15,8 +15,6 @@ from common.kernels.checks import are_close, trial_copy
 from common.kernels.transfers import upload
 from common.ratings.matrix import Ratings
 
-__all__ = ["Network", "Outputs", "trial_batch"]
-
 
 class Outputs(NamedTuple):
     wanted: Tensor  # (entries,)

@@ -18,8 +18,6 @@ from common import stop
 from common.ratings.biases import PRIOR_RATINGS, fit_biases
 from common.ratings.matrix import Ratings
 
-__all__ = ["MAX_SIDE", "Ease", "fits"]
-
 MAX_SIDE = 15_000  # users or items, whichever are fewer. The inverse then takes 450 MB in best.pt
 MAX_PRODUCTS = 3e11  # ratings times that side
 BLOCK_VALUES = 1 << 22

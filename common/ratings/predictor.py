@@ -18,8 +18,6 @@ from common.ratings.matrix import Ratings
 from common.ratings.network import Network, trial_batch
 from common.ratings.partner import Ease
 
-__all__ = ["Blend", "Predicted", "Predictor", "evenly", "in_batches"]
-
 
 class Predicted(NamedTuple):
     values: np.ndarray

@@ -21,8 +21,6 @@ from common.tables.times import looks_like_time
 from common.tables.typed import Source
 from common.tables.vocabulary import Vocabulary
 
-__all__ = ["ROLES", "USUAL_NAMES", "Lines", "Reader", "Schema", "usable"]
-
 USUAL_NAMES = {  # the likeliest first
     "user": "userid user uid customerid customer visitorid reviewerid memberid sessionid userkey username",
     "item": "itemid item iid movieid movie productid product bookid isbn asin artistid songid trackid jokeid animeid "

@@ -23,8 +23,6 @@ from common.tables.spelling import spell
 from common.tables.text import TextFile
 from common.tables.typed import Frame
 
-__all__ = ["Recommender", "Wanted", "history_of", "listed"]
-
 PRIOR_FANS = 5  # added to each item's, so that two items with one fan in common do not pass for twins
 
 

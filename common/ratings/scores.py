@@ -12,19 +12,6 @@ from common.ratings.data import Data
 from common.ratings.matrix import Ratings
 from common.ratings.predictor import Predictor, evenly, in_batches
 
-__all__ = [
-    "DEFAULT_CHOICE_WEIGHT",
-    "TOP",
-    "Assessed",
-    "Scores",
-    "assess_test",
-    "assess_valid",
-    "evaluate",
-    "rating_scores",
-    "recall_and_ndcg",
-    "rmse",
-]
-
 TOP = 10  # recall and NDCG are taken over this many recommendations
 CHOICE_WEIGHTS = [0.0, 0.25, 0.5, 1.0, 2.0]  # of Predictor.choices beside the predicted rating; validation picks one
 DEFAULT_CHOICE_WEIGHT = 1.0

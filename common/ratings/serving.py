@@ -15,8 +15,6 @@ from common.tables.predictions import Target
 from common.tables.spelling import spell
 from common.tables.typed import Frame, Source
 
-__all__ = ["NEW_USER", "RatingModel"]
-
 NEW_USER = "(new user)"  # the id under which a history without a user is served
 
 

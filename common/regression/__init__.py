@@ -1,3 +1,1 @@
 """Gaussian-process regression: kernels, generated data sets, and the tables that a trained network is applied to."""
-
-__all__: list[str] = []

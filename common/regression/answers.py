@@ -21,8 +21,6 @@ from common.tables.predictions import Target
 from common.tables.table import Table
 from common.tables.typed import Source
 
-__all__ = ["describe", "path_beside", "report_held_out", "rmse", "stem_of", "write_predictions"]
-
 HELD_OUT_ROWS = 500  # folds are held out in turn until this many rows have been scored
 REFINED_CELLS = 15_000  # over all folds, since refining takes seconds for each
 LEAST_FOLDS = 3

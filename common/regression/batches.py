@@ -14,8 +14,6 @@ from torch.nn.utils.rnn import pad_sequence
 from common.kernels.transfers import upload
 from common.regression.sets import SEEN, UNSEEN, DataSet, SetSource, varied_sets
 
-__all__ = ["Batches", "Piece", "pieces", "rounds"]
-
 SETS_PER_PIECE = {"cpu": 8, "cuda": 32}
 
 

@@ -15,8 +15,6 @@ from common.regression.process import Posterior
 from common.regression.refining import plain_kernel, refined
 from common.regression.seasons import find_seasons, with_seasons
 
-__all__ = ["Z_95", "Method", "Network", "Regression", "merge_copies", "require_room"]
-
 NETWORK_ROWS = 256  # the sample that the network reads, at a cost that is quadratic in the rows
 TUNING_ROWS = 1200  # the sample for the noise, the calibration and --refine, whose costs are cubic
 BYTES_PER_PAIR = 40  # of rows, at the peak of a fit

@@ -15,8 +15,6 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from common import stop
 from common.kernels.gaussians import gaussians
 
-__all__ = ["X_SCALE", "Kernel", "standardiser", "variances_of"]
-
 X_SCALE = 0.1  # inputs are standardised and then multiplied by this
 BLOCK_VALUES = 1 << 20  # a kernel matrix is built in blocks of rows whose terms stay within the cache
 MAX_KEPT_BLOCKS = 16  # beyond this, the backward pass computes each block again instead of keeping it

@@ -11,8 +11,6 @@ from common.errors import WriteError
 from common.regression.fitted import Z_95, Regression
 from common.regression.reading import SECONDS_PER_DAY, Data
 
-__all__ = ["plot_fit"]
-
 CURVE_POINTS = 1000
 ROWS_SHOWN = 300
 BEYOND = 0.1  # how far the curve goes past the last row, as a share of the table's span

@@ -11,8 +11,6 @@ from common import log, stop
 from common.kernels.transfers import upload
 from common.regression.kernel import Kernel
 
-__all__ = ["Posterior", "cholesky", "log_density", "nmll", "nmll_by_factor", "optimise"]
-
 JITTERS = (0, 1e-8, 1e-6, 1e-4, 1e-2)
 PREDICTED_TOGETHER = 1000  # rows
 LOG_PARAMETER_RANGE = (-20, 20)

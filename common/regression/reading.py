@@ -18,8 +18,6 @@ from common.tables.table import Table
 from common.tables.times import MOMENT
 from common.tables.typed import Source
 
-__all__ = ["MAX_ROWS", "Columns", "Data", "is_id", "numbers", "read_table", "report_counts"]
-
 MAX_ROWS = 10_000
 MIN_ROWS = 3
 MAX_INPUTS = 200

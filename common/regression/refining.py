@@ -10,8 +10,6 @@ from common import stop
 from common.regression.kernel import X_SCALE, Kernel, variances_of
 from common.regression.process import cholesky
 
-__all__ = ["plain_kernel", "refined"]
-
 PRIOR_DEVIATION = 2.0  # of each logarithm from its start. Without a prior, a small table is overfitted
 NOISE_FLOOR = 1e-11  # relative to the kernel's amplitude. Below it, rounding errors take over
 LOG_RANGE = (-30, 20)

@@ -14,8 +14,6 @@ from common.regression.kernel import Kernel
 from common.regression.process import nmll
 from common.regression.sets import SEEN, UNSEEN, DataSet
 
-__all__ = ["Scorer", "baseline", "headline", "is_win"]
-
 WIN_MARGIN = 0.01
 HEADLINE = ["nmll", "reference", "wins", "nmll_2", "wins_2"]
 

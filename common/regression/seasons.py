@@ -13,8 +13,6 @@ from torch import Tensor
 
 from common.regression.kernel import Kernel, variances_of
 
-__all__ = ["Season", "find_seasons", "with_seasons"]
-
 LEAST_VALUES = 20  # distinct ones, in a column
 LEAST_CYCLES = 3
 MAX_CYCLES = 20_000

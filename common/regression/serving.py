@@ -11,8 +11,6 @@ from common.tables import serving
 from common.tables.options import ReadOptions
 from common.tables.typed import Frame
 
-__all__ = ["Fitter"]
-
 
 @dataclass(frozen=True)
 class Fitter:

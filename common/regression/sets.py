@@ -17,21 +17,6 @@ from common import files, folder
 from common.regression.kernel import X_SCALE, Kernel, standardiser, variances_of
 from common.regression.process import cholesky, nmll_by_factor
 
-__all__ = [
-    "FUNCTIONS",
-    "IRRELEVANT_LENGTH",
-    "SEEDS",
-    "SEEN",
-    "UNSEEN",
-    "DataSet",
-    "Keys",
-    "SetSource",
-    "draw_function",
-    "fingerprint",
-    "varied_sets",
-    "write_demo_table",
-]
-
 DataSet = dict[str, Tensor]
 SEEDS = {"train": 123, "dev": 456, "test": 789}
 IRRELEVANT_LENGTH = 1000  # a length scale so long that the function does not depend on the column

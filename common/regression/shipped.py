@@ -5,8 +5,6 @@ from typing import Any
 
 from common import checkpoint, log
 
-__all__ = ["PATH", "load"]
-
 PATH = Path(__file__).with_name("network.pt")
 
 

@@ -1,3 +1,1 @@
 """Labelled texts: reading, tokenising and splitting them, batches of token ids, scores and prediction files."""
-
-__all__: list[str] = []

@@ -24,8 +24,6 @@ from common.tables import predictions
 from common.tables.predictions import Target
 from common.tables.typed import Source
 
-__all__ = ["Classifier", "write_predictions"]
-
 BLOCK_TEXTS = 20_000  # held in memory at a time
 
 

@@ -12,8 +12,6 @@ from common.sentences.data import Data
 from common.sentences.encoding import Encoded
 from common.sentences.partner import Partner
 
-__all__ = ["close", "logits_by_part"]
-
 SHARPNESSES = sorted(2 ** np.linspace(-2, 1, 13), key=lambda factor: abs(np.log(factor)))  # 1 is preferred
 
 

@@ -17,8 +17,6 @@ from common.tables.table import Table
 from common.tables.times import looks_like_time
 from common.tables.typed import Source, json_objects
 
-__all__ = ["ALL_USUAL_NAMES", "USUAL_NAMES", "Schema", "is_training", "read_json", "read_table"]
-
 USUAL_NAMES = {  # the likeliest first
     "text": "text sentence phrase review tweet message question comment content body utterance description",
     "label": "label class category sentiment target intent topic tag y",

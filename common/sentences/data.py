@@ -20,8 +20,6 @@ from common.sentences.texts import Texts
 from common.tables.checks import warn_of_overlap
 from common.tables.options import Sources
 
-__all__ = ["Corpus", "Data", "Selection", "encode", "read_corpus"]
-
 CLASSES_SHOWN = 30
 
 

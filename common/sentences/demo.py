@@ -6,8 +6,6 @@ import numpy as np
 
 from common import files
 
-__all__ = ["write_demo"]
-
 THINGS = ["film", "plot", "cast", "music", "ending", "script"]
 LABELS = ["negative", "positive"]
 ADJECTIVES = [["dull", "weak", "awful", "flat"], ["great", "fine", "moving", "clever"]]  # for each label

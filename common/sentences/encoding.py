@@ -14,8 +14,6 @@ from common.sentences.labels import GRADES, grade_targets, to_binary
 from common.sentences.texts import Texts
 from common.sentences.tokens import ngrams
 
-__all__ = ["NO_LABEL", "PAD", "UNKNOWN", "UNSEEN_LABEL", "Encoded", "Encoding", "build_vocabulary", "vocabulary_rows"]
-
 PAD = 0  # the first two rows of the vocabulary
 UNKNOWN = 1
 UNSEEN_LABEL = -1  # in place of a class number: training did not have this label

@@ -16,17 +16,6 @@ from common.sentences.texts import Texts
 from common.tables.checks import check_classes, missing_labels
 from common.tables.numbers import MISSING
 
-__all__ = [
-    "BINARY",
-    "GRADES",
-    "NEUTRAL",
-    "choose_classes",
-    "grade_targets",
-    "label_rules",
-    "to_binary",
-    "with_rules",
-]
-
 GRADES = ["0", "1", "2", "3", "4"]  # from very negative to very positive
 POSITIVE_CHANCES = [0.02, 0.15, 0.5, 0.85, 0.98]  # what each grade stands for under --graded
 NEUTRAL = "2"

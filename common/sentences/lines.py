@@ -9,8 +9,6 @@ from typing import NamedTuple
 from common.errors import InputError
 from common.sentences.tokens import BRACKETS
 
-__all__ = ["LABEL_PREFIX", "NumberedLines", "Phrase", "Sentence", "read_labelled", "read_trees"]
-
 LABEL_PREFIX = "__label__"  # fastText's
 TREE_TOKEN = re.compile(r"\([^ ()]*|\)|[^ ()]+")  # an opening bracket with its label, a closing one, or a word
 

@@ -18,8 +18,6 @@ from common.kernels.ranges import ranges
 from common.sentences.encoding import Encoded
 from common.sentences.tokens import MAX_WORD_LENGTH
 
-__all__ = ["MAX_TOKENS", "Partner", "fit", "partner_logits"]
-
 # A dict, since it is stored in checkpoints: the sorted "keys" of the features, with their "rarity" and their
 # "weights"; the "centre" of the mean vectors and their "slopes"; and the "bias".
 Partner = dict[str, Any]

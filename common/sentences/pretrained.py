@@ -17,8 +17,6 @@ from common.hardware import CPU, Hardware
 from common.sentences.texts import Texts
 from common.sentences.tokens import BRACKETS
 
-__all__ = ["Pretrained"]
-
 BATCH_TEXTS = 64
 MAX_PIECES = 512
 VECTOR_SCALE = 0.25  # about the size that trained word vectors reach, so that neither kind drowns the other

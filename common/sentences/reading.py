@@ -17,8 +17,6 @@ from common.tables.formats import is_only_a_table
 from common.tables.options import ReadOptions
 from common.tables.typed import Frame, Source
 
-__all__ = ["FORMATS", "Reader"]
-
 FORMATS = ["trees", "table", "jsonl", "labelled", "lines"]
 SUFFIXES = (*table.SUFFIXES, ".jsonl", ".ndjson", ".json")
 SAMPLE_LINES = 200

@@ -15,8 +15,6 @@ from common import log
 from common.sentences.encoding import NO_LABEL, UNSEEN_LABEL, Encoded
 from common.tables import predictions
 
-__all__ = ["BASELINE_NAME", "baseline", "evaluate", "logits_of", "report_classes", "score"]
-
 BASELINE_NAME = "commonest class"
 CLASSES_SHOWN = 30
 CONFUSIONS_SHOWN = 5

@@ -14,8 +14,6 @@ from common import folder
 from common.sentences.lines import Phrase, Sentence
 from common.sentences.tokens import tokenise
 
-__all__ = ["Texts"]
-
 
 @dataclass
 class Texts:

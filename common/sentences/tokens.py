@@ -4,8 +4,6 @@ import re
 import unicodedata
 from functools import cache
 
-__all__ = ["BRACKETS", "MAX_WORD_LENGTH", "ngrams", "tokenise"]
-
 BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them
 # Thai and Lao, Burmese, Khmer, kana, and two blocks of Chinese characters.
 UNSPACED_SCRIPTS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"

@@ -14,8 +14,6 @@ from common.sentences.encoding import UNKNOWN
 from common.tables.numbers import is_number
 from common.tables.text import TextFile
 
-__all__ = ["Vectors", "read_vectors"]
-
 COUNT_AND_WIDTH = re.compile(r"\d+ \d+")  # word2vec's first line
 
 

@@ -15,8 +15,6 @@ from common.tables.decimals import has_two_readings, marks_with, shown_mark
 from common.tables.numbers import MISSING, SIGNS, affix, is_number, to_number
 from common.tables.times import to_seconds
 
-__all__ = ["Chunk", "is_day_first"]
-
 
 @dataclass
 class Chunk:

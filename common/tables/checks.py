@@ -10,8 +10,6 @@ from common.tables.columns import name_key
 from common.tables.dialect import Dialect
 from common.tables.numbers import MISSING
 
-__all__ = ["check_classes", "check_header", "check_ids", "missing_labels", "warn_of_overlap", "warn_of_unused"]
-
 ENOUGH_ROWS = 20  # fewer can look odd by chance
 MANY_CLASSES = 20
 BETWEEN_LABELS = re.compile(r"""[\s,;|+/\[\]'"]+""")

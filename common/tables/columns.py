@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from common.errors import InputError
 
-__all__ = ["RECBOLE_TYPE", "Roles", "find_column", "name_key"]
-
 RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")  # as in user_id:token
 
 

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 
 from common.tables.numbers import GROUPED, is_number, to_number, without_sign
 
-__all__ = ["has_two_readings", "marks_with", "shown_mark"]
-
 OTHER = {".": ",", ",": "."}
 
 

@@ -17,8 +17,6 @@ from common.tables.preamble import Preamble, read_preamble
 from common.tables.text import MAX_LINE_BYTES, TextFile
 from common.tables.times import looks_like_time
 
-__all__ = ["SAMPLE_LINES", "Dialect", "sniff"]
-
 SAMPLE_LINES = 200
 MAX_TITLE_ROWS = 30
 YEAR = re.compile(r"(18|19|20)\d\d")

@@ -14,8 +14,6 @@ from common.tables.spelling import spell
 from common.tables.text import TextFile
 from common.tables.typed import Frame, JsonLines, Parquet, Typed
 
-__all__ = ["Workbook", "is_only_a_table", "open_parts"]
-
 JSON_LINES = re.compile(rb'\s*((#|//|```).*\s+)?\{\s*"')  # even below a remark, so that the message is about JSON
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 

@@ -9,8 +9,6 @@ from common.errors import InputError
 from common.tables.columns import name_key
 from common.tables.dialect import Dialect
 
-__all__ = ["ID_NAME", "match", "unmatched_ids"]
-
 ROW_ID_NAMES = ["id", "index", "idx", "rowid"]
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|guid|uuid|key)$)|[a-z](Id|ID)$")
 

@@ -6,19 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-__all__ = [
-    "GROUPED",
-    "MISSING",
-    "SIGNS",
-    "affix",
-    "common_affix",
-    "is_number",
-    "may_be_thousands",
-    "numeric_share",
-    "to_number",
-    "without_sign",
-]
-
 MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "nil", "?", "-", ".", "\\n"}
 GROUPED = {  # digits in thousands, by decimal mark
     ".": re.compile(r"[+-]?[1-9]\d{0,2}([, '\xa0\u202f]\d{3})+(\.\d*)?"),

@@ -8,8 +8,6 @@ from typing import Any
 
 from common import cli
 
-__all__ = ["DELIMITERS", "FLAGS", "ReadOptions", "Sources", "add_flags"]
-
 DELIMITERS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 ONE_CHARACTER = re.compile(r"[\1-\t\x1c-!#-~]")  # any in ASCII but a line end or a quote
 

@@ -6,8 +6,6 @@ from itertools import islice
 
 from common.tables.text import TextFile
 
-__all__ = ["Preamble", "read_preamble"]
-
 EXCEL_HINT = re.compile(r'"?sep=([\t -~])"?')
 COMMENT = re.compile(r"[#%]+( |$)")  # with the space, since #1 and #tag can be data
 DECLARATION = re.compile(r"""@(relation|attribute|data)\b\s*('[^']*'|"[^"]*"|[^\s{]*)""", re.IGNORECASE)

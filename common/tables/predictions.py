@@ -14,8 +14,6 @@ import numpy as np
 from common import files, log
 from common.errors import InputError, require
 
-__all__ = ["Collected", "Target", "writer"]
-
 FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d+([eE][+-]?\d+)?$)")  # a signed number is no formula
 Rows = Iterable[Sequence[object]]
 

@@ -16,8 +16,6 @@ from common.tables.options import ReadOptions
 from common.tables.predictions import Collected, Target
 from common.tables.typed import Frame, Source
 
-__all__ = ["Answer", "Location", "Model", "Write", "as_source", "loading", "quietly"]
-
 Answer = dict[str, np.ndarray]  # the columns of the prediction file
 Write = Callable[[Target, Source, ReadOptions], None]  # of a prediction for each row of the source
 Location = str | os.PathLike[str]

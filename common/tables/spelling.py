@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["respellings", "spell", "spell_all"]
-
 LARGEST_WHOLE = 1e16
 ENDS_IN_POINT_ZERO = re.compile(r"-?\d+\.0")
 

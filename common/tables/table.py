@@ -24,8 +24,6 @@ from common.tables.options import ReadOptions
 from common.tables.text import MAX_LINE_BYTES
 from common.tables.typed import Frame, Typed
 
-__all__ = ["SUFFIXES", "Table"]
-
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data")
 BLOCK_BYTES = 1 << 22
 COMMENT = re.compile(r"#|%( |$)")

@@ -13,8 +13,6 @@ from typing import Any
 from common import log
 from common.errors import InputError
 
-__all__ = ["MAX_LINE_BYTES", "TextFile", "parts"]
-
 MAX_LINE_BYTES = 1 << 24
 MAX_BLANK_LINES = 2_000_000  # in a row. A spreadsheet may end in a million, and a small gzip file in billions
 BLANK = " \t\n,;|"  # what a row of empty cells consists of

@@ -6,8 +6,6 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 from functools import lru_cache
 
-__all__ = ["MOMENT", "looks_like_time", "to_seconds"]
-
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 MOMENT = re.compile(
     r"(?P<date>\d{1,4}[-/.]\d\d?[-/.]\d{1,4}"  # 2024-01-31, 31/1/24

@@ -16,8 +16,6 @@ from common.errors import InputError, require
 from common.tables.spelling import spell, spell_all
 from common.tables.text import TextFile
 
-__all__ = ["JSON_OBJECT", "Frame", "JsonLines", "Parquet", "Source", "Typed", "json_objects"]
-
 BATCH_CELLS = 500_000
 JSON_OBJECT = re.compile(rb'\s*\{\s*"')
 JSON_SAMPLE = 10_000  # objects, whose keys become the columns

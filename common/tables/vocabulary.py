@@ -10,8 +10,6 @@ from common.tables import words
 from common.tables.cells import Chunk
 from common.tables.spelling import respellings
 
-__all__ = ["Vocabulary"]
-
 
 class Vocabulary:
     """Numbers text ids from 0 by first appearance. The empty id is -1.

@@ -7,8 +7,6 @@ from itertools import count
 
 import numpy as np
 
-__all__ = ["MASKS", "MAX_WORDS", "decode", "distinct"]
-
 MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)  # keep the first 0 to 8 bytes of a word
 MAX_WORDS = 8  # longer cells are not worth comparing as words
 GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Knuth's multiplier for hashing

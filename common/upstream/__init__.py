@@ -1,3 +1,1 @@
 """The original programs' configs, pickles, snapshots and protocols. Training on your own data needs none of them."""
-
-__all__: list[str] = []

@@ -15,8 +15,6 @@ from common.errors import InputError
 from common.tables.options import ReadOptions, Sources
 from common.tables.table import Table
 
-__all__ = ["random_batch", "read_loader_config"]
-
 KEY_TYPES: dict[str, Any] = {
     "train": str | list,
     "eval": str | list,

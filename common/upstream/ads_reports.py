@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from common import log
 from common.errors import Diverged
 
-__all__ = ["Observer", "describe", "graphviz"]
-
 
 def _matrices(layer: nn.Module) -> list[Tensor]:
     return [weight for name, weight in layer.named_parameters() if name != "b"]

@@ -15,18 +15,6 @@ from common.regression.sets import DataSet
 from common.run import Run
 from common.upstream import snapshots
 
-__all__ = [
-    "add_stats",
-    "matching_weights",
-    "report_step",
-    "report_validation",
-    "save_stats",
-    "score_last_weights",
-    "scores_line",
-    "step_stats",
-    "validation_stats",
-]
-
 RULE = "-" * 80
 VALIDATION_STATS = {  # upstream's name for each of our scores
     "val_loss": "nmll",

@@ -7,8 +7,6 @@ from pathlib import Path
 from common import cli, log
 from common.upstream import ahgp_protocol, config, snapshots
 
-__all__ = ["CONFIG_FLAGS", "NO_EFFECT_ON_WEIGHTS", "add_config", "add_flags", "check_flags", "run_folder"]
-
 HEADS = ["var", "mu", "weights"]
 CONFIG_KEYS = {  # each is the flag of its last name
     "": "exp_name exp_dir seed use_gpu subsample_size sample_size is_val",

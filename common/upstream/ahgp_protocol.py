@@ -23,8 +23,6 @@ from common.tables.options import ReadOptions
 from common.tables.table import Table
 from common.upstream import pickles
 
-__all__ = ["Protocol", "add_flags", "run", "splits"]
-
 TEST_SHARE = 0.1
 NAVAL_COLUMNS = 18
 BASELINE_COMPONENTS = 10

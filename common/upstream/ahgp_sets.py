@@ -14,8 +14,6 @@ from common.regression.kernel import X_SCALE, Kernel, standardiser, variances_of
 from common.regression.sets import FUNCTIONS, IRRELEVANT_LENGTH, SEEN, DataSet, draw_function
 from common.upstream import pickles
 
-__all__ = ["generate", "read"]
-
 COMPONENTS = 10
 NOISE = 0.01
 IRRELEVANT_SHARE = 0.25  # of the columns

@@ -7,8 +7,6 @@ from typing import Any
 from common import log
 from common.errors import InputError, require
 
-__all__ = ["as_flags", "by_last_name", "read"]
-
 MAX_ALIASES = 20  # each can multiply the size of what it names
 
 

@@ -20,8 +20,6 @@ from common.tables import predictions
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 
-__all__ = ["in_its_order", "report_norms", "score_predictions", "settings_of", "write_predictions"]
-
 
 def settings_of(weights: Mapping[str, Tensor], path: str) -> dict[str, Any]:
     """What the shapes in one of upstream's files say about the model."""

@@ -15,16 +15,6 @@ from common.graphs.encoder import Encoder, LabelScale, atom_names
 from common.run import Run
 from common.upstream import config, pickles, snapshots
 
-__all__ = [
-    "CONFIG_FLAGS",
-    "DeclaredWidths",
-    "PickledData",
-    "add_flags",
-    "config_as_flags",
-    "refuse_unrepaired",
-    "save_stats",
-]
-
 CONFIG_KEYS = {  # each is the flag of its last name
     "": "exp_dir use_gpu seed",
     "dataset.": "loader_name data_path meta_data_path num_atom num_bond_type num_edge_type node_emb_dim graph_emb_dim",

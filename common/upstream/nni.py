@@ -11,8 +11,6 @@ from common import checkpoint, log
 from common.errors import InputError
 from common.run import Run
 
-__all__ = ["TREES", "VECTORS", "BatchLines", "earlier_checkpoint", "report_test", "restore_optimizer", "save"]
-
 # What --data_path holds.
 TREES = {"train_data": "sst/trees/train.txt", "valid_data": "sst/trees/dev.txt", "test_data": "sst/trees/test.txt"}
 VECTORS = "glove.840B.300d.txt"

@@ -8,8 +8,6 @@ from typing import Any
 
 from common.errors import InputError
 
-__all__ = ["STEM", "Choice", "read"]
-
 # A layer's operation, the layer that it reads, and the layers that are added to its output. This is a plain tuple,
 # since architectures are stored in checkpoints and are compared by their repr.
 Choice = tuple[int, int, Sequence[int]]

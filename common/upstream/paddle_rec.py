@@ -22,8 +22,6 @@ from common.tables.table import Table
 from common.tables.typed import Frame, Source
 from common.upstream import config
 
-__all__ = ["BatchLog", "IdShape", "config_as_flags", "load_ids", "read_ids"]
-
 CONFIG_KEYS = {  # by section; each key is the flag of its last name
     "": "stage last_epoch",
     "runner.": """train_data_dir test_data_dir train_batch_size infer_batch_size epochs print_interval model_save_path

@@ -10,8 +10,6 @@ import numpy as np
 from common import files
 from common.errors import InputError
 
-__all__ = ["load", "save"]
-
 # What numpy's own pickles call, under the module names of numpy 1 and 2.
 _ALLOWED: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype, "_codecs.encode": str.encode}
 for _package in ("numpy.core", "numpy._core"):

@@ -10,8 +10,6 @@ from common import checkpoint, cli, files, log
 from common.run import Run
 from common.upstream import pickles
 
-__all__ = ["FILES", "NO_EFFECT_ON_WEIGHTS", "add_flags", "check_flags", "resume", "save", "save_config", "save_stats"]
-
 FILES = ["model_snapshot_*.pth", "train_stats.p"]
 NO_EFFECT_ON_WEIGHTS = [
     "config_file",

@@ -6,8 +6,6 @@ from itertools import pairwise
 from common import log, ranks
 from common.run import Run
 
-__all__ = ["end_early", "end_if_best_is_old", "has_stalled", "validation_is_due"]
-
 UPSTREAM_WINDOW = 10
 
 
