@@ -1,9 +1,7 @@
 """Saving tensors, and loading them without trusting the file."""
 
 import pickle
-import shlex
 import zipfile
-from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -12,10 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import cli, files, log
+from common import files, migration
 from common.errors import InputError
-
-FORMAT_VERSION = 1
 
 
 class Damaged(InputError):
@@ -68,9 +64,9 @@ def load(path: Path, trainer: str) -> dict[str, Any]:
         return content | {"model": unwrapped}
     if content.get("trainer") != trainer:
         raise InputError(f"{path} was written by {content.get('trainer', 'another program')}, not by {trainer}")
-    if content["format_version"] > FORMAT_VERSION:
+    if content["format_version"] > migration.FORMAT_VERSION:
         raise InputError(f"{path} has format {content['format_version']}, which needs a newer release of {trainer}")
-    return content
+    return migration.upgrade(content)
 
 
 def _verify(path: Path) -> None:
@@ -85,24 +81,6 @@ def _verify(path: Path) -> None:
             with archive.open(record) as stream:
                 while stream.read(1 << 24):
                     pass
-
-
-def load_trained(args: Namespace, trainer: str, training_flags: str = "--train_data FILE") -> dict[str, Any]:
-    """The model to predict with: --checkpoint, else the best one in the run's folder."""
-    path = Path(args.checkpoint or args.output_dir)
-    if not args.checkpoint or path.is_dir():
-        if not (path / "best.pt").exists():
-            command = f"{cli.program(trainer)} {training_flags} --output_dir {shlex.quote(str(path))}"
-            raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one:\n  {command}")
-        path /= "best.pt"
-    content = load(path, trainer)
-    log.info(f"model: {path}, from step {content['step']}" if "step" in content else f"model: {path}")
-    if "blend" in getattr(args, "typed", ()) and not args.blend:
-        content.pop("partner", None)
-    summary = path.with_name("summary.json")
-    if summary.is_file() and b'"status": "finished"' not in summary.read_bytes():
-        log.warn(f"the run in {path.parent} has not finished")
-    return content
 
 
 @torch.no_grad()

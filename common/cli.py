@@ -1,7 +1,6 @@
 """The flags that every trainer takes, presets, and the step from an error to an exit status."""
 
 import argparse
-import dataclasses
 import functools
 import math
 import re
@@ -10,12 +9,11 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from common import log, ranks, stop
 from common.errors import Failure, InputError, Stopped, require
 
-Picked = TypeVar("Picked")
 MAX_THREADS = 1024
 
 
@@ -86,8 +84,8 @@ class _Store(argparse.Action):
         setattr(args, self.dest, value)
 
 
-def _as_typed(value: object) -> str:
-    if isinstance(value, list):
+def as_typed(value: object) -> str:
+    if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "none"
     if isinstance(value, bool) or value is None:
         return str(value).lower()
@@ -95,18 +93,23 @@ def _as_typed(value: object) -> str:
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser that starts with the shared flags. `aliases` gives upstream's names for some of them."""
+    """An argument parser that starts with the shared flags. `aliases` gives upstream's names for some of them.
+
+    Beside the flags' values, the parsed `args` have `typed`, the spelling of each flag that was given, and `affects`,
+    which says of each flag what `group` describes.
+    """
 
     def __init__(
         self,
         trainer: str,
         doc: str | None,
         presets: Mapping[str, Mapping[str, Any]],
-        aliases: Mapping[str, str],
+        aliases: Mapping[str, str] | None = None,
         splits: Sequence[str] = ("random", "last"),
     ) -> None:
         self.presets = presets
-        self.aliases = aliases
+        self.aliases = aliases or {}
+        self.affects: dict[str, str] = {}
         super().__init__(
             prog=trainer,
             usage=f"{program(trainer)} [--train_data PATH] [--predict PATH] [flags]",
@@ -117,8 +120,9 @@ class Parser(argparse.ArgumentParser):
         )
         self.register("action", None, _Store)
 
-        add = self.group("start here")
+        add = self.group("start here", affects="nothing")  # the data is compared by its content
         add("--train_data", metavar="PATH", help="The file or folder to learn from. Without it, a demo runs.")
+        add("--valid_data", metavar="PATH", help="Data that chooses the best model. Without it, some is held out.")
         add("--test_data", metavar="PATH", help="Data that the best model is scored on, once, at the end.")
         add("--output_dir", metavar="DIR", help=f"The run's folder. Unless given, it is runs/{trainer}.")
         add("--predict", metavar="PATH", help="Apply the trained model to this file.")
@@ -127,12 +131,11 @@ class Parser(argparse.ArgumentParser):
         add("--preset", choices=list(presets), help="A set of defaults. Unless given, the data flags decide it.")
 
         add = self.group("validation")
-        add("--valid_data", metavar="PATH", help="Data that chooses the best model. Without it, some is held out.")
         add("--valid_fraction", type=fraction, default=0.1, help="The share held out. With 0, the last model is kept.")
         add("--split", choices=splits, default="random", help="What is held out. `last` goes by time, else by row.")
         add("--split_seed", type=count, default=0, help="The seed of the random split.")
 
-        add = self.group("batch jobs")
+        add = self.group("batch jobs", affects="nothing")
         add("--max_minutes", type=nonnegative, default=0, help="Save and stop after this long. 0 means never.")
         add("--stop_after_steps", type=count, default=0, help="Save and stop after N more steps. 0 means never.")
         add("--checkpoint_seconds", type=nonnegative, default=300, help="Save this often. 0 means at every step.")
@@ -141,26 +144,31 @@ class Parser(argparse.ArgumentParser):
 
         add = self.group("machine and reports")
         add("--seed", type=count, default=0, help="The seed of the starting weights, the data's order and dropout.")
+        add("--amp", **OFF, help="Compute in bfloat16 on a GPU, or the large layers on a CPU that has it.")
+        add = self.group("machine and reports", affects="nothing")
         add("--threads", type=count, default=0, help="The number of CPU threads. 0 follows the job's allocation.")
         add("--forcecpu", **OFF, help="Use the CPU even if there is a GPU.")
         add("--forcecuda", **OFF, help="Fail if there is no GPU.")
         add("--gpu_ids", type=_ids, default=[0], help="The GPUs to use. Several split each batch between them.")
-        add("--amp", **OFF, help="Compute in bfloat16 on a GPU, or the large layers on a CPU that has it.")
         add("--silent", **OFF, help="Print nothing but errors.")
         add("--tensorboard", **OFF, help="Write event files for TensorBoard.")
         add("--profile", **OFF, help="Print the costliest operators of the first steps, and write trace.json.")
 
-    def group(self, title: str) -> Callable[..., None]:
-        """The add_argument of a titled group of flags."""
+    def group(self, title: str, affects: str = "training") -> Callable[..., None]:
+        """The add_argument of a titled group of flags. `affects` may also be given for a single flag.
+
+        A resume refuses another value for a flag that affects "training" or the "model". Predicting refuses one that
+        affects the "model". A flag that affects "nothing" in the weights may differ from one start to the next.
+        """
         groups = {group.title: group for group in self._action_groups}
         group = groups.get(title) or self.add_argument_group(title)
 
-        def add(*names: str, **options: Any) -> None:
+        def add(*names: str, affects: str = affects, **options: Any) -> None:
             if "type" in options:
                 is_whole = options["type"] in (count, positive, int) or type(options.get("default")) is int
                 options.setdefault("metavar", "N" if is_whole else "X")
             aliases = self.aliases.get(names[-1], "").split()
-            group.add_argument(*names, *aliases, **options)
+            self.affects[group.add_argument(*names, *aliases, **options).dest] = affects
 
         return add
 
@@ -185,19 +193,30 @@ class Parser(argparse.ArgumentParser):
         tuned = self.presets.get("tuned", {}).get(action.dest, action.default)
         notes = []
         if tuned is not None and tuned is not False:
-            notes.append(f"default: {_as_typed(tuned)}")
+            notes.append(f"default: {as_typed(tuned)}")
         for name, preset in self.presets.items():
             value = preset.get(action.dest, action.default)
             if value != tuned:
-                notes.append(f"{name}: {_as_typed(value)}")
+                notes.append(f"{name}: {as_typed(value)}")
         return f" ({'; '.join(notes)})" if notes else ""
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")
 
+    def resolve(self, argv: Sequence[str] | None) -> Namespace:
+        """The typed flags over their preset. The parsers of common/upstream/ add the originals' ways to this."""
+        args = self.parse(argv)
+        self.apply_preset(args)
+        self.check_data_flags(args)
+        return args
+
+    def read(self, argv: Sequence[str] | None) -> Namespace:
+        """Unlike `parse`, this leaves the log and the clock alone."""
+        return self.parse_args(argv, Namespace(typed={}, affects=self.affects))
+
     def parse(self, argv: Sequence[str] | None) -> Namespace:
         """The typed flags over the built-in defaults. Follow with `apply_preset`."""
-        args = self.parse_args(argv, Namespace(typed={}))
+        args = self.read(argv)
         log.reset(args.silent)
         stop.after_minutes(args.max_minutes)
         if args.forcecpu and args.forcecuda:
@@ -211,21 +230,11 @@ class Parser(argparse.ArgumentParser):
             require("pyarrow", "writing Parquet")
         return args
 
-    def for_model(self, path: object) -> Namespace:
-        """The flags as if only --checkpoint had been typed. Unlike `parse`, it leaves the log and the clock alone."""
-        args = self.parse_args([f"--checkpoint={path}"], Namespace(typed={}))
-        self.apply_preset(args, "tuned")
-        return args
-
-    def add_config(self, args: Namespace, flags: Sequence[str]) -> None:
-        """Take a config file's keys, written as flags, unless the command line has set them."""
-        config = self.parse_args(flags, Namespace(typed={}))
-        for name in config.typed.keys() - args.typed.keys():
-            setattr(args, name, getattr(config, name))
-        args.typed = config.typed | args.typed
-
-    def apply_preset(self, args: Namespace, implied: str) -> None:
+    def apply_preset(self, args: Namespace, implied: str | None = None) -> None:
         """Fill in the untyped flags from --preset, or else from the preset that the way of naming the data implies."""
+        if not implied:  # applying a model never means the demo's, unless that is asked for
+            is_applied = args.predict or args.checkpoint or args.predictions_path
+            implied = "tuned" if args.train_data or (is_applied and args.preset != "demo") else "demo"
         args.preset = args.preset or implied
         for name, value in self.presets[args.preset].items():
             if name not in args.typed:
@@ -239,14 +248,6 @@ class Parser(argparse.ArgumentParser):
         if (args.checkpoint or args.predictions_path) and not args.predict:
             self.error("say what to apply the model to, with --predict FILE")
 
-    @staticmethod
-    def implied_by_data(args: Namespace, applying: object = False) -> str:
-        """The preset that the data flags imply. Applying a model never means the demo's, unless that is asked for."""
-        applying = applying or args.predict or args.checkpoint or args.predictions_path
-        if args.train_data or (applying and args.preset != "demo"):
-            return "tuned"
-        return "demo"
-
 
 def _place_in_help(title: str) -> int:
     if title == "start here":
@@ -256,12 +257,6 @@ def _place_in_help(title: str) -> int:
     return 3 if title.startswith(("upstream", "options")) else 1
 
 
-def pick(kind: type[Picked], args: Namespace) -> Picked:
-    """A dataclass whose fields are filled from the flags of the same names. The others keep their defaults."""
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    return kind(**{field.name: getattr(args, field.name) for field in fields if field.name in args})
-
-
 def warn_unused(args: Namespace, names: str, unused: object = True, why: str = "") -> None:
     """Warn of each of the space-separated flags that was typed, if they are `unused`."""
     for name in names.split():
@@ -269,18 +264,19 @@ def warn_unused(args: Namespace, names: str, unused: object = True, why: str = "
             log.warn(f"{args.typed[name]} does nothing {why}".strip())
 
 
-def settle(args: Namespace, inherited: Mapping[str, Any], **values: object) -> None:
-    """Give flags that a preset left at `auto` these values, or those of a run that this one goes on from."""
-    for name, value in values.items():
-        if getattr(args, name) == "auto":
-            setattr(args, name, inherited.get(name, value))
+def settle(args: Namespace, **values: object) -> None:
+    """Give these values to the flags that a preset has left at `auto`."""
+    settled = {name: value for name, value in values.items() if getattr(args, name) == "auto"}
+    vars(args).update(settled)
+    if settled:
+        log.info(f"chosen from the data: {log.fields(settled)}")
 
 
-def refuse_other_model(args: Namespace, settings: Mapping[str, Any], names: Sequence[str]) -> None:
-    """A trained model needs no model flags, but one that is typed must not be silently overruled."""
-    for name in names:
-        if name in args.typed and getattr(args, name) != settings[name]:
-            raise InputError(f"--{name} is {getattr(args, name)}, but the model's is {settings[name]}; drop the flag")
+def inherit(args: Namespace, settings: Mapping[str, Any]) -> None:
+    """Flags that were not typed take a stored run's values, so that it keeps its own recipe."""
+    for name, value in settings.items():
+        if name not in args.typed and args.affects.get(name, "nothing") != "nothing":
+            setattr(args, name, value)
 
 
 def program(trainer: str) -> str:

@@ -4,15 +4,17 @@ import fcntl
 import hashlib
 import itertools
 import json
-import zipfile
+import os
+import platform
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
+import torch
 
-from common import checkpoint, files, log
+from common import checkpoint, cli, files, log
 from common.errors import FolderInUse, InputError
 
 # In the order in which --restart moves them: once the checkpoints have gone, nothing can resume from a part.
@@ -30,42 +32,26 @@ RUN_FILES = [
     "predictions.csv",
     "config.json",
 ]
-# Flags that may differ between two starts of one run. The data is compared by content, not by path or dialect.
-OPERATIONAL_FLAGS = {
-    "train_data",
-    "valid_data",
-    "test_data",
-    "delimiter",
-    "header",
-    "encoding",
-    "decimal",
-    "day_first",
-    "skip_rows",
-    "quotes",
-    "preset",
-    "output_dir",
-    "predict",
-    "predictions_path",
-    "checkpoint",
-    "max_minutes",
-    "stop_after_steps",
-    "checkpoint_seconds",
-    "restart",
-    "init_from",
-    "threads",
-    "forcecpu",
-    "forcecuda",
-    "gpu_ids",
-    "silent",
-    "tensorboard",
-    "profile",
-}
-RUN_RECORDS = ["config.json", "summary.json", "metrics.csv", "log.txt", "model.onnx"]
+RESTART_PENDING = ".restart"  # until the old run has moved, even a requeued job must restart
 WAYS_OUT = "Add --restart to start over (the old run moves to a subfolder), or choose another --output_dir"
 
 
-def lock(folder: Path) -> TextIO:
+def restarts(folder: Path, is_asked: bool) -> bool:
+    """Whether to follow --restart. A job that SLURM has requeued after it did so must not start over again."""
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
+    if is_asked and is_requeued and not (folder / RESTART_PENDING).exists():
+        log.info("SLURM has requeued this job, so --restart is ignored")
+        return False
+    if is_asked:
+        files.write_text(folder / RESTART_PENDING, "")
+    return is_asked
+
+
+def lock(folder: Path, args: Namespace) -> TextIO:
     """Hold the folder until the returned file is closed or the process dies. The file is never removed or renamed."""
+    for source in (args.train_data, args.valid_data, args.test_data):
+        if source and Path(source).resolve() == folder.resolve():
+            raise InputError(f"{source} holds the data; choose another --output_dir for the run's files")
     with files.writing(folder):
         _refuse_foreign_files(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -137,24 +123,36 @@ def archive(folder: Path, own_files: Sequence[str]) -> None:
     log.info(f"moved the old run to {target}")
 
 
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
+
+
+def digest(path: Path) -> str | None:
+    """Of a file's bytes, if it can be read."""
+    if not (os.access(path, os.R_OK) and path.is_file()):
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def fingerprint(*parts: np.ndarray | Sequence[str] | bytes) -> str:
     """A digest of data as it was understood, so that a moved or re-saved file still counts as the same."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
-            digest.update(np.ascontiguousarray(part).data)
+            hashed.update(np.ascontiguousarray(part).data)
         elif isinstance(part, bytes):
-            digest.update(part)
+            hashed.update(part)
         else:
-            digest.update("\0".join(part).encode())
-        digest.update(b"\1")
-    return digest.hexdigest()[:16]
+            hashed.update("\0".join(part).encode())
+        hashed.update(b"\1")
+    return hashed.hexdigest()[:16]
 
 
 def refuse_changes(
     folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any], data: Mapping[str, str]
 ) -> None:
-    """A setting that the saved run does not know was added by a later release, and is let through."""
+    """A setting that the saved run does not know has been added to the script since, and is let through."""
     changes = []
     for name in {**saved["data"], **data}:
         if saved["data"].get(name) != data.get(name):
@@ -162,43 +160,9 @@ def refuse_changes(
     for name, value in settings.items():
         before = saved["settings"].get(name, value)
         if before != value:
-            changes.append(f"--{name} (was {_as_typed(before)}, now {_as_typed(value)})")
+            changes.append(f"--{name} (was {cli.as_typed(before)}, now {cli.as_typed(value)})")
     if changes:
         raise InputError(
             f"{saved.get('path', folder)} holds a run that differs in {', '.join(changes)}. Undo that to continue it. "
             f"{WAYS_OUT}; with either, --init_from {saved.get('path', folder / 'best.pt')} starts from its weights"
         )
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "not given" if value is None else str(value)
-
-
-def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
-    """--predictions_path, else beside the model. Nothing that the command reads, or a run needs, may be lost to it."""
-    model = Path(args.checkpoint or args.output_dir)
-    folder = model.parent if model.is_file() else model
-    default_folder = Path(args.output_dir) if "output_dir" in args.typed else folder
-    path = Path(args.predictions_path or default_folder / name)
-    if path.is_dir():
-        raise InputError(f"--predictions_path {path} is a folder; name a file")
-    protected = [args.predict, args.train_data, args.valid_data, args.test_data]
-    protected += [folder / name for name in RUN_RECORDS]
-    if model.is_file():
-        protected.append(model)
-    if path.is_file() and zipfile.is_zipfile(path):  # any other file of weights
-        protected.append(path)
-    for source in protected:
-        if isinstance(source, str | Path) and _would_overwrite(path, Path(source)):
-            raise InputError(f"{path} would overwrite or join {source}; choose another --predictions_path")
-    return path
-
-
-def _would_overwrite(path: Path, source: Path) -> bool:
-    """A new file in a folder of parts would be read as one of them."""
-    target = path.parent if source.is_dir() else path
-    return source.exists() and target.exists() and target.samefile(source)

@@ -53,6 +53,11 @@ class Hardware:
         finally:
             BFLOAT16_ON_CPU.reset(token)
 
+    def forward(self, model: nn.Module, *inputs: Any) -> Any:
+        """model(*inputs) for a training step, under --amp and on all of --gpu_ids."""
+        with self.autocast():
+            return self.parallel(model)(*inputs)
+
     def build(self, make: Callable[[], Model], remedy: str, batch_bytes: float = 0) -> Model:
         """The model that `make` returns, on the device, unless training it would not fit in memory."""
         with torch.device("meta"):  # which allocates nothing

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import time
-from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -68,10 +67,6 @@ def fields(values: Mapping[str, object]) -> str:
         elif value is not None:
             pairs.append(f"{name}={value}")
     return " ".join(pairs)
-
-
-def settings(args: Namespace, *names: str) -> None:
-    info(fields({name: getattr(args, name) for name in names}))
 
 
 def scores(found: Mapping[str, object], rival: str, baseline: Mapping[str, object], title: str = "") -> None:

@@ -44,7 +44,11 @@ def rank() -> int:
 
 def share(batch: Any) -> Any:
     """This rank's rows, of which there may be none. Divide a summed loss by the size of the whole batch."""
-    return batch[rank() :: count()] if count() > 1 else batch
+    if count() == 1:
+        return batch
+    if isinstance(batch, dict):
+        return {name: share(rows) for name, rows in batch.items()}
+    return batch[rank() :: count()]
 
 
 def reseed(seed: int, step: int) -> None:

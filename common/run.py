@@ -2,44 +2,40 @@
 
 The script keeps its loop, which has this shape:
 
-    run.stop_if_asked()
-    run.save_if_due()
-    with run.timed(examples):
-        ...  # forward, loss, backward and step
-    run.step += 1
+    for epoch in run.epochs(per_epoch):
+        for rows in run.batches(order):
+            ...  # forward, loss, backward and step
+        ...  # validate
+        run.record(...)
 
-A checkpoint is written only by `save_if_due`, on a stop, and at the end. So whatever else the loop does between two
-steps, such as validation, is either wholly in a checkpoint or is done again after a resume, provided that it changes
-the run's state only after its last interruptible call.
+A checkpoint is written only before a step, on a stop, and at the end. A stretch counts as done only after its
+validation. So a stop during that neither loses the validation nor repeats a step, provided that the script changes
+the run's state only after the last call that can be interrupted, such as scoring.
 
 Under torchrun, rank 0 sets up first, builds any cache, and saves. The other ranks then resume from that checkpoint.
 """
 
 import copy
-import hashlib
-import os
-import platform
+import itertools
 import shlex
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from common import checkpoint, cli, files, folder, log, ranks, stop
+from common import checkpoint, cli, files, folder, log, migration, ranks, stop
 from common.errors import Diverged, Done, InputError, Stopped, require
-from common.metrics import Metrics
-from common.scores import is_better
-from common.timing import StepTimer
+from common.hardware import select_hardware
+from common.metrics import Metrics, StepTimer
+from common.scores import Scores, is_better, report_scores
 
-Scores = Mapping[str, Any]
-UNREAD_LOSSES = 20
-RESTART_PENDING = ".restart"  # until the old run has moved, even a requeued job must restart
+Rows = TypeVar("Rows", bound=Sized)
 
 
 class Run:
@@ -63,13 +59,14 @@ class Run:
         sources = [Path(script), *sorted(Path(__file__).parent.rglob("[!.]*.py"))]
         self.code = folder.fingerprint(*map(Path.read_bytes, sources))
         self.step = 0
+        self.validated = -1  # the step at which the last finished stretch ended
         self.seconds = 0.0  # spent in steps since the last `record`
+        self._sums: dict[str, list[float]] = {}  # of what was noted since then, and of its weights
         self.best: dict[str, Any] = {}  # model, step and valid
         self.final: dict[str, Any] = {}  # what the run's end adds to best.pt, or replaces in it
         self.continue_from(None)
         trace = (self.folder or Path()) / "trace.json"
-        self._timer = StepTimer(trace if args.profile and not ranks.rank() else None)
-        self._unread: list[tuple[torch.Tensor, list[float] | None]] = []
+        self.timer = StepTimer(trace if args.profile and not ranks.rank() else None)
         self._began = False
         self._cleanup = ExitStack()
 
@@ -78,30 +75,18 @@ class Run:
             ranks.wait()
             if self.folder:
                 self.continue_from(checkpoint.load(self.folder / "checkpoint.pt", self.trainer))
-            return self
         place = f"in {self.folder}" if self.folder else "no files"
         log.info(f"{self.trainer}: preset {self.args.preset}, {place}")
         if self.args.tensorboard:
             require("tensorboard", "--tensorboard")
-        if self.folder:
-            self._open_folder(self.folder)
-        return self
-
-    def _open_folder(self, path: Path) -> None:
-        for source in (self.args.train_data, self.args.valid_data, self.args.test_data):
-            if source and Path(source).resolve() == path.resolve():
-                raise InputError(f"{source} holds the data; choose another --output_dir for the run's files")
-        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
-        if self.args.restart and requeued and not (path / RESTART_PENDING).exists():
-            log.info("SLURM has requeued this job, so --restart is ignored")
-            self.args.restart = False
         with ExitStack() as cleanup:
-            cleanup.enter_context(folder.lock(path))
-            if self.args.restart:
-                files.write_text(path / RESTART_PENDING, "")
-            else:
-                self.continue_from(folder.last_checkpoint(path, self.trainer))
+            if self.folder and not ranks.rank():
+                cleanup.enter_context(folder.lock(self.folder, self.args))
+                self.args.restart = folder.restarts(self.folder, self.args.restart)
+                self.continue_from(None if self.args.restart else folder.last_checkpoint(self.folder, self.trainer))
+            self.hardware = select_hardware(self.args)  # only now, since a resumed run has its own --seed and --amp
             self._cleanup = cleanup.pop_all()  # the lock is held until __exit__
+        return self
 
     def continue_from(self, saved: dict[str, Any] | None) -> None:
         """Make this the checkpoint that `begin` restores."""
@@ -111,18 +96,8 @@ class Run:
         self.saved_encoders: dict[str, Any] = saved["encoders"] if saved else {}
         # The script's own plain values and tensors, such as its epoch. They are saved and restored with the run.
         self.state: dict[str, Any] = saved["state"] if saved else {}
-
-    def inherit(self, not_these: Sequence[str], released: Mapping[str, Any] | None = None) -> None:
-        """On a resume, flags that were not typed take the stored values, so that a run keeps its own recipe.
-
-        `released` has the values that stand in for flags which are newer than the run.
-        """
-        if self.saved_settings.get("preset") != self.args.preset:
-            return
-        stored = {**(released or {}), **self.saved_settings}
-        for name in stored.keys() - {*self.args.typed, *folder.OPERATIONAL_FLAGS, *not_these}:
-            setattr(self.args, name, stored[name])
-        self.saved_settings.update(stored)  # so that a newer flag which is typed counts as a change
+        if self.saved_settings.get("preset") == self.args.preset:
+            cli.inherit(self.args, self.saved_settings)
 
     def starting_weights(self, implied: Path | None = None) -> dict[str, Any]:
         """The checkpoint that a new run starts from: --init_from, else `implied`, else an empty dict."""
@@ -135,11 +110,8 @@ class Run:
     def refuse_changed_file(self, flag: str, default: Path | None = None) -> None:
         """Remember the content of the file that a flag names, and resume with no other. The file may be gone."""
         path = getattr(self.args, flag) or default
-        if not (path and os.access(path, os.R_OK) and Path(path).is_file()):
-            return
-        with Path(path).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if self.state.setdefault(f"content of {flag}", digest) != digest:
+        digest = path and folder.digest(Path(path))
+        if digest and self.state.setdefault(f"content of {flag}", digest) != digest:
             raise InputError(f"{self.folder} holds a run that began with other content in --{flag}. {folder.WAYS_OUT}")
 
     def workspace(self) -> Path:
@@ -154,41 +126,41 @@ class Run:
         steps: int,
         encoders: Mapping[str, Any],
         data: Mapping[str, str],
-        columns: Sequence[str],
+        columns: Sequence[str] = (),
         may_change: Sequence[str] = (),
     ) -> None:
         """Restore the folder's run into the model and optimizers if there is one, and bring its files in line.
 
         `encoders` are the plain values that prediction needs besides the weights. `data` holds a fingerprint for each
-        part of the data, and `columns` names those of metrics.csv. `may_change` lists the script's flags that do not
-        affect the result, with the epoch count if the schedule does not depend on it.
+        part of the data. `columns` come first in metrics.csv, even while they are empty. `may_change` lists further
+        flags that a resume may change, such as the epoch count if the schedule does not depend on it.
         """
         self.model = model
         self.optimizers = optimizers
-        self.steps = steps
+        self.steps: int = self.state.get("stopped_at", steps)
         self.encoders = encoders
-        settings = {name: value for name, value in vars(self.args).items() if name != "typed"}
+        settings = {name: getattr(self.args, name) for name in self.args.affects}
         self.config = {
-            "format_version": checkpoint.FORMAT_VERSION,
+            "format_version": migration.FORMAT_VERSION,
             "trainer": self.trainer,
             "code": self.code,
             "settings": settings,
             "data": dict(data),
         }
         own_folder = None if ranks.rank() else self.folder
-        self.metrics = Metrics(own_folder, ["step", *columns, "seconds"])
+        self.metrics = Metrics(own_folder, list(columns), self._saved["metrics"] if self._saved else [])
         if self.folder and self._saved:
-            free = {*folder.OPERATIONAL_FLAGS, *may_change}
+            free = {*may_change, *(name for name in settings if self.args.affects[name] == "nothing")}
             fixed = {name: value for name, value in settings.items() if name not in free}
             folder.refuse_changes(self.folder, self._saved, fixed, data)
             self._restore(self._saved)
             self._saved = None
         self._first_step = self.step
         self._last_save = time.monotonic()
-        self._progress = log.Progress("training", steps, "steps", self.step)
+        self._progress = log.Progress("training", self.steps, "steps", self.step)
 
         summary = folder.read_json(self.folder / "summary.json") if self.folder and self.resuming else {}
-        self.finished = summary.get("status") == "finished" and summary.get("steps") == self.step == steps
+        self.finished = summary.get("status") == "finished" and summary.get("steps") == self.step == self.steps
         self.summary = summary if self.finished else {}
         if own_folder:
             self._prepare_folder(own_folder)
@@ -208,13 +180,14 @@ class Run:
         try:
             self.model.load_state_dict(saved["model"])
             for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
-                optimizer.load_state_dict(state)
+                optimizer.load_state_dict(optimizer.state_dict() | state)
         except (RuntimeError, ValueError) as error:
             raise InputError(f"{self.folder} holds a run of a model with other shapes. {folder.WAYS_OUT}") from error
         self.step = saved["step"]
         self.best = saved["best"]
         self.final = saved.get("final", {}) if self.step == self.steps else {}
-        self.metrics.lines = saved["metrics"]
+        self.validated = saved["validated"]
+        self._sums = saved["sums"]
         torch.set_rng_state(saved["random"])
         if torch.cuda.is_initialized():
             torch.cuda.set_rng_state_all(saved["cuda_random"][: torch.cuda.device_count()])
@@ -222,7 +195,7 @@ class Run:
     def _prepare_folder(self, path: Path) -> None:
         if self.args.restart:
             folder.archive(path, self.own_files)
-        (path / RESTART_PENDING).unlink(missing_ok=True)
+        (path / folder.RESTART_PENDING).unlink(missing_ok=True)
         log.copy_to(path / "log.txt")
         if self.finished:
             log.info("this run has finished; --restart would train again")
@@ -230,10 +203,11 @@ class Run:
                 checkpoint.load(path / "best.pt", self.trainer)
                 return
         else:
-            versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
-            files.write_json(path / "config.json", self.config | {"versions": versions})
+            files.write_json(path / "config.json", self.config | {"versions": folder.versions()})
             self._write_summary("running")
-        self.metrics.rewrite(self.step, self.args.tensorboard)
+        self.metrics.rewrite()
+        if self.args.tensorboard:
+            self.metrics.open_board(self.step)
         self._cleanup.callback(self.metrics.close)
         if self.resuming:
             log.info(f"resuming at step {self.step} of {self.steps}")
@@ -242,6 +216,42 @@ class Run:
         needs_checkpoint = ranks.count() > 1 or (self.args.restart and self.args.init_from)
         if needs_checkpoint and not (path / "checkpoint.pt").exists():
             self.save()
+
+    def epochs(self, per_epoch: int) -> Iterator[int]:
+        """The number of each epoch that is still to be trained or validated."""
+        return self.stretches(itertools.count(per_epoch, per_epoch))
+
+    def stretches(self, ends: Iterable[int]) -> Iterator[int]:
+        """`epochs` for any rising steps at which to validate. The run's last step ends the last stretch."""
+        for number, end in enumerate(ends):
+            self.stretch_end = min(end, self.steps)
+            if self.validated < self.stretch_end >= self.step:
+                yield number
+                self.validated = self.step
+            if self.validated == self.steps:
+                return
+
+    def batches(self, rows_at: Callable[[int], Rows]) -> Iterator[Rows]:
+        """The rows of each step that is left of the stretch. It also stops, saves, and times and counts the steps."""
+        while self.step < self.stretch_end:
+            self.stop_if_asked()
+            self.save_if_due()
+            rows = rows_at(self.step)
+            with self.timed(len(rows)):
+                yield rows
+            self.step += 1
+
+    def end_early(self) -> None:
+        """Make this step the run's last. Under torchrun, all ranks must agree."""
+        if self.step < self.steps:
+            log.info("stopping early: the validation score no longer improves")
+            self.steps = self.state["stopped_at"] = self.step
+
+    def switch_to(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Go on with another model, and forget the best weights of the one before."""
+        self.model = model
+        self.optimizers = optimizers
+        self.best = {}
 
     def stop_if_asked(self) -> None:
         """Raise Stopped on a signal, --max_minutes or --stop_after_steps. Leaving the `with Run` block then saves."""
@@ -262,46 +272,34 @@ class Run:
     def timed(self, examples: int, steps: int = 1) -> Iterator[None]:
         """Time the update inside the block. Under torchrun, each rank also gets random draws of its own for it."""
         ranks.reseed(self.args.seed, self.step)
-        with self._timer.measuring(examples, steps):
+        with self.timer.measuring(examples, steps):
             yield
-        self.seconds += self._timer.latest_seconds
+        self.seconds += self.timer.latest_seconds
 
-    @contextmanager
-    def training_step(self, examples: int, steps: int = 1) -> Iterator[None]:
-        """The whole shape of a step in one block, for scripts that were written with it."""
-        self.stop_if_asked()
-        self.save_if_due()
-        with self.timed(examples, steps):
-            yield
-        self.step += steps
+    def note(self, weight: float = 1, /, **values: float | torch.Tensor) -> None:
+        """Add a step's values, such as its loss, to the weighted `means`. These survive a resume."""
+        for name, value in values.items():
+            number = value.item() if isinstance(value, torch.Tensor) else value
+            total, weights = self._sums.get(name, (0, 0))
+            self._sums[name] = [total + weight * self.require_finite(float(number), name), weights + weight]
+
+    def means(self) -> dict[str, float]:
+        """Of what was noted since the last `record`."""
+        return {name: total / weights for name, (total, weights) in self._sums.items()}
 
     def record(self, row: Mapping[str, Any], events: Mapping[str, Any] | None = None) -> None:
         """Add a row to metrics.csv and a line to the log. TensorBoard gets the same, or `events`."""
         self.metrics.add({"step": self.step, **row, "seconds": round(self.seconds, 2)})
         self.metrics.add_events(self.step, events or row)
         self.seconds = 0.0
+        self._sums = {}
 
     def require_finite(self, value: float, what: str = "loss") -> float:
         if not np.isfinite(value):
             raise Diverged(f"the {what} is not finite at step {self.step}")
         return value
 
-    def note_loss(self, loss: torch.Tensor, losses: list[float] | None = None) -> None:
-        """`require_finite`, and append to `losses`. A GPU's are read every few steps, and before anything is saved."""
-        self._unread.append((loss.detach(), losses))
-        if loss.is_cpu or len(self._unread) >= UNREAD_LOSSES:
-            self.read_losses()
-
-    def read_losses(self) -> None:
-        unread, self._unread = self._unread, []
-        values = torch.stack([loss for loss, _ in unread]).tolist() if unread else []
-        for value, (_, losses) in zip(values, unread, strict=True):
-            self.require_finite(value)
-            if losses is not None:
-                losses.append(value)
-
     def require_finite_weights(self) -> None:
-        self.read_losses()
         for name, tensor in self.model.state_dict().items():
             if tensor.is_floating_point() and tensor.numel():
                 self.require_finite(float(tensor.max() - tensor.min()), f"weight {name}")
@@ -327,7 +325,9 @@ class Run:
             "state": self.state,
             "best": self.best,
             "final": self.final,
-            "metrics": self.metrics.lines,
+            "validated": self.validated,
+            "sums": self._sums,
+            "metrics": self.metrics.rows,
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
         }
@@ -370,7 +370,7 @@ class Run:
         for name, score in [*valid.items(), *test.items()]:
             if isinstance(score, float):
                 self.require_finite(score, f"final {name}")
-        self._timer.report_profile()
+        self.timer.report_profile()
         self.metrics.plot(baseline_valid)
         baseline = baseline_test or baseline_valid
         found = {"valid": valid, "test": test, "baseline": baseline, "baseline_valid": baseline_valid}
@@ -382,17 +382,7 @@ class Run:
         log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
         if self.args.preset == "tuned" and not self.summary["valid"] and self.args.valid_fraction:
             log.warn("there were too few distinct rows to hold any out, so the model is unchecked")
-        for part, baseline_key in (("valid", "baseline_valid"), ("test", "baseline")):
-            scores = self.summary[part]
-            baseline = self.summary[baseline_key]
-            if scores and "partner" in self.summary:
-                for name in ("network", "partner"):
-                    log.info(f"{part}, the {name} alone: {log.fields(self.summary[name][part])}")
-                log.info(f"{part}, their blend, of which the partner is {self.summary['partner_share']:.0%}:")
-            if scores:
-                log.scores(scores, baseline_name, baseline, f"{part}: ")
-            if scores.get(metric) is not None and not is_better(metric, scores[metric], baseline[metric]):
-                log.warn(f"the model's {part} {metric} is no better than the baseline's")
+        report_scores(self.summary, metric, baseline_name)
         if next_flags is None:
             demo_file = self.args.preset == "demo" and self.args.test_data
             next_flags = [f"--predict {shlex.quote(str(demo_file or 'FILE'))}"]
@@ -404,7 +394,7 @@ class Run:
         self.summary = {
             "status": status,
             "steps": self.step,
-            **self._timer.rates(),
+            **self.timer.rates(),
             "best_step": self.best.get("step"),
             "valid": self.best.get("valid", {}),
             "test": {},
@@ -416,7 +406,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
-            self._timer.report_profile()
+            self.timer.report_profile()
             if isinstance(error, Stopped) and not (self._began and self.finished):
                 try:
                     error = self._save_stopped(error)

@@ -1,12 +1,53 @@
 """What scores have in common across the kinds of data."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
+from common import log
+
+Scores = Mapping[str, Any]  # by metric. One that is undefined, like the AUC of one class, is None
+Z_95 = 1.96  # a normal value is within this many deviations 95% of the time
 HIGHER_IS_BETTER = {"accuracy", "auc", "ndcg", "recall"}
 
 
 def is_better(metric: str, score: float, other: float) -> bool:
     return score > other if metric in HIGHER_IS_BETTER else score < other
+
+
+def prefixed(prefix: str, scores: Scores, names: str) -> dict[str, Any]:
+    """Columns for metrics.csv: the scores of these space-separated names."""
+    return {prefix + name: scores.get(name) for name in names.split()}
+
+
+def report_scores(summary: Scores, metric: str, baseline_name: str) -> None:
+    """The closing lines for a summary.json."""
+    for part, baseline_key in (("valid", "baseline_valid"), ("test", "baseline")):
+        scores = summary[part]
+        baseline = summary[baseline_key]
+        if not scores:
+            continue
+        title = f"{part}: "
+        if "partner" in summary:
+            for name in ("network", "partner"):
+                log.info(f"{part}, the {name} alone: {log.fields(summary[name][part])}")
+            title = f"{part}, their blend, of which the partner is {summary['partner_share']:.0%}: "
+        log.scores(scores, baseline_name, baseline, title)
+        if scores.get(metric) is not None and not is_better(metric, scores[metric], baseline[metric]):
+            log.warn(f"the model's {part} {metric} is no better than the baseline's")
+
+
+def first_as_good_as_best(losses: np.ndarray) -> int:
+    """(candidates, rows) -> the first candidate whose summed loss is within one standard error of the lowest."""
+    excess = losses - losses[losses.sum(1).argmin()]
+    is_as_good = excess.sum(1) <= np.sqrt(np.square(excess).sum(1))
+    return int(is_as_good.argmax())
+
+
+def rmse(errors: np.ndarray) -> float | None:
+    return math.sqrt(np.square(errors, dtype=np.float64).mean()) if errors.size else None
 
 
 def auc(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> float | None:

@@ -1,98 +1,104 @@
 """What follows a click network's training: its blend with the partner, the latest rows, and each field's worth."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 
-from common import log
-from common.blend import Assessment, choose_share, finish_blend
-from common.clicks import partner, scores
+from common import checkpoint, closing, log
+from common.clicks import partner as logistic
+from common.clicks import scores
 from common.clicks.cache import Data
 from common.clicks.encoder import field_names
-from common.clicks.order import Order
-from common.clicks.partner import Partner
-from common.clicks.rows import Arrays, Rows
+from common.clicks.rows import Arrays, as_rows
+from common.closing import Partner, outputs_by_part
 from common.run import Run
+from common.scores import Scores
 from common.tables import predictions
 
 SHUFFLED_ROWS = 20_000
 SHUFFLED_CELLS = 20_000_000  # over all fields, so that a wide log gets fewer rows
 
 
-def blended(network: scores.Logits, shallow: partner.Partner | None) -> scores.Logits:
-    if not shallow:
-        return network
-    share = shallow["share"]
-    return lambda rows: (1 - share) * network(rows) + share * partner.partner_logits(shallow, rows)
+def blended(model: nn.Module, partner: Partner | None, batch: Arrays) -> Tensor:
+    """The logits that are served."""
+    return _by_part(scores.logits_of(model, as_rows(batch)), partner, batch)["blend"]
 
 
-class Closing:
-    """Made from the best `network`, while the validation rows are still unseen. It makes all choices at once."""
+def _by_part(deep: Tensor, partner: Partner | None, rows: Arrays) -> dict[str, Tensor]:
+    return outputs_by_part(deep, partner, partial(logistic.partner_logits, rows=rows))
 
-    def __init__(self, network: scores.Logits, data: Data, rate: float, with_partner: bool) -> None:
-        self.network = network
+
+def close(
+    run: Run,
+    data: Data,
+    catch_up: Callable[[Any], None] | None,
+    rate: float = 1.0,
+    export: Callable[[Any], None] | None = None,
+) -> None:
+    """Finish the run. `catch_up` trains the best model on the latest rows, and `export` then writes files of it."""
+    judge = _Judge(run, data, catch_up, rate)
+    closing.close(run, judge, export and partial(export, judge.model))
+
+
+class _Judge:
+    def __init__(self, run: Run, data: Data, catch_up: Callable[[Any], None] | None, rate: float) -> None:
+        self.folder = run.folder
+        self.model = run.best_model()
         self.data = data
+        self.catch_up = catch_up
         self.rate = rate
-        self.partner: Partner | None = None
-        if with_partner and 0 < data.train.arrays["ids"].size <= partner.MAX_CELLS:
-            self._add_partner()
-        elif with_partner:
-            log.info(f"the partner is left out: it takes logs of 1 to {partner.MAX_CELLS:,} rows times fields")
-        self.valid = self._scores(data.valid)
 
-    def _add_partner(self) -> None:
+    def fit_partner(self) -> Partner | None:
         data = self.data
-        valid = partner.in_memory(data.valid) if data.valid else None
-        train = partner.in_memory(data.train)
-        self.plan = partner.choose_plan(train)
-        fitted = partner.fit(train, self.plan)
+        if not 0 < data.train.arrays["ids"].size <= logistic.MAX_CELLS:
+            log.info(f"the partner is left out: it takes logs of 1 to {logistic.MAX_CELLS:,} rows times fields")
+            return None
+        train = logistic.in_memory(data.train)
+        self.plan = logistic.choose_plan(train)
+        partner = logistic.fit(train, self.plan)
         crosses = sum(len(group) > 1 for group in self.plan.groups)
         log.info(f"partner: logistic regression on the fields and {crosses} crosses of them")
-        share = 0.5
-        if data.valid and valid and not data.drifts:  # after a drift, validation says little of the caught-up models
-            deep = scores.all_logits(self.network, data.valid)
-            shallow = partner.partner_logits(fitted, valid)
-            share = choose_share(lambda share: scores.ranking_losses(deep + share * (shallow - deep), valid))
-        self.partner = fitted | {"share": share}
+        if data.valid:
+            self.deep = scores.logits_of(self.model, data.valid)
+            self.shallow = logistic.partner_logits(partner, data.valid.arrays)
+        return partner
 
-    def _scores(self, rows: Rows | None) -> Assessment:
-        models = {"blend": blended(self.network, self.partner)}
-        if self.partner:
-            models |= {"network": self.network, "partner": partial(partner.partner_logits, self.partner)}
-        return {name: scores.evaluate(model, rows, self.rate) if rows else {} for name, model in models.items()}
+    def losses(self, partner: Partner) -> np.ndarray:
+        if not self.data.valid or self.data.drifts:  # after a drift, validation says little of the caught-up models
+            return np.zeros(0)
+        return scores.ranking_losses(self.deep.lerp(self.shallow, partner["share"]), self.data.valid.arrays)
 
-    def write_fields(self, path: Path) -> None:
-        _write_fields(path, blended(self.network, self.partner), self.data)
+    def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
+        rows = getattr(self.data, part)
+        if not rows:
+            return {}
+        logits = _by_part(scores.logits_of(self.model, rows), partner, rows.arrays)
+        return {name: scores.score(scores.table(own, rows.arrays), self.rate) for name, own in logits.items()}
 
-    def catch_up(self) -> None:
-        """Fit the partner again, with the held-out rows too."""
-        if self.partner and self.data.valid:
-            train = partner.in_memory(self.data.train)
-            valid = partner.in_memory(self.data.valid)
-            every_row = {name: np.concatenate([train[name], valid[name]]) for name in train}
-            self.partner |= partner.fit(every_row, self.plan)
-
-    def finish(self, run: Run) -> None:
+    def complete(self, partner: Partner | None) -> dict[str, Any]:
         data = self.data
-        test = self._scores(data.test)
-        if self.partner:
-            run.final["partner"] = self.partner
-        baselines = [scores.baseline(rows, data.encoder, self.rate) for rows in (data.valid, data.test)]
-        finish_blend(run, self.valid, test, baselines)
+        final: dict[str, Any] = {"partner": partner} if partner else {}
+        if self.folder:
+            _write_fields(self.folder / "fields.csv", partial(blended, self.model, partner), data)
+        if data.valid and data.latest and self.catch_up:
+            self.catch_up(self.model.train())
+            final["model"] = checkpoint.snapshot(self.model)
+            if partner:
+                train = logistic.in_memory(data.train)
+                every_row = {name: np.concatenate([train[name], data.valid.arrays[name]]) for name in train}
+                final["partner"] = partner | logistic.fit(every_row, self.plan)
+        return final
+
+    def baseline(self, part: str) -> Scores:
+        rows = getattr(self.data, part)
+        return scores.baseline(rows.arrays, self.data.encoder, self.rate) if rows else {}
 
 
-def catch_up_batches(latest: Rows, passes: int, batch_size: int, seed: int) -> Iterator[tuple[float, Arrays]]:
-    """Each with the share of the steps that is left."""
-    order = Order(len(latest), batch_size, seed, shuffle=True, smallest=2)
-    log.info(f"catching up: {passes} passes over {len(latest):,} rows, the held-out ones among them")
-    steps = passes * order.per_pass
-    for number in log.counted(range(steps), "catching up", "steps"):
-        yield 1 - number / steps, latest.take(order[number])
-
-
-def _write_fields(path: Path, logits_of: scores.Logits, data: Data) -> None:
+def _write_fields(path: Path, logits_of: Callable[[Arrays], Tensor], data: Data) -> None:
     """For each column, by how much the validation log loss rises when its values are shuffled among the rows."""
     if not data.valid:
         return
@@ -115,9 +121,11 @@ def _write_fields(path: Path, logits_of: scores.Logits, data: Data) -> None:
             shuffled[array][:, place] = others[array][:, place]
         rises[name] = loss(shuffled) - before
     total = sum(max(rise, 0) for rise in rises.values()) or 1
-    with predictions.writer(path, ["rank", "field", "loss_increase", "share"]) as write:
-        for rank, name in enumerate(sorted(rises, key=rises.__getitem__, reverse=True), 1):
-            write([[rank, name, round(rises[name], 6), round(max(rises[name], 0) / total, 4)]])
+    names = sorted(rises, key=rises.__getitem__, reverse=True)
+    table: predictions.Block = {"rank": range(1, len(names) + 1), "field": names}
+    table["loss_increase"] = [round(rises[name], 6) for name in names]
+    table["share"] = [round(max(rises[name], 0) / total, 4) for name in names]
+    predictions.write(path, [table])
 
 
 def _inputs_by_column(data: Data) -> dict[str, dict[str, int]]:

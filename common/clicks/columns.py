@@ -3,18 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import cli, log
+from common import log
 from common.clicks import libsvm
 from common.clicks.outcomes import choose_outcomes, usual_label
 from common.errors import InputError
-from common.tables import options
 from common.tables.cells import Chunk
 from common.tables.checks import warn_of_unused
 from common.tables.columns import RECBOLE_TYPE, Roles, find_column, name_key
@@ -63,7 +62,7 @@ SMALL_QUANTITY = 100
 
 @dataclass(frozen=True)
 class ColumnFlags:
-    """What is None is guessed. `cli.pick(ColumnFlags, args)` fills these."""
+    """What is None is guessed. `pick(ColumnFlags, args)` fills these."""
 
     label_column: str | None = None
     weight_column: str | None = None
@@ -75,32 +74,9 @@ class ColumnFlags:
     positive_label: str | None = None
 
 
-FLAGS = [field.name for field in fields(ColumnFlags)]
-
-
 class Cells(NamedTuple):
     spellings: list[str]  # distinct
     rows: np.ndarray  # each row's index among them
-
-
-def add_flags(parser: cli.Parser) -> None:
-    add = parser.group("columns, by name or by number from 1 (each is guessed unless given)")
-    add("--label_column", metavar="COLUMN", help="The column of labels, which has two values.")
-    add("--positive_label", metavar="LABEL", help="The label whose chance is predicted: 1, yes, or else the rarer.")
-    add("--weight_column", metavar="COLUMN", help="The column with a weight for each row, or `none`.")
-    add("--time_column", metavar="COLUMN", help="The column that --split last sorts by, or `none`. It is no feature.")
-    add("--numeric", metavar="COLUMNS", help="The quantities, as a comma-separated list. Ranges such as I1-I13 work.")
-    add("--categorical", metavar="COLUMNS", help="The columns of categories, as such a list.")
-    add("--ignore", metavar="COLUMNS", help="The columns to leave out, as such a list.")
-    add("--libsvm", choices=libsvm.LAYOUTS, help="What part of libsvm lines becomes a column.")
-    add("--min_count", type=cli.count, default=2, help="Rarer values count as unknown. 0 means 1, or 2 in a large log.")
-    add("--buckets", type=cli.count, help="Also cut each number into N quantiles. Unless given, 4 to 64 by the rows.")
-    add(
-        "--peaks_apart",
-        **cli.OFF,
-        help="Give a very common number its own bucket, and cut only the others into quantiles.",
-    )
-    options.add_flags(parser.group)
 
 
 def new_schema(names: list[str], **roles: Any) -> Schema:

@@ -1,27 +1,27 @@
 """Loading a click log: parse it, hold out rows for validation, fit the encoder, and encode every part."""
 
 import math
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from common import cli, log
+from common import log
 from common.clicks import columns
-from common.clicks.cache import PART_TITLES, Data, cached
+from common.clicks.cache import PART_TITLES, Data, cached, check_overlap
 from common.clicks.columns import ColumnFlags, Schema
+from common.clicks.demo import write_demo
 from common.clicks.encoder import Encoder, encode, fit, transform
-from common.clicks.overlap import check_overlap
 from common.clicks.parsing import parse
 from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
 from common.run import Run
 from common.tables.cells import Chunk, is_day_first
-from common.tables.options import ReadOptions, Sources
+from common.tables.options import ReadOptions, Sources, pick
 from common.tables.vocabulary import Vocabulary
 
 HeldOut = Callable[[np.ndarray, Arrays], np.ndarray]
@@ -31,29 +31,25 @@ MAX_REPLAY_GAP = 10
 DRIFT_RATIO = 1.25
 
 
-def load_log(
-    cache: Path,
-    sources: Sources,
-    reading: ReadOptions,
-    typed: ColumnFlags,
-    *,
-    min_count: int,
-    buckets: int | None,
-    peaks_apart: bool = False,
-    catches_up: bool = False,
-    given: Schema | None = None,
-    stored: Schema | None = None,
-) -> Data:
-    """A `given` schema is upstream's: no column is guessed then, and numbers are only standardised.
+def load(args: Namespace, run: Run, start: Mapping[str, Any], given: Schema | None = None) -> Data:
+    """The log that the flags name, or else the demo's. `start` is the checkpoint with the starting weights, if any.
 
-    A `stored` one is that of `stored_schema`.
+    A `given` schema is upstream's: no column is guessed then, and numbers are only standardised.
     """
+    if not args.train_data:
+        args.train_data, args.test_data = write_demo(run.workspace())
+    sources = pick(Sources, args)
+    reading = pick(ReadOptions, args)
+    typed = pick(ColumnFlags, args)
+    stored = _stored_schema(run, start, typed)
     paths = {"train": sources.train_data, "valid": sources.valid_data, "test": sources.test_data}
+    with_times = sources.holds_out and sources.split == "last"
+    catches_up = with_times and args.catch_up > 0
+    encoding = {"min_count": args.min_count, "buckets": args.buckets, "peaks_apart": args.peaks_apart}
 
     def build(stores: dict[str, Store]) -> Encoder:
         schema = given or columns.choose_again(sources.train_data, reading, typed, stored)
         vocabularies = [Vocabulary() for _ in schema["categorical"]]
-        with_times = sources.holds_out and sources.split == "last"
         day_first = reading.day_first
         if with_times and day_first is None and schema["time"] is not None:
             day_first = is_day_first(columns.read(sources.train_data, reading, schema), schema["time"])
@@ -70,11 +66,9 @@ def load_log(
             len(raw.open()),
             schema,
             vocabularies,
-            min_count=min_count,
-            buckets=buckets,
             logarithm=not given,
-            peaks_apart=peaks_apart,
-            knows_held_values=with_times and catches_up,
+            knows_held_values=catches_up,
+            **encoding,
         )
         encoder = fitted.encoder
         if not all(encoder["clicks"]):
@@ -90,7 +84,7 @@ def load_log(
             np.add.at(counts, block["ids"][~held].ravel(), 1)
             stores["train"].append(select(block, ~held))
             stores["valid"].append(select(block, held))
-            if with_times and catches_up:
+            if catches_up:
                 stores["latest"].append(select(block, held | (numbers % replay_every == 0)))
         for part in ("valid", "test"):
             if paths[part]:
@@ -102,10 +96,8 @@ def load_log(
     every_path: list[str] = []
     for named in filter(None, paths.values()):
         every_path += [named] if isinstance(named, str) else named
-    splitting = [sources.valid_fraction, sources.split, sources.split_seed]
-    flags = [*astuple(reading), *splitting, *astuple(typed), min_count, buckets, peaks_apart, catches_up]
-    data = cached(cache, every_path, (paths, flags, given), build)
-    if data.valid and sources.holds_out and sources.split == "last":
+    data = cached(run, every_path, (sources, reading, typed, encoding, catches_up, given), build)
+    if data.valid and with_times:
         data.drifts = _drifts(data.train, data.valid)
     return data
 
@@ -122,11 +114,10 @@ def _drifts(earlier: Rows, latest: Rows) -> bool:
     return True
 
 
-def stored_schema(run: Run, source: Mapping[str, Any]) -> Schema | None:
-    """That of a resumed run, or of the starting weights in `source`, unless a column flag has changed."""
-    settings = run.saved_settings or source.get("settings", {})
-    encoder = run.saved_encoders or source.get("encoders", {})
-    typed = cli.pick(ColumnFlags, run.args)
+def _stored_schema(run: Run, start: Mapping[str, Any], typed: ColumnFlags) -> Schema | None:
+    """That of a resumed run, or of the starting weights, unless a column flag has changed."""
+    settings = run.saved_settings or start.get("settings", {})
+    encoder = run.saved_encoders or start.get("encoders", {})
     same_flags = all(settings.get(name) == value for name, value in asdict(typed).items())
     return encoder.get("schema") if same_flags else None
 

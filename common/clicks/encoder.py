@@ -4,17 +4,15 @@ A field is a categorical column or a bucketed number. Its first two table rows s
 for a missing one.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from common import checkpoint
 from common.clicks.columns import Schema
 from common.clicks.parsing import parse
 from common.clicks.rows import Arrays
-from common.errors import InputError
 from common.tables.cells import Chunk
 from common.tables.vocabulary import Vocabulary
 
@@ -181,6 +179,12 @@ def field_names(encoder: Encoder) -> list[str]:
     return [schema["names"][column] or str(column + 1) for column in columns]
 
 
+def prior_logit(encoder: Encoder) -> float:
+    """The log-odds of a click in the training data."""
+    others, clicks = encoder["clicks"]
+    return math.log(clicks / others)
+
+
 def row_ids(encoder: Encoder) -> list[tuple[str, str | int]]:
     """The field and the value that each table row stands for. A bucket goes by its row in the field."""
     buckets = [range(FIRST_VALUE, FIRST_VALUE + len(edges) + 1) for edges in encoder["edges"]]
@@ -188,26 +192,3 @@ def row_ids(encoder: Encoder) -> list[tuple[str, str | int]]:
     for name, values in zip(field_names(encoder), encoder["values"] + buckets, strict=True):
         ids += [(name, value) for value in (UNKNOWN, ABSENT, *values)]
     return ids
-
-
-def copy_weights(
-    model: torch.nn.Module,
-    encoder: Encoder,
-    source: Mapping[str, Any],
-    tables: Sequence[str],
-    leave: tuple[str, ...] = (),
-) -> None:
-    """Start from another run's checkpoint, except for the weights whose names start as in `leave`.
-
-    The rows of the named `tables` are matched by field and value.
-    """
-    before = source.get("encoders", encoder)
-    ids = {}
-    if encoder["schema"] and before["schema"]:
-        if field_names(before) != field_names(encoder):
-            raise InputError("the starting weights are for other columns. Give their column flags")
-        outcomes = before["schema"].get("outcomes")
-        if outcomes and outcomes[::-1] == encoder["schema"].get("outcomes"):
-            raise InputError(f"the starting weights predict the other label. Set --positive_label {outcomes[1]!r}")
-        ids = dict.fromkeys(tables, (row_ids(encoder), row_ids(before)))
-    checkpoint.copy_weights(model, source["model"], ids, leave)

@@ -12,52 +12,71 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common import stop
+from common.clicks.rows import Batch, Order
+from common.clicks.scores import Tally, table
 from common.errors import Diverged, Failure
+from common.run import Run
 
-Step = Callable[[int, bool], np.ndarray]  # from a step's number, and whether this is worker 0, to a table for scoring
+Step = Callable[[int], tuple[Tensor, Batch]]  # takes the step of a number, and gives its logits and its batch
 ROUND_SECONDS = 0.5  # long enough to hide the pause between two rounds, and short enough to stop promptly
 
 
 class Workers:
-    """`round_size` is how many steps to give them next."""
-
     def __init__(self, pipes: list[Connection]) -> None:
         self.pipes = pipes
         self.round_size = 4 * len(pipes)
 
-    def do(self, steps: range) -> np.ndarray:
-        """The steps' tables, joined. The workers are idle again on return, so that a checkpoint is of one moment."""
+    def learn(self, run: Run, order: Order, tally: Tally) -> None:
+        """Take the stretch's remaining steps, in rounds. Between two, the workers are idle for a save."""
+        while run.step < run.stretch_end:
+            run.stop_if_asked()
+            run.save_if_due()
+            count = min(self.round_size, run.steps_allowed(), run.stretch_end - run.step)
+            steps = range(run.step, run.step + count)
+            with run.timed(sum(len(order(step)) for step in steps), count):
+                self.do(steps, tally)
+            run.step += count
+
+    def do(self, steps: range, tally: Tally) -> None:
+        """Of n workers, number k takes the steps that leave the remainder k."""
         began = time.perf_counter()
-        count = len(self.pipes)
-        answers = self._ask(steps)
-        for answer in answers:
+        tables: dict[int, np.ndarray] = {}
+        for answer in self._ask(steps):
             if isinstance(answer, Diverged):
                 raise answer
+            tables |= answer
+        for step in steps:
+            tally.add_table(tables[step])
         steps_per_second = len(steps) / (time.perf_counter() - began)
-        self.round_size = count * max(1, math.ceil(ROUND_SECONDS * steps_per_second / count))
-        in_order = [answers[k % count][k // count] for k in range(len(steps))]
-        return np.concatenate(in_order, axis=1)
+        self.round_size = max(len(self.pipes), math.ceil(ROUND_SECONDS * steps_per_second))
 
     def _ask(self, steps: range) -> list[Any]:
-        answers = {}
+        answers = []
         waiting: list[Any] = list(self.pipes)
         try:
             for number, pipe in enumerate(self.pipes):
-                pipe.send(steps[number :: len(self.pipes)])
+                pipe.send([step for step in steps if step % len(self.pipes) == number])
             while waiting:  # in any order, so that a dead worker is noticed at once
                 ready: Any = wait(waiting)[0]
-                answers[ready] = ready.recv()
+                answers.append(ready.recv())
                 waiting.remove(ready)
         except (EOFError, OSError):
             raise Failure("a hogwild worker died. Run the same command to go on from the last checkpoint") from None
-        return [answers[pipe] for pipe in self.pipes]
+        return answers
 
 
 @contextmanager
-def start_workers(step: Step, count: int) -> Iterator[Workers]:
-    """Fork them. Whatever `step` updates must be in shared memory already."""
+def start_workers(step: Step, count: int, model: torch.nn.Module, optimizer: Any) -> Iterator[Workers | None]:
+    """Fork them, unless one is enough. They share the model and the optimizer's sums."""
+    if count == 1:
+        yield None
+        return
+    model.share_memory()
+    if optimizer.state:
+        optimizer.share_memory()
     context = multiprocessing.get_context("fork")
     pipes = []
     with ExitStack() as cleanup:
@@ -85,6 +104,6 @@ def _work(step: Step, number: int, pipe: Connection, parent_ends: list[Connectio
         while True:
             steps = pipe.recv()
             try:
-                pipe.send([step(own, number == 0) for own in steps if os.getppid() == parent])
+                pipe.send({own: table(*step(own)) for own in steps if os.getppid() == parent})
             except Diverged as error:
                 pipe.send(error)

@@ -8,7 +8,7 @@ N rows, G groups.
 import math
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from torch import Tensor
 from common import stop
 from common.clicks.rows import Arrays, Rows
 from common.clicks.scores import ranking_losses
+from common.closing import Partner
 
-# A dict, since it is stored in checkpoints: "groups"; the sorted "keys" of the combinations, and the "effects" that
-# they add to the logit; the "slopes" of the bent lines; and the "bias".
-Partner = dict[str, Any]
+# The partner has "groups"; the sorted "keys" of the combinations, and the "effects" that they add to the logit; the
+# "slopes" of the bent lines; and the "bias".
 Group = tuple[int, ...]
 
 MAX_CELLS = 8_000_000  # rows times columns, which takes a few minutes
@@ -72,14 +72,14 @@ def _bent(rows: Arrays) -> np.ndarray:
     return np.hstack([numbers, *(np.maximum(numbers - bend, 0) for bend in bends)])
 
 
-def partner_logits(partner: Partner, rows: Arrays) -> np.ndarray:
+def partner_logits(partner: Partner, rows: Arrays) -> Tensor:
     """A combination that training did not have adds nothing."""
     known = partner["keys"].numpy()
     keys = _keys(rows["ids"], partner["groups"])
     places = np.searchsorted(known, keys).clip(max=len(known) - 1)
     effects = partner["effects"].numpy()[places] * (known[places] == keys)
     lines = (_bent(rows) * partner["slopes"].numpy()).sum(1)
-    return (effects.sum(1, dtype=np.float64) + lines + partner["bias"]).astype(np.float32)
+    return torch.from_numpy(effects.sum(1, dtype=np.float64) + lines + partner["bias"]).float()
 
 
 def fit(rows: Arrays, plan: Plan) -> Partner:
@@ -170,7 +170,7 @@ def choose_plan(rows: Arrays) -> Plan:
 def _gains(rows: Arrays, additive: Partner, groups: Sequence[Group]) -> np.ndarray:
     """For each group, how much more than by chance the errors of the `additive` model agree within its combinations."""
     rows = {name: array[:: len(array) // SCREENED_ROWS + 1] for name, array in rows.items()}
-    chances = torch.from_numpy(partner_logits(additive, rows)).sigmoid().numpy()
+    chances = partner_logits(additive, rows).sigmoid().numpy()
     errors = rows["label"] - chances
     gains = []
     for group in groups:

@@ -1,4 +1,4 @@
-"""Encoded click rows: in batches, and in files on disk from which those are read.
+"""Encoded click rows: in files on disk, and in the batches that are read from those.
 
 A row has a `label`, a `weight` and perhaps a `yardstick`; `dense` (D,), its standardised numbers; and `ids` (F,), a
 table row for each field. Segment s adds entries, `keys{s}` and `values{s}`. On disk, `ends{s}` says where each row's
@@ -16,11 +16,12 @@ from torch import Tensor
 
 from common import files, log
 from common.kernels.ranges import ranges
-from common.kernels.transfers import upload
 
 Arrays = dict[str, np.ndarray]
+Batch = dict[str, Tensor]
 PER_ENTRY = ("keys", "values")
 BLOCK_VALUES = 1 << 21
+WINDOW_ROWS = 1 << 20
 
 
 class Rows:
@@ -32,20 +33,33 @@ class Rows:
     def __len__(self) -> int:
         return len(self.arrays["label"])
 
-    def take(self, rows: np.ndarray | slice) -> Arrays:
-        """A batch with copies of the given rows."""
+    def take(self, rows: np.ndarray) -> Arrays:
+        """Copies of the given rows."""
         batch: Arrays = {}
         for name, array in self.arrays.items():
             if name.startswith("ends"):
                 batch |= self._take_segment(name.removeprefix("ends"), rows)
             elif not name.startswith(PER_ENTRY):
-                batch[name] = array[rows].copy() if isinstance(rows, slice) else array.take(rows, axis=0)
+                batch[name] = array.take(rows, axis=0)
         return batch
 
-    def _take_segment(self, segment: str, rows: np.ndarray | slice) -> Arrays:
+    def batch(self, numbers: np.ndarray, device: torch.device) -> Batch:
+        """Every tensor has a row per example: a segment's entries are (B, longest bag), filled up with 0."""
+        arrays = self.take(numbers)
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        segments = [name.removeprefix("rows") for name in arrays if name.startswith("rows")]
+        for segment in segments:
+            rows = tensors.pop(f"rows{segment}")
+            places = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
+            longest = int(places.max()) + 1 if len(rows) else 1
+            for kind in PER_ENTRY:
+                entries = tensors[kind + segment]
+                padded = entries.new_zeros(len(numbers), longest)
+                tensors[kind + segment] = padded.index_put_((rows, places), entries)
+        return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+    def _take_segment(self, segment: str, rows: np.ndarray) -> Arrays:
         ends = self.arrays[f"ends{segment}"]
-        if isinstance(rows, slice):
-            rows = np.arange(*rows.indices(len(ends)))
         starts = np.where(rows > 0, ends[rows - 1], 0)
         counts = ends[rows] - starts
         entries = ranges(starts, counts)
@@ -68,21 +82,8 @@ def select(block: Arrays, keep: np.ndarray) -> Arrays:
     return kept
 
 
-def to_tensors(batch: Arrays, device: torch.device) -> dict[str, Tensor]:
-    """The batch with a row per example in every tensor: a segment's entries are (B, longest bag), filled up with 0."""
-    tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
-    segments = [name.removeprefix("rows") for name in batch if name.startswith("rows")]
-    for segment in segments:
-        rows = tensors.pop(f"rows{segment}")
-        places = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
-        longest = int(places.max()) + 1 if len(rows) else 1
-        for kind in PER_ENTRY:
-            entries = tensors[kind + segment]
-            padded = entries.new_zeros(len(batch["label"]), longest)
-            tensors[kind + segment] = padded.index_put_((rows, places), entries)
-    if device.type == "cpu":
-        return tensors
-    return {name: upload(tensor, device) for name, tensor in tensors.items()}
+def as_rows(batch: Arrays) -> Rows:
+    return Rows(select(batch, np.ones(len(batch["label"]), bool)))
 
 
 class Store:
@@ -122,5 +123,43 @@ class Store:
         values_per_row = sum(math.prod(shape[1:]) for _, shape in self.layout.values())
         size = max(1, BLOCK_VALUES // values_per_row)
         for start in log.counted(range(0, total, size), "encoding", "blocks"):
-            end = min(start + size, total)
-            yield np.arange(start, end), self.open().take(slice(start, end))
+            numbers = np.arange(start, min(start + size, total))
+            yield numbers, self.open().take(numbers)
+
+
+class Order:
+    """Call it with a step for that step's row numbers. Its memory does not grow with the data.
+
+    A pass shuffles runs of one batch's length, and then the rows within each window of about a million. So a batch
+    mixes rows from all over the log, yet only one window of a mapped file has to be in memory at a time. A last batch
+    of fewer than `smallest` rows is left out.
+    """
+
+    def __init__(self, rows: int, batch_size: int, seed: int, shuffle: bool, smallest: int = 1) -> None:
+        self.rows = rows
+        self.size = batch_size
+        self.seed = seed
+        self.shuffle = shuffle
+        whole_batches, left_over = divmod(rows, batch_size)
+        self.per_pass = whole_batches + (left_over >= smallest)
+        self._per_window = math.ceil(WINDOW_ROWS / batch_size)
+        self._window_at: tuple[int, int] | None = None  # the pass and the window that `_window` holds
+        self._window = np.zeros(0)
+
+    def __call__(self, step: int) -> np.ndarray:
+        lap, batch = divmod(step, self.per_pass)
+        if not self.shuffle:
+            return np.arange(batch * self.size, min((batch + 1) * self.size, self.rows))
+        window, batch = divmod(batch, self._per_window)
+        if self._window_at != (lap, window):
+            self._window_at = lap, window
+            self._window = self._shuffled_window(lap, window)
+        return self._window[batch * self.size : (batch + 1) * self.size]
+
+    def _shuffled_window(self, lap: int, window: int) -> np.ndarray:
+        whole_runs = self.rows // self.size
+        runs = np.random.default_rng([self.seed, lap]).permutation(whole_runs)
+        runs = np.append(runs, whole_runs)  # the short one is last
+        own = runs[window * self._per_window : (window + 1) * self._per_window]
+        rows = own[:, None] * self.size + np.arange(min(self.size, self.rows))
+        return np.random.default_rng([self.seed, lap, window + 1]).permutation(rows[rows < self.rows])

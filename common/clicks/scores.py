@@ -1,23 +1,23 @@
 """Scores of click probabilities (He et al. 2014), from logits. `rate` is the share of non-clicks that the data kept."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from common import log
-from common.clicks.encoder import Encoder
-from common.clicks.rows import Arrays, Rows
-from common.scores import auc
+from common.clicks.encoder import Encoder, prior_logit
+from common.clicks.rows import Arrays, Batch, Rows
+from common.errors import Diverged
+from common.scores import Scores, auc
 
-Logits = Callable[[Arrays], np.ndarray]
-Scores = dict[str, float | None]
 LOGIT, LABEL, WEIGHT, YARDSTICK = range(4)  # the rows of a `table`
 BINS = 1 << 14  # a running AUC counts the logits in this many bins,
 REACH = 16.0  # from minus this to plus this
 PENDING_BATCHES = 100
+BATCH_ROWS = 2000
 
 
 class Sums(NamedTuple):
@@ -35,10 +35,11 @@ def probabilities(logits: np.ndarray, rate: float = 1.0) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64) - math.log(rate)))
 
 
-def table(logits: np.ndarray, batch: Arrays) -> np.ndarray:
-    """What scoring needs of a batch: (4, rows) of logit, label, weight and the yardstick's probability."""
-    yardstick = batch.get("yardstick", np.full_like(logits, np.nan))
-    return np.stack([logits, batch["label"], batch["weight"], yardstick])
+def table(logits: Tensor, batch: Arrays | Batch) -> np.ndarray:
+    """What scoring needs of some rows: (4, rows) of logit, label, weight and the yardstick's probability."""
+    yardstick = batch.get("yardstick", np.full(len(logits), np.nan, np.float32))
+    rows = (logits, batch["label"], batch["weight"], yardstick)
+    return np.stack([own.cpu().numpy() if isinstance(own, Tensor) else own for own in rows])
 
 
 def _weights(rows: np.ndarray, rate: float) -> np.ndarray:
@@ -87,17 +88,26 @@ def score(rows: np.ndarray, rate: float = 1.0) -> Scores:
     return _scores(_sums(rows, rate), area)
 
 
-def all_logits(logits_of: Logits, rows: Rows, batch_size: int = 2000) -> np.ndarray:
-    starts = log.counted(range(0, len(rows), batch_size), "scoring")
-    return np.concatenate([logits_of(rows.take(slice(start, start + batch_size))) for start in starts])
+@torch.no_grad()
+def logits_of(model: nn.Module, rows: Rows, batch_size: int = BATCH_ROWS) -> Tensor:
+    """(rows,), on the CPU. The model is left in eval mode."""
+    model.eval()
+    device = next(model.parameters()).device
+    parts = []
+    for start in log.counted(range(0, len(rows), batch_size), "scoring"):
+        numbers = np.arange(start, min(start + batch_size, len(rows)))
+        parts.append(model(rows.batch(numbers, device)).cpu())
+    return torch.cat(parts)
 
 
-def evaluate(logits_of: Logits, rows: Rows, rate: float = 1.0, batch_size: int = 2000) -> Scores:
-    return score(table(all_logits(logits_of, rows, batch_size), rows.arrays), rate)
+def evaluate(model: nn.Module, rows: Rows | None, rate: float = 1.0, batch_size: int = BATCH_ROWS) -> Scores:
+    """Without rows there are no scores."""
+    return score(table(logits_of(model, rows, batch_size), rows.arrays), rate) if rows else {}
 
 
-def ranking_losses(logits: np.ndarray, batch: Arrays) -> np.ndarray:
+def ranking_losses(outputs: Tensor, batch: Arrays) -> np.ndarray:
     """Each row's weighted log loss, after a shift to the rows' own click rate. So a drift of that decides nothing."""
+    logits = outputs.numpy()
     labels = batch["label"]
     weights = batch["weight"]
     shift = 0.0
@@ -107,28 +117,11 @@ def ranking_losses(logits: np.ndarray, batch: Arrays) -> np.ndarray:
     return weights * np.logaddexp(0, (1 - 2 * labels) * (logits.astype(np.float64) + shift))
 
 
-def prior_logit(encoder: Encoder) -> float:
-    """The log-odds of a click in the training data."""
-    others, clicks = encoder["clicks"]
-    return math.log(clicks / others)
-
-
-def baseline(rows: Rows | None, encoder: Encoder, rate: float = 1.0) -> Scores:
+def baseline(rows: Arrays, encoder: Encoder, rate: float) -> Scores:
     """The scores of always predicting the training data's click rate."""
-    if rows is None:
-        return {}
-    logits = np.full(len(rows), prior_logit(encoder), np.float32)
-    scores = score(table(logits, rows.arrays), rate)
+    logits = torch.full(rows["label"].shape, prior_logit(encoder))
+    scores = score(table(logits, rows), rate)
     return {"auc": scores["auc"], "logloss": scores["logloss"]}
-
-
-def side_by_side(train: Scores, valid: Scores, names: list[str]) -> Scores:
-    """train_NAME and valid_NAME for each name."""
-    row = {}
-    for name in names:
-        row[f"train_{name}"] = train.get(name)
-        row[f"valid_{name}"] = valid.get(name)
-    return row
 
 
 class Tally:
@@ -150,10 +143,15 @@ class Tally:
         self.state["plain"] = torch.zeros(2).double()  # the rows, and their loss without regard to thinning
         self.state["counts"] = torch.zeros(2, BINS).double()  # the weight of each class in each bin
 
-    def add(self, rows: np.ndarray, batches: int = 1) -> None:
+    def add(self, logits: Tensor, batch: Batch) -> None:
+        self.add_table(table(logits, batch))
+
+    def add_table(self, rows: np.ndarray) -> None:
         """A `table` is only put by, since scoring a hundred batches at once costs little more than scoring one."""
+        if not np.isfinite(rows[LOGIT]).all():
+            raise Diverged("the loss is not finite")
         self.state["pending"].append(torch.from_numpy(rows))
-        if len(self.state["pending"]) * batches >= PENDING_BATCHES:
+        if len(self.state["pending"]) >= PENDING_BATCHES:
             self._absorb()
 
     def _absorb(self) -> None:
@@ -164,7 +162,7 @@ class Tally:
         state["pending"] = []
         sums = _sums(rows, self.rate)
         plain_loss = _sums(rows, 1).loss if self.rate < 1 else sums.loss
-        logits = np.nan_to_num(rows[LOGIT]).clip(-REACH, REACH)
+        logits = rows[LOGIT].clip(-REACH, REACH)
         bins = ((logits / REACH + 1) / 2 * (BINS - 1)).astype(int)
         counts = np.bincount(bins + BINS * rows[LABEL].astype(int), _weights(rows, self.rate), 2 * BINS)
         state["sums"].numpy()[:] += sums
@@ -175,21 +173,13 @@ class Tally:
             state["latest"] = torch.tensor(joined[:, -self.window :])
 
     def scores(self) -> Scores:
+        """With the number of "examples", and the "loss": their mean of weight times log loss, whatever was thinned."""
         self._absorb()
         others, clicks = self.state["counts"].numpy()
         sums = Sums(*self.state["sums"].numpy())
-        return _scores(sums, auc(np.arange(BINS), clicks, others))
-
-    def rows(self) -> int:
-        self._absorb()
-        rows, _ = self.state["plain"].tolist()
-        return int(rows)
-
-    def loss(self) -> float:
-        """The mean of weight times log loss, without regard to thinning."""
-        self._absorb()
-        rows, loss = self.state["plain"].tolist()
-        return 1 / max(rows, 1) * loss
+        examples, loss = self.state["plain"].tolist()
+        area = auc(np.arange(BINS), clicks, others)
+        return {"examples": int(examples), "loss": _ratio(loss, examples), **_scores(sums, area)}
 
     def latest(self) -> Scores:
         self._absorb()

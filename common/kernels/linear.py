@@ -1,4 +1,4 @@
-"""Linear layers for particular shapes on a CPU."""
+"""A linear layer for large products on a CPU."""
 
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,6 @@ from torch.autograd.function import once_differentiable
 from common.hardware import BFLOAT16_ON_CPU
 
 LARGE_PRODUCT = 2e7  # multiplications. Below it, preparing oneDNN's kernel for a new shape costs more than it saves
-CACHED_ROWS = 128
 
 
 def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -74,26 +73,3 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             d_weight = _times_transposed(dy.flatten(0, -2).T, x.flatten(0, -2).T)
         return dx, d_weight
-
-
-def csr_linear(x: Tensor, starts: Tensor, columns: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """F.linear with a weight in compressed sparse rows.
-
-    An output is a weighted sum of a few input columns, which is an embedding bag over the rows of x.T. It is done a
-    few rows of x at a time, so that transposing them and reading them again stay within the cache.
-    """
-    parts = []
-    for rows in x.split(CACHED_ROWS):
-        table = _transposed(rows)
-        parts.append(
-            F.embedding_bag(columns, table, starts, mode="sum", per_sample_weights=values, include_last_offset=True)
-        )
-    return torch.cat(parts, 1).add_(bias[:, None]).T
-
-
-def _transposed(x: Tensor) -> Tensor:
-    """x.T.contiguous(). As the channel shuffle of a single pixel, it gets a vectorised kernel."""
-    if x.stride(0) == 1 or not x.is_cpu:
-        return x.T.contiguous()
-    pixel = x.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
-    return F.channel_shuffle(pixel, len(x)).view(-1, len(x))

@@ -2,19 +2,21 @@
 
 import codecs
 import re
+from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
 
 from common import cli
 
+Picked = TypeVar("Picked")
 DELIMITERS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
 ONE_CHARACTER = re.compile(r"[\1-\t\x1c-!#-~]")  # any in ASCII but a line end or a quote
 
 
 @dataclass(frozen=True)
 class Sources:
-    """The user's files, and what is held out of the training data. `cli.pick(Sources, args)` fills these."""
+    """The user's files, and what is held out of the training data. `pick(Sources, args)` fills these."""
 
     train_data: Any  # a path, or in some of upstream's configs a list of paths
     valid_data: Any = None
@@ -31,7 +33,7 @@ class Sources:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What is None is guessed. `cli.pick(ReadOptions, args)` fills these from the flags."""
+    """What is None is guessed. `pick(ReadOptions, args)` fills these from the flags."""
 
     delimiter: str | None = None
     header: bool | None = None
@@ -46,9 +48,15 @@ class ReadOptions:
 FLAGS = ["delimiter", "header", "skip_rows", "quotes", "decimal", "encoding", "day_first"]
 
 
-def add_flags(group: Callable[[str], Callable[..., object]]) -> None:
+def pick(kind: type[Picked], args: Namespace) -> Picked:
+    """A dataclass whose fields are filled from the flags of the same names. The others keep their defaults."""
+    names = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: getattr(args, name) for name in names if name in args})
+
+
+def add_flags(group: Callable[..., Callable[..., object]]) -> None:
     """`group` is a parser's function from a title to its add_argument."""
-    add = group("reading tables (each is guessed unless given)")
+    add = group("reading tables (each is guessed unless given)", affects="nothing")
     add("--delimiter", type=_delimiter, help=f"What separates the cells: {', '.join(DELIMITERS)}, or one character.")
     add("--header", **cli.GUESSED, help="Whether the first row names the columns.")
     add("--skip_rows", type=cli.count, help="The number of title lines above the table.")

@@ -1,13 +1,13 @@
-"""Writing predictions: CSV that is safe in a spreadsheet, verbatim tab-separated text, Parquet, or arrays."""
+"""Writing columns to a file: CSV that is safe in a spreadsheet, verbatim tab-separated text, or Parquet."""
 
 import csv
 import gzip
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,36 +15,46 @@ from common import files, log
 from common.errors import InputError, require
 
 FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d+([eE][+-]?\d+)?$)")  # a signed number is no formula
-Rows = Iterable[Sequence[object]]
+# Some rows, as a list or an array for each column's name. Missing text is None, and a missing number NaN.
+Block = dict[str, Any]
 
 
-class Collected:
-    """Stands in for a file. A missing number is NaN, and missing text is empty."""
-
-    def __init__(self) -> None:
-        self.header: Sequence[str] = ()
-        self.rows: list[Sequence[object]] = []
-
-    def columns(self) -> dict[str, np.ndarray]:
-        return dict(zip(self.header, _arrays(self.rows, len(self.header)), strict=True))
+def beside(given: Block, answers: Block) -> Block:
+    """An input's own columns, then the answers. An input column with an answer's name gets `input_` before it."""
+    return {f"input_{name}" if name in answers else name: cells for name, cells in given.items()} | answers
 
 
-Target = Path | Collected
-Write = Callable[[Rows], None]
+def as_array(cells: Sequence[Any]) -> np.ndarray:
+    """Missing text becomes empty."""
+    if len(cells) and cells[0] is not None and not isinstance(cells[0], str):
+        return np.array(cells)
+    return np.array([str(cell or "") for cell in cells], object)
 
 
-def _arrays(rows: Sequence[Sequence[Any]], width: int) -> list[np.ndarray]:
-    arrays = []
-    for cells in zip(*rows, strict=True) if rows else [()] * width:
-        if not cells or cells[0] is None or isinstance(cells[0], str):
-            arrays.append(np.array([str(cell or "") for cell in cells], object))
+def write(path: Path, blocks: Iterable[Block], header: bool = True) -> None:
+    """There must be a first block, even if it has no rows. Without a header, the file is tab-separated."""
+    if path.suffix.lower() == ".xlsx":
+        raise InputError(f"{path}: workbooks are not written. Name a .csv file, which any spreadsheet opens")
+    with files.atomic(path) as file:
+        if header and path.suffix.lower() == ".parquet":
+            _write_parquet(file, iter(blocks))
         else:
-            arrays.append(np.array(cells))
-    return arrays
+            as_text = _as_csv if header and ".tsv" not in map(str.lower, path.suffixes) else _as_tsv
+            for number, block in enumerate(blocks):
+                titles = [list(block)] if header and not number else []
+                content = as_text(chain(titles, zip(*block.values(), strict=True))).encode()
+                file.write(gzip.compress(content, 3, mtime=0) if path.suffix.lower() == ".gz" else content)
+    log.info(f"wrote {path}")
 
 
 def _is_empty(cell: object) -> bool:
     return cell is None or cell != cell  # only NaN differs from itself
+
+
+def _as_csv(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_defused, row) for row in rows)
+    return text.getvalue()
 
 
 def _defused(cell: object) -> object:
@@ -53,68 +63,27 @@ def _defused(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 
+def _as_tsv(rows: Iterable[Iterable[object]]) -> str:
+    return "".join("\t".join(map(_verbatim, row)) + "\n" for row in rows)
+
+
 def _verbatim(cell: object) -> str:
     """Only a cell that would break its row is quoted."""
     text = "" if _is_empty(cell) else str(cell)
     return '"' + text.replace('"', '""') + '"' if re.search("[\t\r\n]", text) else text
 
 
-def writer(path: Target, header: Sequence[str] | None) -> AbstractContextManager[Write]:
-    """Gives a function that appends rows. Missing text is None, and a missing number NaN."""
-    if isinstance(path, Collected):
-        path.header = header or ()
-        return nullcontext(path.rows.extend)
-    if path.suffix.lower() == ".xlsx":
-        raise InputError(f"{path}: workbooks are not written. Name a .csv file, which any spreadsheet opens")
-    if header and path.suffix.lower() == ".parquet":
-        return _parquet_writer(path, header)
-    return _text_writer(path, header)
-
-
-@contextmanager
-def _parquet_writer(path: Path, header: Sequence[str]) -> Iterator[Write]:
-    """The first rows decide the columns' types."""
+def _write_parquet(file: BinaryIO, blocks: Iterator[Block]) -> None:
+    """The first block decides the columns' types."""
     arrow = require("pyarrow", "writing Parquet")
     parquet = require("pyarrow.parquet", "writing Parquet", "pyarrow")
-    output: Any = None
 
-    def write_table(rows: Sequence[Sequence[object]]) -> None:
-        nonlocal output
-        arrays = _arrays(rows, len(header))
+    def as_table(block: Block) -> Any:
+        arrays = map(as_array, block.values())
         columns = [arrow.array(own, "string" if own.dtype == object else None, from_pandas=True) for own in arrays]
-        table = arrow.table(columns, list(header))
-        output = output or cleanup.enter_context(parquet.ParquetWriter(file, table.schema))
-        output.write_table(table.cast(output.schema))
+        return arrow.table(columns, list(block))
 
-    def write(rows: Rows) -> None:
-        listed = list(rows)
-        if listed:
-            write_table(listed)
-
-    with files.atomic(path) as file, ExitStack() as cleanup:
-        yield write
-        if not output:
-            write_table([])
-    log.info(f"wrote {path}")
-
-
-@contextmanager
-def _text_writer(path: Path, header: Sequence[str] | None) -> Iterator[Write]:
-    """Without a header, the file is tab-separated."""
-    tabs = header is None or ".tsv" in map(str.lower, path.suffixes)
-
-    def write(rows: Rows) -> None:
-        text = io.StringIO()
-        if tabs:
-            text.writelines("\t".join(map(_verbatim, row)) + "\n" for row in rows)
-        else:
-            csv.writer(text, lineterminator="\n").writerows(map(_defused, row) for row in rows)
-        content = text.getvalue().encode()
-        if path.suffix.lower() == ".gz":
-            content = gzip.compress(content, 3, mtime=0)
-        file.write(content)
-
-    with files.atomic(path) as file:
-        write([header] if header else [])
-        yield write
-    log.info(f"wrote {path}")
+    first = as_table(next(blocks))
+    with parquet.ParquetWriter(file, first.schema) as output:
+        for table in chain([first], map(as_table, blocks)):
+            output.write_table(table.cast(first.schema))

@@ -1,24 +1,130 @@
-"""Using a trained model from Python. Rows go through the code of --predict, and the answer stays in memory."""
+"""Applying a trained model: --predict writes the blocks of a Model to a file, and `load` keeps them in memory."""
 
 import os
+import shlex
 import threading
-from collections.abc import Callable, Iterator
+import zipfile
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from common import log
+from common import checkpoint, cli, log
 from common.errors import InputError
-from common.hardware import Hardware
-from common.tables.options import ReadOptions
-from common.tables.predictions import Collected, Target
+from common.hardware import Hardware, select_hardware
+from common.tables import predictions
+from common.tables.options import ReadOptions, pick
+from common.tables.predictions import Block
 from common.tables.typed import Frame, Source
 
 Answer = dict[str, np.ndarray]  # the columns of the prediction file
-Write = Callable[[Target, Source, ReadOptions], None]  # of a prediction for each row of the source
-Location = str | os.PathLike[str]
+Loaded = TypeVar("Loaded")
+RUN_RECORDS = ["config.json", "summary.json", "metrics.csv", "log.txt", "model.onnx"]
+
+
+class Model:
+    """What a script's `load` returns. `blocks` gives a row of predictions for each row of a source.
+
+    `single_name` is the column that a plain list fills. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self, blocks: Callable[[Source, ReadOptions], Iterable[Block]], single_name: str | None = None
+    ) -> None:
+        self.blocks = blocks
+        self._single_name = single_name
+        self._lock = threading.Lock()
+
+    def predict(self, rows: Any, **reading: Any) -> Answer:
+        """`rows` is a path, a mapping of columns, a frame or a list. `reading` are flags such as delimiter=";"."""
+        source = as_source(rows, self._single_name)
+        return self._collect(lambda: self.blocks(source, ReadOptions(**reading)))
+
+    def _collect(self, make_blocks: Callable[[], Iterable[Block]]) -> Answer:
+        with self._lock, quietly(), torch.no_grad():
+            blocks = list(make_blocks())
+        return {name: predictions.as_array([cell for block in blocks for cell in block[name]]) for name in blocks[0]}
+
+
+def train_or_predict(
+    args: Namespace,
+    train: Callable[[Namespace], None],
+    load_predictor: Callable[[Namespace, Hardware], Model],
+) -> None:
+    """Do what the flags ask. Given both training data and --predict, that is first to train or resume."""
+    if not args.predict or (args.train_data and not args.checkpoint):
+        train(args)
+    if args.predict:
+        model = load_predictor(args, select_hardware(args))
+        predictions.write(output_path(args), model.blocks(args.predict, pick(ReadOptions, args)))
+
+
+def load_trained(args: Namespace, trainer: str, training_flags: str = "--train_data FILE") -> dict[str, Any]:
+    """The model to predict with: --checkpoint, else the best one in the run's folder. `args` gets its settings."""
+    path = Path(args.checkpoint or args.output_dir)
+    if not args.checkpoint or path.is_dir():
+        if not (path / "best.pt").exists():
+            command = f"{cli.program(trainer)} {training_flags} --output_dir {shlex.quote(str(path))}"
+            raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one:\n  {command}")
+        path /= "best.pt"
+    content = checkpoint.load(path, trainer)
+    log.info(f"model: {path}, from step {content['step']}" if "step" in content else f"model: {path}")
+    settings = content.get("settings", {})
+    for name in args.typed.keys() & settings.keys():  # a model flag that is typed must not be silently overruled
+        if args.affects[name] == "model" and getattr(args, name) != settings[name]:
+            raise InputError(f"--{name} is {getattr(args, name)}, but the model's is {settings[name]}; drop the flag")
+    cli.inherit(args, settings)
+    if "blend" in args.typed and not args.blend:
+        content.pop("partner", None)
+    summary = path.with_name("summary.json")
+    if summary.is_file() and b'"status": "finished"' not in summary.read_bytes():
+        log.warn(f"the run in {path.parent} has not finished")
+    return content
+
+
+def load_network(
+    args: Namespace,
+    hardware: Hardware,
+    trainer: str,
+    build_model: Callable[[Namespace, Any], torch.nn.Module],
+) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """The network of `load_trained`, in eval mode, and that checkpoint. It is built from the stored encoders."""
+    saved = load_trained(args, trainer)
+    if "encoders" not in saved:
+        raise InputError("these weights come without the columns of any data; use a run's best.pt")
+    model = build_model(args, saved["encoders"])
+    checkpoint.copy_weights(model, saved["model"])
+    return model.to(hardware.device).eval(), saved
+
+
+def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
+    """--predictions_path, else beside the model. Nothing that the command reads, or a run needs, may be lost to it."""
+    model = Path(args.checkpoint or args.output_dir)
+    folder = model.parent if model.is_file() else model
+    default_folder = Path(args.output_dir) if "output_dir" in args.typed else folder
+    path = Path(args.predictions_path or default_folder / name)
+    if path.is_dir():
+        raise InputError(f"--predictions_path {path} is a folder; name a file")
+    protected = [args.predict, args.train_data, args.valid_data, args.test_data]
+    protected += [folder / name for name in RUN_RECORDS]
+    if model.is_file():
+        protected.append(model)
+    if path.is_file() and zipfile.is_zipfile(path):  # any other file of weights
+        protected.append(path)
+    for source in protected:
+        if isinstance(source, str | Path) and _would_overwrite(path, Path(source)):
+            raise InputError(f"{path} would overwrite or join {source}; choose another --predictions_path")
+    return path
+
+
+def _would_overwrite(path: Path, source: Path) -> bool:
+    """A new file in a folder of parts would be read as one of them."""
+    target = path.parent if source.is_dir() else path
+    return source.exists() and target.exists() and target.samefile(source)
 
 
 @contextmanager
@@ -31,37 +137,20 @@ def quietly() -> Iterator[None]:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-@contextmanager
-def loading(device: str | torch.device) -> Iterator[Hardware]:
-    """Making a model draws its starting weights, so the caller's random state is put back afterwards."""
+def load(
+    parser: cli.Parser,
+    load_predictor: Callable[[Namespace, Hardware], Loaded],
+    path: str | Path,
+    device: str,
+) -> Loaded:
+    """What `load_predictor` gives if only --checkpoint is typed."""
+    args = parser.read([f"--checkpoint={os.fspath(path)}"])
+    parser.apply_preset(args)
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise InputError("torch sees no GPU. Check the driver and the torch build, or load on the CPU")
-    with quietly(), torch.random.fork_rng([]):
-        yield Hardware(torch.device(device))
+    with quietly(), torch.random.fork_rng([]):  # making a model draws its starting weights
+        return load_predictor(args, Hardware(torch.device(device)))
 
 
 def as_source(rows: Any, single_name: str | None = None) -> Source:
     return os.fspath(rows) if isinstance(rows, str | os.PathLike) else Frame(rows, single_name)
-
-
-class Model:
-    """What `load` returns. `write` is what --predict calls, and `single_name` the column that a plain list fills.
-
-    Calls from several threads take turns.
-    """
-
-    def __init__(self, write: Write, single_name: str | None = None) -> None:
-        self._write = write
-        self._single_name = single_name
-        self._lock = threading.Lock()
-
-    def predict(self, rows: Any, **reading: Any) -> Answer:
-        """`rows` is a path, a mapping of columns, a frame or a list. `reading` are flags such as delimiter=";"."""
-        source = as_source(rows, self._single_name)
-        return self._collect(lambda target: self._write(target, source, ReadOptions(**reading)))
-
-    def _collect(self, write: Callable[[Target], None]) -> Answer:
-        collected = Collected()
-        with self._lock, quietly(), torch.no_grad():
-            write(collected)
-        return collected.columns()

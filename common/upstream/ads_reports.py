@@ -1,70 +1,115 @@
-"""What the ads trainer shows of its network: its layers, a drawing, and the statistics of the debug types."""
+"""What the ads trainer shows of its network: its layers, a drawing, further scores and the debug types' statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 
-from common import log
+from common import checkpoint, files, log
+from common.clicks.cache import Data
+from common.clicks.scores import Tally
 from common.errors import Diverged
+from common.run import Run
+from common.scores import Scores, prefixed
 
 
 def _matrices(layer: nn.Module) -> list[Tensor]:
     return [weight for name, weight in layer.named_parameters() if name != "b"]
 
 
-def _nodes(model: Any, dense: int) -> dict[str, str]:
-    """A few words about each input and layer of an AdsMLP."""
-    nodes = {}
-    if dense:
-        nodes["dense"] = f"input {dense}"
-    if model.fields:
-        nodes["fields"] = f"table {list(model.fields.weight.shape)}"
-    for number, segment in enumerate(model.seg):
-        nodes[f"seg.{number}"] = f"table {list(segment.table.shape)}"
-    for number, layer in enumerate(model.fc):
-        if hasattr(layer, "values"):  # in CSR form
-            detail = f"{len(layer.values):,} non-zeros"
-        else:
-            detail = " ".join(str(list(weight.shape)) for weight in _matrices(layer))
-        nodes[f"fc.{number}"] = f"{type(layer).__name__} {detail}"
-    return nodes
+class Reports:
+    """For an AdsMLP. The debug types also get a check of every activation and gradient. No weight changes."""
 
-
-def describe(model: Any, dense: int) -> str:
-    """One line. `dense` is the number of numeric inputs."""
-    return "; ".join(f"{name} {text}" for name, text in _nodes(model, dense).items())
-
-
-def graphviz(model: Any, dense: int) -> str:
-    nodes = _nodes(model, dense)
-    layers = [name for name in nodes if name.startswith("fc.")]
-    edges = [(name, "fc.0") for name in nodes if name not in layers]
-    edges += pairwise([*layers, "logit"])
-    if model.wide:
-        edges.append(("fields", "logit"))
-    lines = [f'  "{name}" [shape=box, label="{name}\\n{text}"];' for name, text in nodes.items()]
-    lines += [f'  "{source}" -> "{target}";' for source, target in edges]
-    return "\n".join(["digraph net {", *lines, "}\n"])
-
-
-class Observer:
-    """What the debug types add: a check of every activation and gradient, and statistics. It changes nothing."""
-
-    def __init__(self, model: Any) -> None:
+    def __init__(self, run: Run, model: Any, optimizer: torch.optim.Optimizer, data: Data) -> None:
+        self.run = run
+        self.args = args = run.args
         self.model = model
+        self.data = data
+        self.batch: Mapping[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
-        for name, module in model.named_modules():
-            if list(module.parameters(recurse=False)):
-                module.register_forward_hook(lambda _, __, output, name=name: self._note(name, output))
+        if "sparse" not in args.model_type and (data.encoder["values"] or data.encoder["schema"]["segments"]):
+            log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
+        log.info(f"layers: {self._in_one_line(model)}; negDownsampleRate={args.negDownsampleRate:g}")
+        if args.model_type.startswith("debug"):
+            optimizer.register_step_pre_hook(self._check)
+            for name, module in model.named_modules():
+                if module is model or list(module.parameters(recurse=False)):
+                    module.register_forward_hook(lambda *call, name=name: self._note(name, *call))
 
-    def _note(self, name: str, output: Tensor) -> None:
-        self.outputs[name] = output.detach().clone()  # before ReLU overwrites it
+    def after_epoch(self, tally: Tally, valid: Scores) -> None:
+        if self.args.preset in ("upstream", "paper") or self.args.last_n_stats:
+            figures = prefixed("train_", tally.scores(), "ctr prod_ne") | prefixed("valid_", valid, "ctr prod_ne")
+            figures |= {f"last_{name}": value for name, value in tally.latest().items()}
+            figures |= {f"density_{k}": layer.density() for k, layer in enumerate(self.model.pruned_layers())}
+            figures["examples_per_second"] = self.run.timer.rates()["examples_per_second"]
+            log.info(f"  {log.fields(figures)}")
+        if self.args.model_type.startswith("debug"):
+            self._report_statistics(self._first_batch())
 
-    def check(self, batch: Mapping[str, Tensor], step: int) -> None:
-        tensors = {f"the input {name}": tensor for name, tensor in batch.items()}
+    @torch.no_grad()
+    def export(self, best: Any, compress: Callable[[Any], nn.Module]) -> None:
+        """Write net.dot for Graphviz, and for a pruned model sparse.pt."""
+        folder = self.run.folder
+        if folder:
+            files.write_text(folder / "net.dot", self._drawing(best))
+        if not best.pruned_layers():
+            return
+        compressed = compress(best.eval())
+        batch = self._first_batch()
+        difference = (compressed(batch) - best(batch)).abs().max().item()
+        log.info(f"CSR form: {self._in_one_line(compressed)}; differs by {difference:.2g}")
+        if min(layer.density() for layer in best.pruned_layers()) > 0.99:
+            log.warn("almost nothing was pruned. Raise --prune_thres, or use --prune_to DENSITY")
+        if folder:
+            alone = {"model": checkpoint.snapshot(compressed), "partner": None}
+            checkpoint.save(folder / "sparse.pt", self.run.best_checkpoint() | alone)
+            log.info("sparse.pt holds the network alone")
+
+    def _first_batch(self) -> Mapping[str, Tensor]:
+        rows = np.arange(min(self.args.batchSize, len(self.data.train)))
+        return self.data.train.batch(rows, self.run.hardware.device)
+
+    def _nodes(self, model: Any) -> dict[str, str]:
+        """A few words about each input and layer."""
+        dense = len(self.data.encoder["schema"]["numeric"])
+        nodes = {"dense": f"input {dense}"} if dense else {}
+        if model.fields:
+            nodes["fields"] = f"table {list(model.fields.weight.shape)}"
+        for number, segment in enumerate(model.seg):
+            nodes[f"seg.{number}"] = f"table {list(segment.table.shape)}"
+        for number, layer in enumerate(model.fc):
+            shapes = " ".join(str(list(weight.shape)) for weight in _matrices(layer))
+            detail = shapes or f"{len(layer.values):,} non-zeros"  # the CSR form has no matrix
+            nodes[f"fc.{number}"] = f"{type(layer).__name__} {detail}"
+        return nodes
+
+    def _in_one_line(self, model: Any) -> str:
+        return "; ".join(f"{name} {text}" for name, text in self._nodes(model).items())
+
+    def _drawing(self, model: Any) -> str:
+        nodes = self._nodes(model)
+        layers = [name for name in nodes if name.startswith("fc.")]
+        edges = [(name, "fc.0") for name in nodes if name not in layers]
+        edges += pairwise([*layers, "logit"])
+        if model.wide:
+            edges.append(("fields", "logit"))
+        lines = [f'  "{name}" [shape=box, label="{name}\\n{text}"];' for name, text in nodes.items()]
+        lines += [f'  "{source}" -> "{target}";' for source, target in edges]
+        return "\n".join(["digraph net {", *lines, "}\n"])
+
+    def _note(self, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+        if name:
+            self.outputs[name] = output.detach().clone()  # before ReLU overwrites it
+        else:
+            self.batch = inputs[0]
+
+    def _check(self, *_: object) -> None:
+        tensors = {f"the input {name}": tensor for name, tensor in self.batch.items()}
         tensors |= {f"the output of {name}": output for name, output in self.outputs.items()}
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None:
@@ -72,10 +117,12 @@ class Observer:
         for what, tensor in tensors.items():
             values = tensor.coalesce().values() if tensor.is_sparse else tensor
             if not values.isfinite().all():
-                raise Diverged(f"{what} is not finite at step {step}")
+                raise Diverged(f"{what} is not finite")
 
-    def report(self, batch: Mapping[str, Tensor]) -> None:
-        """Log statistics of the latest forward and backward pass, which was over this batch."""
+    def _report_statistics(self, batch: Mapping[str, Tensor]) -> None:
+        """Log statistics of one more pass over a batch, which updates nothing."""
+        self.model.eval().zero_grad()
+        F.binary_cross_entropy_with_logits(self.model(batch), batch["label"], batch["weight"]).backward()
         for number, layer in enumerate(self.model.fc):
             name = f"fc.{number}"
             if name in self.outputs:
@@ -93,15 +140,12 @@ class Observer:
 
 def _statistics(layer: Any, y: Tensor) -> dict[str, float]:
     weights = _matrices(layer)
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
     return {
         "mean": float(y.mean()),
         "deviation": float(y.std(correction=0)),
         "zeros": float((y == 0).float().mean()),
-        "weight_norm": _joint_norm([weight.detach() for weight in weights]),
-        "gradient_norm": _joint_norm([weight.grad for weight in weights if weight.grad is not None]),
+        "weight_norm": float(get_total_norm(weights)),
+        "gradient_norm": float(get_total_norm(gradients)),
         "density": layer.density() if hasattr(layer, "density") else 1.0,
     }
-
-
-def _joint_norm(tensors: list[Tensor]) -> float:
-    return float(torch.cat([tensor.flatten() for tensor in tensors]).norm()) if tensors else 0.0

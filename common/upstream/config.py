@@ -1,10 +1,11 @@
 """Upstream's YAML config files, as the flags that their keys stand for."""
 
-from collections.abc import Collection, Iterator, Mapping
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from common import log
+from common import cli, log
 from common.errors import InputError, require
 
 MAX_ALIASES = 20  # each can multiply the size of what it names
@@ -42,7 +43,7 @@ def by_last_name(sections: Mapping[str, str]) -> dict[str, str]:
 
 
 def as_flags(values: Mapping[str, Any], flags: Mapping[str, str], idle: Collection[str] = ()) -> list[str]:
-    """For `Parser.add_config`. `flags` names each key's flag; `idle` keys are accepted, and do nothing."""
+    """For `apply`. `flags` names each key's flag; `idle` keys are accepted, and do nothing."""
     for key in values:
         if key not in flags and key not in idle:
             raise InputError(f"unknown config key {key}; the keys are {', '.join(flags)}")
@@ -54,3 +55,11 @@ def as_flags(values: Mapping[str, Any], flags: Mapping[str, str], idle: Collecti
         if key in flags and value is not None:
             texts[flags[key]] = ",".join(map(str, value)) if isinstance(value, list) else value
     return [f"--{flag}={text}" for flag, text in texts.items()]
+
+
+def apply(parser: cli.Parser, args: Namespace, flags: Sequence[str]) -> None:
+    """Take a config file's keys, written as flags, unless the command line has set them."""
+    config = parser.read(flags)
+    for name in config.typed.keys() - args.typed.keys():
+        setattr(args, name, getattr(config, name))
+    args.typed = config.typed | args.typed

@@ -1,23 +1,32 @@
-"""PaddleRec's side of AutoFIS: its config file, its files of encoded ids, and its lines about batches."""
+"""PaddleRec's side of AutoFIS: its flags and config file, its files of encoded ids, its stages, and its reports."""
 
-from collections.abc import Iterator, Sequence
+import math
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from common import log
-from common.clicks import columns
+from common import checkpoint, cli, clicks, log, ranks
 from common.clicks.cache import Data, cached
 from common.clicks.data import held_out
-from common.clicks.encoder import Encoder
-from common.clicks.rows import Arrays, Store, select
-from common.clicks.scores import Tally
+from common.clicks.encoder import Encoder, field_names
+from common.clicks.outcomes import labels
+from common.clicks.rows import Arrays, Batch, Rows, Store, select
+from common.clicks.scores import LABEL, Tally, logits_of, score, table
 from common.errors import InputError
-from common.hardware import CPU
+from common.hardware import CPU, select_hardware
+from common.run import Run
+from common.scores import prefixed
 from common.tables import text
-from common.tables.options import ReadOptions, Sources
+from common.tables.options import ReadOptions, Sources, pick
+from common.tables.serving import load_network
 from common.tables.table import Table
 from common.tables.typed import Frame, Source
 from common.upstream import config
@@ -40,9 +49,72 @@ IDLE_KEYS = [
     "hyper_parameters.optimizer.class",
 ]
 MAX_IDS = 2**31 - 1
+ALIASES = {"--output_dir": "--model_save_path", "--init_from": "--model_init_path", "--tensorboard": "--use_visual"}
 
 
-def config_as_flags(path: str | None, overrides: Sequence[str]) -> list[str]:
+class Parser(cli.Parser):
+    """With upstream's flags, aliases and config file."""
+
+    def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
+        super().__init__(trainer, doc, presets, ALIASES)
+        add = self.group("upstream's other flags and keys")
+        add(
+            "--num_inputs", type=cli.positive, help="The number of fields in files of ids. Unless given, it is counted."
+        )
+        add("--input_size", type=cli.positive, help="The number of ids. Unless given, it is the largest id plus 1.")
+        add = self.group("upstream's other flags and keys", affects="nothing")
+        add("-m", "--config_yaml", metavar="FILE", help="Upstream's config file. Reading it needs PyYAML.")
+        add("-o", "--opt", nargs="+", metavar="KEY=VALUE", help="Override the config's dotted keys.")
+        add("--train_data_dir", metavar="DIR", help="A folder of training ids in *x.txt, with labels in *y.txt.")
+        add("--test_data_dir", metavar="DIR", help="Such a folder of test data.")
+        add("--stage", choices=["0", "1", "both"], default="both", help="Search (0), retrain (1), or do both in turn.")
+        add(
+            "--comb_mask",
+            metavar="FILE",
+            help="The pairs for --stage 1. Unless given, comb_mask.npy in the run's folder or in this one has them.",
+        )
+        add("--last_epoch", type=int, default=-1, help="Start a new run after this epoch.")
+        add("--print_interval", type=cli.count, default=50, help="Log scores and costs every N batches. 0 means never.")
+        add("--snapshots", **cli.ON, help="Write stage<S>/<epoch>/model.pt after each epoch.")
+        add("--infer", **cli.OFF, help="Only score each epoch's snapshot on the test data.")
+        add("--infer_load_path", metavar="DIR", help="The folder of those snapshots' run, if it is not --output_dir.")
+        add("--infer_start_epoch", type=cli.count, default=0, help="The first epoch to score.")
+        add("--infer_end_epoch", type=cli.count, default=10, help="The first epoch not to score.")
+        add(
+            "--infer_batch_size", type=cli.positive, default=2000, help="The number of rows in a batch when validating."
+        )
+        add("--use_gpu", **cli.ON, help="False means the same as --forcecpu.")
+        add("--use_xpu", **cli.OFF, help="This is not supported, and must be false.")
+        add(
+            "--use_fleet", **cli.OFF, help="Train on several ranks. Starting the script with torchrun does that anyway."
+        )
+
+    def resolve(self, argv: Sequence[str] | None) -> Namespace:
+        """The flags over the config and the preset, which is `upstream` if they name the data in its ways."""
+        args = self.parse(argv)
+        config.apply(self, args, _config_as_flags(args.config_yaml, args.opt or ()))
+        if args.train_data:  # a log on the command line replaces the config's folders
+            args.train_data_dir = args.test_data_dir = None
+        if args.config_yaml or args.train_data_dir or args.test_data_dir:
+            self.apply_preset(args, "upstream")
+            if not (args.train_data or args.train_data_dir or args.infer or args.predict):
+                self.error("there is no training data: give --train_data or runner.train_data_dir")
+        else:
+            self.apply_preset(args, "tuned" if args.infer and args.preset != "demo" else None)
+        self.check_data_flags(args, args.train_data_dir or args.infer)
+        if args.use_xpu:
+            self.error("use_xpu is not supported; set it to false")
+        if args.last_epoch < -1:
+            self.error("--last_epoch must be at least -1")
+        if args.init_from and Path(args.init_from).is_dir():
+            args.init_from = str(Path(args.init_from, "model.pt"))
+        args.forcecpu |= not (args.use_gpu or args.forcecuda)
+        cli.warn_unused(args, "use_fleet", args.use_fleet and ranks.count() == 1, "unless torchrun starts the script")
+        cli.warn_unused(args, "comb_mask", args.stage != "1", "without --stage 1")
+        return args
+
+
+def _config_as_flags(path: str | None, overrides: Sequence[str]) -> list[str]:
     """The keys of a config file and of KEY=VALUE overrides. Data folders are relative to the config file."""
     values = config.read(path) if path else {}
     for override in overrides:
@@ -73,22 +145,22 @@ def read_ids(source: Source, reading: ReadOptions, shape: IdShape) -> Iterator[A
     x_paths = [path for path in paths if "y.txt" not in path.name]
     for x_path in x_paths or paths:
         y_path = x_path.with_name("y.txt".join(x_path.name.rsplit("x.txt", 1)))
-        labels = _read_labels(y_path, reading) if y_path != x_path and y_path.exists() else None
+        given = _read_labels(y_path, reading) if y_path != x_path and y_path.exists() else None
         done = 0
         for ids in _read_x(x_path, reading, shape):
             size, fields = ids.shape
-            own_labels = np.full(size, np.nan, np.float32) if labels is None else labels[done : done + size]
+            own_labels = np.full(size, np.nan, np.float32) if given is None else given[done : done + size]
             if len(own_labels) == size:
                 yield {"label": own_labels, "weight": np.ones(size, np.float32), "ids": ids}
             done += size
             shape = replace(shape, num_inputs=fields)
-        if labels is not None and len(labels) != done:
-            raise InputError(f"{x_path} has {done:,} rows, but {y_path} has {len(labels):,} labels")
+        if given is not None and len(given) != done:
+            raise InputError(f"{x_path} has {done:,} rows, but {y_path} has {len(given):,} labels")
 
 
 def _read_labels(path: Path, reading: ReadOptions) -> np.ndarray:
     chunks = Table(path, reading).chunks([""], [0])
-    return np.concatenate([columns.labels(chunk, 0) for chunk in chunks])
+    return np.concatenate([labels(chunk, 0) for chunk in chunks])
 
 
 def _read_x(path: Path | Frame, reading: ReadOptions, shape: IdShape) -> Iterator[np.ndarray]:
@@ -107,8 +179,14 @@ def _read_x(path: Path | Frame, reading: ReadOptions, shape: IdShape) -> Iterato
         yield ids.astype(np.int32)
 
 
-def load_ids(cache: Path, sources: Sources, reading: ReadOptions, shape: IdShape, embedding_size: int) -> Data:
-    paths = {"raw": sources.train_data, "valid": sources.valid_data, "test": sources.test_data}
+def load(args: Namespace, run: Run) -> Data | None:
+    """The data, if the flags name folders of ids."""
+    if not args.train_data_dir:
+        return None
+    shape = pick(IdShape, args)
+    reading = pick(ReadOptions, args)
+    sources = pick(Sources, args)
+    paths = {"raw": args.train_data_dir, "valid": args.valid_data, "test": args.test_data or args.test_data_dir}
 
     def build(stores: dict[str, Store]) -> Encoder:
         fields = shape.num_inputs
@@ -122,7 +200,7 @@ def load_ids(cache: Path, sources: Sources, reading: ReadOptions, shape: IdShape
                 fields = block["ids"].shape[1]
                 size = max(size, int(block["ids"].max()) + 1)
                 stores[part].append(block)
-        CPU.require_memory(16 * size * embedding_size, "the table", "Check input_size")
+        CPU.require_memory(16 * size * args.embedding_size, "the table", "Check input_size")
 
         is_held = held_out(stores["raw"].open(), sources)
         counts = np.zeros(size, np.int64)
@@ -141,34 +219,82 @@ def load_ids(cache: Path, sources: Sources, reading: ReadOptions, shape: IdShape
             "clicks": classes.clip(0.5).tolist(),  # a class that never occurs counts as half a row
         }
 
-    flags = [shape.num_inputs, shape.input_size, sources.valid_fraction, sources.split, sources.split_seed]
-    return cached(cache, filter(None, paths.values()), (paths, flags, reading), build)
+    return cached(run, filter(None, paths.values()), (paths, shape, sources, reading), build)
+
+
+def reader(encoder: Encoder) -> clicks.Read | None:
+    """For `clicks.predictor`, if the model was trained on files of ids."""
+    if encoder["schema"]:
+        return None
+    shape = IdShape(encoder["fields"], sum(encoder["sizes"]))
+    return lambda source, reading: (({}, batch) for batch in read_ids(source, reading, shape))
+
+
+def given_pairs(run: Run, encoder: Encoder) -> list[int] | None:
+    """Under --stage 1, the mask of the pairs to keep. A run that has them already needs no file."""
+    if run.args.stage != "1":
+        return None
+    own = Path(run.args.output_dir, "comb_mask.npy")
+    path = Path(run.args.comb_mask or (own if own.exists() else "comb_mask.npy"))
+    run.refuse_changed_file("comb_mask", path)
+    if run.state.get("stage") == 1:
+        return None
+    fields = len(field_names(encoder))
+    try:
+        mask = np.asarray(np.load(path, allow_pickle=False)).ravel()
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read the pairs for stage 1 from {path}. Run stage 0, or set --comb_mask") from error
+    pairs = math.comb(fields, 2)
+    if len(mask) != pairs or not set(mask.tolist()) <= {0, 1}:
+        raise InputError(f"{path} must hold a 0 or 1 for each of the {pairs} pairs of {fields} fields")
+    log.info(f"pairs from {path}")
+    return mask.astype(int).tolist()
 
 
 class BatchLog:
-    """Upstream's line about the batches since its last one."""
+    """Upstream's line about every few batches, and its snapshot after each epoch."""
 
-    def __init__(self) -> None:
-        self._clear()
+    def __init__(self, run: Run, tally: Tally, per_pass: int) -> None:
+        self.run = run
+        self.tally = tally
+        self.per_pass = per_pass
+        self.costs: list[tuple[float, float]] = []  # of each batch since the last line: seconds to read, and in all
 
-    def _clear(self) -> None:
-        self.batches = 0
-        self.reading_seconds = 0.0
-        self.seconds = 0.0
+    def add(self, step: int, rate: float, logits: Tensor, batch: Batch, began: float, read: float) -> None:
+        """`step` counts from the stage's start. It `began` at one time, and had its batch `read` at another."""
+        args = self.run.args
+        epoch, number = divmod(step, self.per_pass)
+        if args.print_interval:
+            self.costs.append((read - began, time.perf_counter() - began))
+        if args.print_interval and number % args.print_interval == 0:
+            reading, whole = np.mean(self.costs, 0)
+            loss = F.binary_cross_entropy_with_logits(logits, batch["label"].cpu(), batch["weight"].cpu()).item()
+            scores = prefixed("", self.tally.scores(), "auc logloss")
+            costs = {"avg_reader_cost": reading, "avg_batch_cost": whole, "ips": round(len(logits) / whole)}
+            log.info(log.fields({"epoch": epoch, "batch": number, "lr": rate, "loss": loss} | scores | costs))
+            self.costs.clear()
+        if args.snapshots and self.run.folder and number == self.per_pass - 1:
+            snapshot = self.run.latest(self.run.model) | {"step": self.run.step + 1}
+            checkpoint.save(self.run.folder / f"stage{self.run.state['stage']}/{epoch}/model.pt", snapshot)
 
-    def add(self, reading_seconds: float, seconds: float) -> None:
-        self.batches += 1
-        self.reading_seconds += reading_seconds
-        self.seconds += seconds
 
-    def write(self, start: dict[str, float], tally: Tally, batch_size: int) -> None:
-        scores = tally.scores()
-        costs = {
-            "auc": scores["auc"],
-            "logloss": scores["logloss"],
-            "avg_reader_cost": self.reading_seconds / self.batches,
-            "avg_batch_cost": self.seconds / self.batches,
-            "ips": round(batch_size * self.batches / self.seconds),
-        }
-        log.info(log.fields(start | costs))
-        self._clear()
+def infer(args: Namespace, trainer: str, build_model: Callable[[Namespace, Encoder], torch.nn.Module]) -> None:
+    """Upstream's evaluation: the scores of each epoch's snapshot."""
+    hardware = select_hardware(args)
+    source = args.test_data or args.test_data_dir
+    folder = Path(args.infer_load_path or args.output_dir, "stage0" if args.stage == "0" else "stage1")
+    names = [path.parent.name for path in folder.glob("*/model.pt")]
+    epochs = sorted(int(name) for name in names if name.isdigit())
+    epochs = [epoch for epoch in epochs if args.infer_start_epoch <= epoch < args.infer_end_epoch]
+    if not (source and epochs):
+        raise InputError(f"--infer needs test data, and in {folder} the epochs of a run with --snapshots")
+    for epoch in epochs:
+        args.checkpoint = folder / str(epoch) / "model.pt"
+        model, saved = load_network(args, hardware, trainer, build_model)
+        read = reader(saved["encoders"]) or clicks.reader(saved["encoders"])
+        batches = (batch for _, batch in read(source, pick(ReadOptions, args)))
+        whole = np.hstack([table(logits_of(model, Rows(batch)), batch) for batch in batches])
+        labelled = whole[:, ~np.isnan(whole[LABEL])]
+        if not labelled.size:
+            raise InputError(f"{source} has no labels to score by")
+        log.info(log.fields({"epoch": epoch, **score(labelled)}))

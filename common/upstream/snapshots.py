@@ -56,7 +56,7 @@ def save(run: Run, name: str, step: int) -> None:
     """Upstream's `model`, `optimizer` and `step`, which counts epochs, beside all that our checkpoints hold."""
     if run.folder and run.args.snapshots:
         content = run.checkpoint()
-        theirs = {"optimizer": content["optimizers"][0], "step": step, "updates": run.step}
+        theirs = {"optimizer": content["optimizers"][0], "step": step, "updates": run.step, "validated": run.step}
         checkpoint.save(run.folder / f"model_snapshot_{name}.pth", content | theirs)
 
 

@@ -1,13 +1,11 @@
-"""Optimizers and tables whose gradients are sparse, so that a step touches only the rows of its batch."""
+"""Adam for tables with sparse gradients, so that a step touches only the rows of its batch."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim.adam import adam
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 class RowAdam(optim.Adam):
@@ -34,24 +32,3 @@ class RowAdam(optim.Adam):
         table.index_copy_(0, rows, weights)
         state["mean"].index_copy_(0, rows, mean)
         state["square"].index_copy_(0, rows, square)
-
-
-@functools.cache
-def let_any_optimizer_take_sparse_gradients() -> None:
-    """From now on, a torch optimizer that would refuse a sparse gradient, such as Adam, is handed a dense one.
-
-    A model with sparse tables calls this, so that it learns in a plain loop whichever optimizer that has.
-    """
-    register_optimizer_step_pre_hook(_densify_if_refused)
-
-
-def _densify_if_refused(optimizer: optim.Optimizer, *_: object) -> None:
-    kind = type(optimizer)
-    if kind is optim.SparseAdam or not kind.__module__.startswith("torch.optim"):
-        return
-    for group in optimizer.param_groups:
-        if kind in (optim.SGD, optim.Adagrad) and not (group["weight_decay"] or group.get("fused")):
-            continue
-        for parameter in group["params"]:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()

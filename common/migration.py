@@ -1,0 +1,73 @@
+"""Bringing a checkpoint of an earlier release up to date as it is loaded. No other code knows of earlier formats."""
+
+import csv
+from typing import Any
+
+FORMAT_VERSION = 2
+
+# Flags that the first runs of format 1 lack, with the values that give their recipe.
+NEWER_FLAGS: dict[str, dict[str, Any]] = {
+    "train_autoencoder": {"counts": False, "give_up_below": 0.0},
+    "train_ads_mlp": {"peaks_apart": False, "catch_up": 0},
+    "train_autofis": {"peaks_apart": False, "catch_up": 0, "validate_pairs": False},
+    "train_textnas": {"encoder": None, "patience": 0},
+    "train_graph": {"keep": "best", "trust": False},
+    "train_gp": {"seasons": False},
+}
+# Format 1 has the lines of metrics.csv without their header. These columns stand between "step" and "seconds".
+METRICS = {
+    "train_autoencoder": "epoch lr train_rmse valid_rmse",
+    "interactions": "epoch lr train_loss valid_recall valid_ndcg",
+    "train_ads_mlp": "epoch examples lr loss train_logloss valid_logloss train_auc valid_auc train_ne valid_ne "
+    "train_calibration valid_calibration density",
+    "train_autofis": "stage epoch lr train_logloss valid_logloss train_auc valid_auc pairs",
+    "train_textnas": "epoch lr train_loss valid_loss train_accuracy valid_accuracy valid_macro_f1",
+    "train_graph": "epoch lr train_loss valid_mae valid_rmse valid_mse",
+    "graph classes": "epoch lr train_loss valid_logloss valid_auc valid_accuracy",
+    "train_gp": "epoch lr train_nmll valid_nmll valid_wins valid_nmll_2",
+}
+
+
+def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
+    """A best.pt, a checkpoint.pt or a snapshot, in today's format."""
+    if saved["format_version"] == 1 and "settings" in saved:
+        saved["settings"] = {"blend": False} | NEWER_FLAGS.get(saved["trainer"], {}) | saved["settings"]
+        for holder in (saved, saved.get("final", {})):
+            if holder.get("partner"):
+                _upgrade_partner(holder["partner"])
+        if "optimizers" in saved:
+            _upgrade_progress(saved)
+    return saved | {"format_version": FORMAT_VERSION}
+
+
+def _upgrade_partner(partner: dict[str, Any]) -> None:
+    partner.setdefault("sharpnesses", [partner.pop("sharpness", 1.0), 1.0])
+
+
+def _upgrade_progress(saved: dict[str, Any]) -> None:
+    """What only a resume needs."""
+    trainer = saved["trainer"]
+    state = saved["state"]
+    layout = trainer
+    if trainer == "train_autoencoder" and saved["encoders"]["schema"]["implicit"]:
+        layout = "interactions"
+    if trainer == "train_graph" and saved["encoders"]["classes"]:
+        layout = "graph classes"
+    columns = ["step", *METRICS.get(layout, "valid_rmse").split(), "seconds"]  # the default is the minimal trainer's
+    saved["metrics"] = list(csv.DictReader(saved["metrics"], columns))
+    saved["validated"] = max((int(row["step"]) for row in saved["metrics"]), default=-1)
+    saved["sums"] = {}
+
+    if trainer == "train_ads_mlp":  # plain SGD had no optimizer
+        saved["optimizers"] = saved["optimizers"] or [{}]
+
+    if trainer == "train_autofis" and not state["stage"]:  # the first runs kept every open gate
+        state.setdefault("kept", (saved["model"]["mask"][0] != 0).int().tolist())
+
+    if trainer == "train_autoencoder":
+        losses = state.pop("losses", [])
+        saved["sums"] = {"loss": [sum(losses), len(losses)]} if losses else {}
+
+    if trainer == "train_textnas":
+        loss, right, texts = state.pop("sums", [0, 0, 0])
+        saved["sums"] = {"train_loss": [loss, texts], "train_accuracy": [right, texts]} if texts else {}
