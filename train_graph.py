@@ -30,7 +30,7 @@ from common.errors import InputError
 from common.folder import output_path
 from common.graphs import scores
 from common.graphs.answers import write_predictions
-from common.graphs.arrays import Graphs, has_rules, report_unusable
+from common.graphs.arrays import Graphs, report_unusable
 from common.graphs.batches import Batch, Encoded, Needs
 from common.graphs.closing import close, outputs_by_part
 from common.graphs.data import Part, describe, forget, hold_out, read_parts, write_demo
@@ -316,13 +316,11 @@ class Data:
     metric: str  # which chooses the best model
 
 
-def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any], stored: Encoder | None = None) -> Data:
-    """Read, split and encode what the flags name, and settle the flags on it. A resumed run gives the last two."""
+def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any]) -> Data:
+    """Read, split and encode what the flags name, and settle the flags on it. A resumed run gives `inherited`."""
     if cache and args.restart and not ranks.rank():
         forget(cache)
     reading = cli.pick(GraphOptions, args)
-    if stored and not has_rules(stored["header"]):
-        reading = replace(reading, as_released=True)
     pickled = cli.pick(lanczos_network.PickledData, args)
     parts = read_parts(read_graphs, cli.pick(options.Sources, args), reading, cache, pickled.read)
     classes = choose_classes(parts["training"].graphs, args.task, may_guess=not args.data_path)
@@ -1105,7 +1103,7 @@ def train(args: Namespace) -> None:
         run.refuse_changed_file("meta_data_path")
         if not (args.train_data or args.data_path):
             args.train_data, args.test_data = write_demo(run.workspace())
-        data = load_data(args, run.workspace() / "cache", run.saved_settings, run.saved_encoders)
+        data = load_data(args, run.workspace() / "cache", run.saved_settings)
         model = new_model(vars(args), data.encoder, hardware)
         for part in data.parts.values():
             part.check_twins(model)

@@ -257,9 +257,9 @@ def reader_of(args: Namespace) -> Reader:
     return Reader(cli.pick(ReadOptions, args), typed, args.format, args.is_binary)
 
 
-def load_data(args: Namespace, inherited: Mapping[str, Any], schema: dict[str, Any] | None = None) -> Data:
-    """Read the data, settle the flags that depend on it, and encode it. A resumed run gives the last two."""
-    corpus = read_corpus(cli.pick(Sources, args), reader_of(args), cli.pick(Selection, args), schema)
+def load_data(args: Namespace, inherited: Mapping[str, Any]) -> Data:
+    """Read the data, settle the flags that depend on it, and encode it. A resumed run gives `inherited`."""
+    corpus = read_corpus(cli.pick(Sources, args), reader_of(args), cli.pick(Selection, args))
     long_text = np.quantile(corpus.train.lengths, 0.99)
     cli.settle(args, inherited, max_input_length=int(np.clip(1.5 * long_text, 64, 400)))
     if args.distinct:
@@ -816,7 +816,7 @@ def train(args: Namespace) -> None:
         source = earlier or run.starting_weights()
         if not args.train_data:
             use_demo_data(args, run.workspace())
-        data = load_data(args, run.saved_settings, run.saved_encoders.get("schema"))
+        data = load_data(args, run.saved_settings)
         if args.encoder:
             data.add_vectors(Pretrained(args.encoder, hardware))
         encoders = data.encoders | {"architecture": architecture}

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from common.clicks.entries import Entries
-from common.clicks.libsvm import ENTRY
+from common.clicks.libsvm import ENTRY, Entries
 from common.errors import InputError
 
 

@@ -1,5 +1,6 @@
 """Tables as people save them."""
 
+import csv
 import gzip
 import random
 
@@ -9,8 +10,8 @@ import pytest
 from common import cli
 from common.errors import InputError
 from common.tables import dialect, options, text
+from common.tables.cells import Vocabulary
 from common.tables.table import Table
-from common.tables.vocabulary import Vocabulary
 
 NAMES = ["user", "item", "rating"]
 ROWS = [["007", "Amélie", "4.5"], ["7", "NA", "-1"], ["12345678901234567890", "x" * 70, "1234.5"], ["7", "b", "0"]]
@@ -211,3 +212,15 @@ def test_a_doubtful_point_is_noticed_in_any_part_of_a_folder(tmp_path, capsys):
         (tmp_path / name).write_text(f"user;item;rating\na;b;{value}\nc;d;316\n")
     assert len(read(tmp_path)) == 4
     assert "a.csv: the point" in capsys.readouterr().err
+
+
+def test_a_long_cell_is_read_whatever_the_callers_csv_limit_which_stays(tmp_path):
+    long = "a, " * 100_000 + "z"
+    usual = csv.field_size_limit(1000)
+    try:
+        rows = read(tmp_path / "t", table([*ROWS, ["8", f'"{long}"', "1"]]))
+    finally:
+        after = csv.field_size_limit(usual)
+    assert rows == [*EXPECTED, ("8", long, 1.0)]
+    assert after == 1000
+    assert usual < text.MAX_LINE_BYTES  # nor did the import raise it

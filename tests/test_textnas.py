@@ -16,9 +16,10 @@ from common.kernels import ragged
 from common.kernels.dropout import dropout
 from common.kernels.padded_norm import padded_batch_norm
 from common.kernels.ragged_gru import summed_gru
-from common.sentences.lines import read_trees
+from common.sentences.reading import read_trees
 from common.sentences.scores import score
 from common.sentences.tokens import tokenise
+from common.tables.text import TextFile
 from tests.helpers import load, runner, table, write
 from tests.trainers import sentence_rows
 
@@ -91,7 +92,7 @@ def test_tokenising(raw, tokens):
 
 
 def test_trees_keep_odd_words_and_any_number_of_children():
-    (tree,) = read_trees(Path(), enumerate(["(3 (2 (2 8\xa01/2)) (1 {)", "", " (4 b))"]))
+    (tree,) = read_trees(TextFile(Path(write("tree.txt", ["(3 (2 (2 8\xa01/2)) (1 {)", "", " (4 b))"]))))
     assert tree.leaves == ["8\xa01/2", "-LCB-", "b"]
     assert tree.phrases == [(0, 1, "2"), (0, 1, "2"), (1, 1, "1"), (2, 1, "4"), (0, 3, "3")]
 

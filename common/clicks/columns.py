@@ -1,29 +1,29 @@
-"""Which column of a click log is what: the label, a weight, numbers, categories, or nothing to learn from."""
+"""Which column of a click log is what: the label, a weight, numbers, categories, or nothing to learn from.
+
+Labels are the usual spellings of yes and no, or any two values of which one is the positive.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from itertools import chain
+from itertools import chain, filterfalse, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from common import cli, log
 from common.clicks import libsvm
-from common.clicks.outcomes import choose_outcomes, usual_label
 from common.errors import InputError
 from common.tables import options
 from common.tables.cells import Chunk
-from common.tables.checks import warn_of_unused
+from common.tables.checks import missing_labels, warn_of_unused
 from common.tables.columns import RECBOLE_TYPE, Roles, find_column, name_key
-from common.tables.formats import is_only_a_table
-from common.tables.numbers import MISSING, common_affix, is_number, numeric_share
 from common.tables.options import ReadOptions
 from common.tables.table import Table
-from common.tables.times import looks_like_time
-from common.tables.typed import Source
+from common.tables.typed import Source, first_text
+from common.tables.values import MISSING, common_affix, is_missing, is_number, looks_like_time, numeric_share
 
 # A dict, since it is stored in checkpoints. "names" holds the training file's columns. "label", "weight", "time" and
 # "yardstick" are an index into them or None, and "ids", "numeric" and "categorical" are lists of indices. "segments"
@@ -60,6 +60,11 @@ RECBOLE_ROLES = {"token": "categorical", "float": "numeric"}
 BAG_ROWS = 1 << 18
 SMALL_QUANTITY = 100
 
+LABEL_NUMBER = re.compile(r"([+-]?[01])([.,]0*)?([eE]\+?0+)?")
+LABELS = dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
+LABELS |= dict.fromkeys(["0", "-1", "false", "f", "no", "n"], 0.0)
+NEAR_TIE = 0.9  # above this ratio of the two counts, which label is rarer could change from one day's log to the next
+
 
 @dataclass(frozen=True)
 class ColumnFlags:
@@ -76,11 +81,6 @@ class ColumnFlags:
 
 
 FLAGS = [field.name for field in fields(ColumnFlags)]
-
-
-class Cells(NamedTuple):
-    spellings: list[str]  # distinct
-    rows: np.ndarray  # each row's index among them
 
 
 def add_flags(parser: cli.Parser) -> None:
@@ -108,11 +108,13 @@ def new_schema(names: list[str], **roles: Any) -> Schema:
     return {"names": names, **single, "ids": [], "numeric": [], "categorical": [], "segments": [], **roles}
 
 
-def _open(path: Source | list[str], reading: ReadOptions, known: list[str], layout: str | None) -> Table | libsvm.Lines:
-    is_text = isinstance(path, str) and not is_only_a_table(path, libsvm.SUFFIXES)
-    if is_text and (layout or libsvm.recognise(Path(str(path)), reading.encoding)):
+def _open(
+    path: Source | list[str], reading: ReadOptions, known: Iterable[str | None], layout: str | None
+) -> Table | libsvm.Lines:
+    file = isinstance(path, str) and first_text(path, libsvm.SUFFIXES, reading.encoding)
+    if file and (layout or libsvm.recognise(file)):
         return libsvm.Lines(Path(str(path)), reading.encoding, layout)
-    return Table(path, reading, known + LABEL_NAMES + ID_NAMES)
+    return Table(path, reading, [*known, *LABEL_NAMES, *ID_NAMES])
 
 
 def read(path: Source | list[str], reading: ReadOptions, schema: Schema, is_training: bool = False) -> Iterator[Chunk]:
@@ -122,8 +124,10 @@ def read(path: Source | list[str], reading: ReadOptions, schema: Schema, is_trai
         features.update(column for column, _, _ in inputs)
     others = [schema[role] for role in ("label", "weight", "yardstick", "time") if schema[role] is not None]
     table = _open(path, reading, schema["names"], schema["libsvm"])
-    if isinstance(table, libsvm.Lines) and not schema["libsvm"]:
-        raise InputError(f"{path} has libsvm lines, but the training data is a table")
+    if isinstance(table, libsvm.Lines):
+        if not schema["libsvm"]:
+            raise InputError(f"{path} has libsvm lines, but the training data is a table")
+        return table.chunks(schema["names"])
     decimals = schema.setdefault("decimals", {}) if is_training else dict(schema.get("decimals", {}))
     synonyms = {schema["label"]: LABEL_NAMES}
     return table.chunks(schema["names"], sorted(features), others + schema["ids"], synonyms, decimals)
@@ -142,42 +146,45 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     """Roles come from flags, then from the usual names, then from the values in the first 4 MB."""
     single = {"label": typed.label_column, "weight": typed.weight_column, "time": typed.time_column}
     listed = {"numeric": typed.numeric, "categorical": typed.categorical, "ignore": typed.ignore}
-    typed_names = ",".join(filter(None, (single | listed).values())).split(",")
-    table = _open(path, reading, [name for name in typed_names if not name.isdigit()], typed.libsvm)
+    table = _open(path, reading, (single | listed).values(), typed.libsvm)
     names = table.names
     layout = table.layout if isinstance(table, libsvm.Lines) else None
-    chunks = table.chunks(names, range(len(names)))
+    chunks = table.chunks(names)
     chunk = next(chunks)
-    cells = [Cells(*chunk.distinct(column)) for column in range(len(names))]
 
-    roles = Roles(names, path)
+    roles = Roles(names, path, [_counts(chunk, column) for column in range(len(names))])
     for role, column in single.items():
         roles.by_flag(role, column, may_be_none=role != "label")
     for role, columns in listed.items():
         if columns and columns != "none":
             roles.give(role, _listed_columns(names, columns, f"--{role}", path))
-    roles.by_name("label", LABEL_NAMES, lambda column: roles.keys[column] == "label" or _is_binary(cells[column]))
-    roles.by_name("weight", WEIGHT_NAMES, lambda column: numeric_share(cells[column].spellings) > 0.9)
-    roles.by_name("time", TIME_NAMES, lambda column: looks_like_time(cells[column].spellings))
+    roles.by_name("label", ["label"])
+    roles.by_name("label", LABEL_NAMES, _is_binary)
+    roles.by_name("weight", WEIGHT_NAMES, _is_numeric)
+    roles.by_name("time", TIME_NAMES, looks_like_time)
     if "label" not in roles:
-        roles.by_content("label", _possible_labels(roles, cells, typed.positive_label))
-    guessed = roles.free()
-    for free in guessed:
-        if layout:
-            roles.give(LIBSVM_ROLES[names[free].partition("_")[0]], [free])
-        else:
-            roles.give(_guess_role(names[free], any(names), cells[free]), [free])
+        roles.by_content("label", _possible_labels(roles, typed.positive_label))
+    for free in roles.free():
+        name = names[free]
+        role = LIBSVM_ROLES[name.partition("_")[0]] if layout else _guess_role(name, any(names), roles.cells[free])
+        roles.give(role, [free])
+        unit = common_affix(roles.cells[free])
+        if unit and role != "numeric":
+            problem = f"column {roles.shown([free])} is not read as numbers, because of its {unit!r}"
+            log.warn(f"{path}: {problem}. Remove that, or confirm it with --categorical {free + 1}")
 
     by_role = {role: sorted(columns) for role, columns in roles.columns.items() if columns}
     if not by_role.keys() & {"numeric", "categorical", "bag"}:
         raise InputError(f"{path} has no feature column. Check --delimiter, or set --numeric or --categorical")
     for role, chosen in by_role.items():
         log.info(f"{role}: {roles.shown(chosen)}")
-    _check_features(roles, cells, guessed)
-    outcomes = choose_outcomes(chain([chunk], chunks), roles.columns["label"][0], typed.positive_label)
+    named_ids = [column for column in by_role.get("ids", []) if names[column]]
+    unused = [names[c] for c in named_ids if roles.keys[c] not in ID_NAMES and not roles.keys[c].endswith("id")]
+    warn_of_unused(path, unused, "It never repeats, so it is a row id; see --numeric and --categorical")
+    outcomes = _choose_outcomes(chain([chunk], chunks), by_role["label"][0], typed.positive_label)
     schema = new_schema(names, libsvm=layout, outcomes=outcomes)
     schema["segments"] = [[[column, BAG_ROWS, 0]] for column in by_role.get("bag", [])]
-    schema |= {role: roles.column(role) for role in single}
+    schema |= {role: roles.firsts().get(role) for role in single}
     return schema | {role: by_role.get(role, []) for role in ("ids", "numeric", "categorical")}
 
 
@@ -190,25 +197,33 @@ def _listed_columns(names: list[str], typed: str, flag: str, path: str) -> Itera
         yield from range(min(columns), max(columns) + 1)
 
 
-def _is_binary(cells: Cells) -> bool:
+def _counts(chunk: Chunk, column: int) -> Counter[str]:
+    """How many rows have each spelling, by first appearance."""
+    spellings, index = chunk.distinct(column)
+    counts: Counter[str] = Counter()
+    for text, count in zip(spellings, np.bincount(index).tolist(), strict=True):
+        counts[text] += count
+    return counts
+
+
+def _is_numeric(cells: Counter[str]) -> bool:
+    return numeric_share(cells) > 0.9
+
+
+def _is_binary(cells: Counter[str]) -> bool:
     """A few other values among many labels are mistakes, to be reported with their line."""
-    counts: Counter[object] = Counter()
-    for text, count in zip(cells.spellings[:100], np.bincount(cells.rows).tolist(), strict=False):
-        usual = usual_label(text)
-        if text.lower() in MISSING:
-            counts["missing"] += count
-        else:
-            counts[text.casefold().rstrip(".") if usual is None else usual] += count
-    labelled = len(cells.rows) - counts.pop("missing", 0)
-    return sum(count for _, count in counts.most_common(2)) > 0.99 * labelled
+    counts: Counter[str] = Counter()
+    for text in filterfalse(is_missing, cells):
+        counts[_label_key(text)] += cells[text]
+    return sum(count for _, count in counts.most_common(2)) > 0.99 * counts.total()
 
 
-def _possible_labels(roles: Roles, cells: list[Cells], positive: str | None) -> list[int]:
+def _possible_labels(roles: Roles, positive: str | None) -> list[int]:
     """The columns with two classes and no gaps. Without a header, the first or last column wins if it is one."""
     free = roles.free()
-    usual = [column for column in free if set(map(usual_label, cells[column].spellings[:9])) == {0, 1}]
-    two_valued = [column for column in free if len(cells[column].spellings) == 2 and all(cells[column].spellings)]
-    with_positive = [column for column in two_valued if positive in cells[column].spellings]
+    usual = roles.free(lambda cells: set(map(_usual_label, islice(cells, 9))) == {0, 1})
+    two_valued = roles.free(lambda cells: len(cells) == 2 and all(cells))
+    with_positive = [column for column in two_valued if positive in roles.cells[column]]
     binary = with_positive or usual or two_valued
     if not binary:
         raise InputError(f"{roles.source}: which column is the label? None has just two values. Set --label_column")
@@ -219,21 +234,8 @@ def _possible_labels(roles: Roles, cells: list[Cells], positive: str | None) -> 
     return outer[:1] if outer and not any(roles.names) else binary
 
 
-def _check_features(roles: Roles, cells: list[Cells], guessed: list[int]) -> None:
-    """Of the columns whose role was `guessed`, those that are probably not what they were taken for."""
-    for column in guessed:
-        name = roles.shown([column])
-        unit = common_affix(cells[column].spellings)
-        if unit and column not in roles.columns.get("numeric", []):
-            problem = f"column {name} is not read as numbers, because of its {unit!r}"
-            log.warn(f"{roles.source}: {problem}. Remove that, or confirm it with --categorical {column + 1}")
-    unused = [column for column in roles.columns.get("ids", []) if roles.names[column]]
-    unexpected = [roles.names[c] for c in unused if roles.keys[c] not in ID_NAMES and not roles.keys[c].endswith("id")]
-    warn_of_unused(roles.source, unexpected, "It never repeats, so it is a row id; see --numeric and --categorical")
-
-
-def _guess_role(name: str, has_header: bool, cells: Cells) -> str:
-    spellings = cells.spellings
+def _guess_role(name: str, has_header: bool, cells: Counter[str]) -> str:
+    spellings = list(cells)
     is_unnamed = has_header and not name
     if is_unnamed and spellings == [""]:
         return "ignore"
@@ -243,8 +245,8 @@ def _guess_role(name: str, has_header: bool, cells: Cells) -> str:
     if declared and not declared[2]:  # a sequence is guessed like any other text
         return RECBOLE_ROLES[declared[1]]
     whole = list(filter(WHOLE_NUMBER.fullmatch, spellings))
-    is_text_or_code = not numeric_share(spellings) > 0.9 or CODE_NAME.search(name)
-    never_repeats = len(set(spellings)) == len(cells.rows) >= 50
+    is_text_or_code = not _is_numeric(cells) or CODE_NAME.search(name)
+    never_repeats = len(cells) == cells.total() >= 50
     if never_repeats:
         counts_up = len(whole) == len(spellings) and (np.diff(np.array(whole, float)) > 0).all()
         if counts_up or is_text_or_code:
@@ -254,21 +256,81 @@ def _guess_role(name: str, has_header: bool, cells: Cells) -> str:
     has_fractions = any(map(is_number, set(spellings) - set(whole)))
     if has_fractions or re.fullmatch(r"I\d+", name):  # Criteo's name for a count
         return "numeric"
-    return "categorical" if _values_stand_alone(cells, whole) else "numeric"
+    counts = Counter({int(float(text)): cells[text] for text in whole})
+    return "categorical" if _values_stand_alone(counts) else "numeric"
 
 
-def _values_stand_alone(cells: Cells, whole: list[str]) -> bool:
+def _values_stand_alone(counts: Counter[int]) -> bool:
     """Neighbouring values of a quantity are about equally common, the lowest aside. Those of a code are not."""
-    by_spelling = dict(zip(cells.spellings, np.bincount(cells.rows).tolist(), strict=True))
-    counts = {int(float(text)): by_spelling[text] for text in whole}
     commonest = max(counts, key=counts.__getitem__, default=0)  # which may stand for "none", as 999 often does
     alone = spiky = 0
     for value, count in counts.items():
-        neighbours = counts.get(value - 1, 0) + counts.get(value + 1, 0)
+        neighbours = counts[value - 1] + counts[value + 1]
         if value > 1 and count > 10 * (1 + neighbours):
             alone += count
         is_round = value % 10 in (0, 5, 9)  # people heap amounts and prices on these
         if value > SMALL_QUANTITY and not is_round and value != commonest and count > 1.5 * (2 + neighbours):
             spiky += count
-    rows = sum(counts.values())
+    rows = counts.total()
     return alone > rows / 2 or (spiky > rows / 8 and len(counts) > SMALL_QUANTITY)
+
+
+def _usual_label(text: str) -> float | None:
+    """1, 0, NaN where missing, or None for anything else."""
+    if is_missing(text):
+        return np.nan
+    number = LABEL_NUMBER.fullmatch(text)
+    return LABELS.get(number[1] if number else text.lower())
+
+
+def _label_key(text: str) -> str:
+    """Equal for two spellings of one label: Good and good, 2 and 2.0, >50K and >50K., yes and 1."""
+    usual = _usual_label(text)
+    if usual in (0, 1):
+        return f"{usual:g}"
+    return re.sub(r"(?<=.)\.0*$", "", text.casefold())
+
+
+def labels(chunk: Chunk, column: int, outcomes: Sequence[str] | None = None) -> np.ndarray:
+    """1, 0, or NaN where missing. `outcomes` are the negative and the positive label, unless they are usual ones."""
+    spellings, index = chunk.distinct(column)
+    if outcomes:
+        known = dict.fromkeys(MISSING, np.nan) | {_label_key(outcomes[0]): 0.0, _label_key(outcomes[1]): 1.0}
+        values = [known.get(_label_key(text)) for text in spellings]
+        expected = f"{outcomes[0]} or {outcomes[1]}"
+    else:
+        values = list(map(_usual_label, spellings))
+        expected = "0/1, -1/1, true/false or yes/no"
+    if None in values:
+        problem = f"is not {expected}, and there can be only two labels. Mend it, or set --label_column"
+        raise chunk.cell_error(column, spellings[values.index(None)], problem)
+    minus_ones = [text for text, value in zip(spellings, values, strict=True) if text.startswith("-1") and value == 0]
+    if 0 < len(minus_ones) < values.count(0):
+        raise chunk.cell_error(column, minus_ones[0], "stands beside 0. Leave an unknown label empty")
+    return np.array(values, np.float32).take(index)
+
+
+def _choose_outcomes(chunks: Iterable[Chunk], column: int, positive: str | None) -> list[str] | None:
+    """The two commonest labels as `labels` takes them. Unless it is given, the positive one is the rarer."""
+    spelled: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for chunk in chunks:
+        for text, count in _counts(chunk, column).items():
+            counts[spelled.setdefault(_label_key(text), text)] += count
+        common = [text for text, _ in counts.most_common(10)]
+        missing = missing_labels(common)
+        pair = [text for text in common if text not in missing][:2]
+        are_usual = set(map(_label_key, pair)) == {"0", "1"}
+        if are_usual or len(counts) > 1000:  # reading on would change nothing
+            break
+    if len(pair) < 2 or (are_usual and _label_key(positive or "1") == "1"):
+        log.info("positive label: 1, true or yes")
+        return None
+    if positive:
+        if _label_key(positive) not in map(_label_key, pair):
+            raise InputError(f"--positive_label is {positive}, but the labels are {pair[0]} and {pair[1]}")
+        pair.sort(key=lambda text: _label_key(text) == _label_key(positive))
+    elif counts[pair[1]] > NEAR_TIE * counts[pair[0]]:
+        pair.sort(key=_label_key)
+    log.info(f"positive label: {pair[1]}, against {pair[0]} (see --positive_label)")
+    return pair

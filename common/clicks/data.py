@@ -20,9 +20,8 @@ from common.clicks.parsing import parse
 from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
 from common.run import Run
-from common.tables.cells import Chunk, is_day_first
+from common.tables.cells import Chunk, Vocabulary, is_day_first
 from common.tables.options import ReadOptions, Sources
-from common.tables.vocabulary import Vocabulary
 
 HeldOut = Callable[[np.ndarray, Arrays], np.ndarray]
 TIME_SAMPLE_ROWS = 1_000_000

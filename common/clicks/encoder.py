@@ -15,8 +15,7 @@ from common.clicks.columns import Schema
 from common.clicks.parsing import parse
 from common.clicks.rows import Arrays
 from common.errors import InputError
-from common.tables.cells import Chunk
-from common.tables.vocabulary import Vocabulary
+from common.tables.cells import Chunk, Vocabulary
 
 # A dict, since it is stored in checkpoints:
 #   schema           the columns' roles, or None for upstream's files of ids

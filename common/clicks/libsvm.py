@@ -1,19 +1,29 @@
-"""libsvm, libfm and libffm lines, read as if they were a table whose first column is the label."""
+"""libsvm, libfm and libffm lines, read as if they were a table whose first column is the label.
+
+A line is a label and then index:value or field:index:value entries. `Entries` cuts them apart by array operations.
+"""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from common import log
-from common.clicks.entries import FIELD, INDEX, VALUE, Entries, filled_lines
 from common.errors import InputError
-from common.tables import table, text
+from common.tables import table
 from common.tables.cells import Chunk
+from common.tables.text import TextFile, parts
+
+FIELD, INDEX, VALUE = range(3)
+QUERY = re.compile(r"(?<!\S)qid:\S*")
+DIGITS_AND_GAPS = b"0123456789: \n"
+IS_ODD = bytes(code not in DIGITS_AND_GAPS for code in range(256))
+IS_DIGIT = np.isin(np.arange(256), list(b"0123456789"))
+IN_NAME = np.array([chr(code).isalpha() or chr(code) == "_" or code > 127 for code in range(256)])
 
 LAYOUTS = ["fields", "positions", "indices", "bag"]
 SUFFIXES = (*table.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")
@@ -24,36 +34,132 @@ CHUNK_LINES = 10_000  # the encoder's sums depend on it in their last digit, and
 CACHED_LINES = 1000  # whose arrays fit in the processor's cache
 
 
+def _filled_lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    """With their numbers, and without comments and query ids."""
+    for number, line in file.lines():
+        line = line.partition("#")[0]
+        if "q" in line:
+            line = QUERY.sub("", line)
+        line = line.strip()
+        if line:
+            yield number, line
+
+
+def _fit_a_number(codes: np.ndarray, places: np.ndarray, pieces: np.ndarray) -> np.ndarray:
+    """For each byte that is no digit, whether it stands where a number such as -1.5e-3 may have it."""
+    before = codes.take(places - 1)
+    own = codes.take(places)
+    after = codes.take(places + 1)
+    is_sign = np.isin(own, list(b"+-"))
+    is_first_sign = is_sign & (before == ord(":")) & (IS_DIGIT[after] | (after == ord(".")))
+    is_point = (own == ord(".")) & (IS_DIGIT[before] | IS_DIGIT[after])
+    follows_digits = IS_DIGIT[before] | (before == ord("."))
+    is_exponent = np.isin(own, list(b"eE")) & follows_digits & (IS_DIGIT[after] | np.isin(after, list(b"+-")))
+    is_last_sign = is_sign & np.isin(before, list(b"eE")) & IS_DIGIT[after]
+    stages = np.select([is_first_sign, is_point, is_exponent, is_last_sign], [1, 2, 3, 4])
+    is_in_order = (np.diff(pieces, prepend=-1) > 0) | (np.diff(stages, prepend=0) > 0)
+    return (stages > 0) & is_in_order
+
+
 @dataclass
-class BagChunk(Chunk):
-    """Its one feature is a bag, whose entries are already apart."""
+class Entries:
+    """N lines with E entries. All offsets are into `table.data`, which ends in a spare 0."""
 
-    entries: Entries = field(kw_only=True)
+    numbers: np.ndarray  # (N,) of the lines
+    label_starts: np.ndarray  # (N,)
+    label_ends: np.ndarray
+    owners: np.ndarray  # (E,) each entry's line, counted from 0
+    table: Chunk  # with a row for each entry, and the columns FIELD, INDEX and VALUE
+    zero: int  # the offset of that 0
+
+    @staticmethod
+    def of(path: Path, lines: Sequence[tuple[int, str]]) -> "Entries":
+        numbers = np.array([number for number, _ in lines])
+        data = "\n".join([*(line for _, line in lines), "0"]).encode().replace(b"\t", b" ")
+        while b"  " in data:
+            data = data.replace(b"  ", b" ")
+        codes = np.frombuffer(data, np.uint8)
+
+        # A piece ends at a colon, a space or a line's end. A word is a label of one piece, or an entry of two or three.
+        ends = np.flatnonzero((codes <= ord(" ")) | (codes == ord(":"))).astype(np.int32)
+        starts = np.append(np.int32(0), ends[:-1] + 1)
+        closers = codes.take(ends)
+        last_pieces = np.flatnonzero(closers != ord(":"))
+        sizes = np.diff(last_pieces, prepend=-1)
+        first_words = np.append(0, np.flatnonzero(closers.take(last_pieces) == ord("\n")) + 1)
+        has_label = sizes[first_words[:-1]] == 1
+        is_label = np.zeros(len(sizes), bool)
+        is_label[first_words[:-1]] = has_label
+        owners = np.repeat(np.arange(len(lines)), np.diff(first_words) - has_label)
+        values = last_pieces[~is_label]
+        sizes = sizes[~is_label]
+
+        odd_places = np.flatnonzero(np.frombuffer(data.translate(IS_ODD), bool))
+        odd_pieces = np.searchsorted(ends, odd_places)
+        is_no_index = starts == ends
+        is_no_value = is_no_index.copy()
+        is_no_field = is_no_index.copy()
+        is_no_index[odd_pieces] = True
+        is_no_value[odd_pieces[~_fit_a_number(codes, odd_places, odd_pieces)]] = True
+        is_no_field[odd_pieces[~IN_NAME[codes[odd_places]]]] = True
+        is_bad = (sizes < 2) | (sizes > 3) | is_no_index.take(values - 1) | is_no_value.take(values)
+        is_bad |= (sizes == 3) & is_no_field.take(values - 2, mode="clip")
+        if is_bad.any():
+            line = numbers[owners[is_bad.argmax()]]
+            raise InputError(f"{path}, line {line}: expected a label, then index:value entries")
+
+        pieces = np.stack([values - 2, values - 1, values]).clip(0)
+        cell_starts = starts.take(pieces)
+        cell_ends = ends.take(pieces)
+        cell_ends[FIELD] = np.where(sizes == 3, cell_ends[FIELD], cell_starts[FIELD])
+        table = Chunk(path, data, cell_ends.T, numbers[owners], starts=cell_starts.T)
+        labels = last_pieces[first_words[:-1]]
+        label_ends = np.where(has_label, ends[labels], starts[labels])
+        return Entries(numbers, starts[labels], label_ends, owners, table, zero=len(data) - 1)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """(N,) the number of entries in each line."""
+        return np.bincount(self.owners, minlength=len(self.numbers))
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """(E,) each entry's place in its line, from 0."""
+        return np.arange(len(self.owners)) - np.repeat(self.counts.cumsum() - self.counts, self.counts)
+
+    def values(self) -> np.ndarray:
+        return self.table.numbers(VALUE, "so that it is one")
+
+    def varies(self, column: int, groups: np.ndarray) -> np.ndarray:
+        """For each group of entries, whether it has several spellings in this column."""
+        packed = self.table.words(column)
+        if packed is None:
+            packed = np.unique(self.table.texts(column), return_inverse=True)[1][None]
+        example = np.zeros((len(packed), groups.max(initial=-1) + 1), packed.dtype)
+        example[:, groups] = packed
+        differs = (example.take(groups, axis=1) != packed).any(0)
+        return np.bincount(groups[differs], minlength=example.shape[1]) > 0
 
 
-def _first_file(path: Path, encoding: str | None) -> text.TextFile:
-    return text.TextFile(text.parts(path, SUFFIXES)[0], encoding)
+class LinesChunk(Chunk):
+    """It keeps its entries, from which a bag is made."""
+
+    entries: Entries
 
 
-def _words(line: str) -> list[str]:
-    """Without a closing comment."""
-    return line.partition("#")[0].split()
-
-
-def recognise(path: Path, encoding: str | None) -> bool:
+def recognise(file: TextFile) -> bool:
     """Whether the first line is a label, or none, and then only index:value entries."""
-    start = next(_first_file(path, encoding).blocks(1 << 16), b"").decode()
-    lines = filter(None, map(_words, start.split("\n")[:200]))
-    for words in lines:
-        if re.fullmatch(r"[+-]?\d", " ".join(words)):  # a label alone is a row of zeros, and tells nothing
-            continue
-        entries = [word for word in words[1:] or words if not word.startswith("qid:")]
-        return bool(entries) and all(map(ENTRY.fullmatch, entries)) and not re.search("[,;]", words[0])
+    for line in file.start().decode().split("\n")[:200]:
+        words = line.partition("#")[0].split()
+        is_lone_label = re.fullmatch(r"[+-]?\d", " ".join(words))  # which is a row of zeros, and tells nothing
+        if words and not is_lone_label:
+            entries = [word for word in words[1:] or words if not word.startswith("qid:")]
+            return bool(entries) and all(map(ENTRY.fullmatch, entries)) and not re.search("[,;]", words[0])
     return False
 
 
 class Lines:
-    """Has what the click reader needs of a Table. The `layout` says what becomes a column:
+    """Stands in for a Table. The `layout` says what becomes a column:
 
     fields     each field of field:index:value entries
     positions  each place in lines that all have the same number of entries
@@ -65,20 +171,17 @@ class Lines:
 
     def __init__(self, path: Path, encoding: str | None, layout: str | None = None) -> None:
         self.path = path
-        self.encoding = encoding
+        self._files = [TextFile(part, encoding) for part in parts(path, SUFFIXES)]
         self._is_guessed = not layout
         if not layout:
-            lines = chain.from_iterable(map(filled_lines, self._files()))
+            lines = chain.from_iterable(map(_filled_lines, self._files))
             sample = list(islice(lines, SAMPLE_LINES))
             layout = _guess_layout(Entries.of(path, sample)) if sample else "indices"
         self.layout = layout
 
-    def _files(self) -> list[text.TextFile]:
-        return [text.TextFile(path, self.encoding) for path in text.parts(self.path, SUFFIXES)]
-
     def _batches(self, size: int) -> Iterator[Entries]:
-        for file in self._files():
-            lines = filled_lines(file)
+        for file in self._files:
+            lines = _filled_lines(file)
             while batch := list(islice(lines, size)):
                 yield Entries.of(file.path, batch)
 
@@ -87,14 +190,15 @@ class Lines:
         """From all lines, since a field may first appear late. So may so many indices that the layout becomes a bag."""
         if self.layout == "bag":
             return ["label", "entries"]
-        an_index: dict[str, str] = {}
+        an_index: dict[str, bytes] = {}
         varying = set()
         for entries in self._batches(CACHED_LINES):
             keys, which = self._keys(entries)
+            starts, ends = entries.table.spans(INDEX)
             examples = np.zeros(len(keys), int)
             examples[which] = np.arange(len(which))
             for key, example, varies in zip(keys, examples, entries.varies(INDEX, which), strict=True):
-                index = entries.text(example, INDEX)
+                index = entries.table.data[starts[example] : ends[example]]
                 if an_index.setdefault(key, index) != index or varies:
                     varying.add(key)
             if self._is_guessed and self.layout == "indices" and len(an_index) > MAX_INDICES:
@@ -107,27 +211,20 @@ class Lines:
         """What names the columns, and each entry's place among those."""
         if self.layout == "positions":
             return [str(place + 1) for place in range(entries.counts.max())], entries.positions
-        return entries.distinct(FIELD if self.layout == "fields" else INDEX)
+        return entries.table.distinct(FIELD if self.layout == "fields" else INDEX)
 
-    def chunks(
-        self,
-        schema: Sequence[str],
-        required: Sequence[int],
-        optional: Sequence[int] = (),
-        synonyms: Mapping[int, Collection[str]] | None = None,
-        decimals: dict[int, str] | None = None,
-    ) -> Iterator[Chunk]:
+    def chunks(self, schema: Sequence[str]) -> Iterator[Chunk]:
+        """`schema` holds the training data's `names`."""
         rows = 0
         self._left_out = 0
         for entries in self._batches(CHUNK_LINES):
-            places = {column: column for column in (*required, *optional)}
-            if (entries.label_starts == entries.label_ends).all():
-                places.pop(0, None)
             starts, ends = self._spans(entries, schema)
-            table = entries.table
-            make = partial(BagChunk, entries=entries) if self.layout == "bag" else Chunk
-            yield make(table.path, table.data, ends, entries.numbers, places, {}, starts=starts)
-            rows += len(entries.numbers)
+            chunk = LinesChunk(entries.table.path, entries.table.data, ends, entries.numbers, starts)
+            chunk.entries = entries
+            if (entries.label_starts == entries.label_ends).all():
+                del chunk.places[0]
+            yield chunk
+            rows += len(chunk)
         log.info(f"{self.path}: {rows:,} libsvm lines, read by {self.layout}")
         if self._left_out:
             problem = f"left out {self._left_out:,} entries of an unknown or repeated column"
@@ -171,11 +268,11 @@ def _are_columns(entries: Entries, groups: np.ndarray) -> bool:
 
 
 def _guess_layout(entries: Entries) -> str:
-    fields, which = entries.distinct(FIELD)
+    fields, which = entries.table.distinct(FIELD)
     repeats_a_field = not np.diff(np.sort(entries.owners * len(fields) + which)).all()
     if "" not in fields and not repeats_a_field:
         is_normalised = not entries.varies(VALUE, entries.owners).any() and entries.counts.max() > 1  # to a length of 1
         return "fields" if is_normalised or _are_columns(entries, which) else "bag"
     if not np.ptp(entries.counts) and _are_columns(entries, entries.positions):
         return "positions"
-    return "indices" if len(set(entries.distinct(INDEX)[0])) <= MAX_INDICES else "bag"
+    return "indices" if len(set(entries.table.distinct(INDEX)[0])) <= MAX_INDICES else "bag"

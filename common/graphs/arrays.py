@@ -22,7 +22,7 @@ BONDS = ["single", "double", "triple", "aromatic", "conjugated", "ring"]
 
 # A dict, since it is stored in files. It lists the "node_kinds", the "edge_kinds", the "targets", and for each target
 # its "classes" or None. Molecules also have "features", and a table of them has the "columns" that were read.
-# "decimals" has the decimal marks of the targets. Without "rules", it is from release 404238c: see `has_rules`.
+# "decimals" has the decimal marks of the targets.
 Header = dict[str, Any]
 
 
@@ -172,14 +172,6 @@ def _distinct_edges(graph: Graph, kinds: _Numbering) -> np.ndarray:
         if i != j:
             edges.add((min(i, j), max(i, j), kinds[kind]))
     return np.array(sorted(edges), np.int32).reshape(-1, 3)
-
-
-def has_rules(header: Header) -> bool:
-    """Whether to read as today. A model of release 404238c is given its files as it knows them.
-
-    That release took NA for a class, read only the first column of TU labels, and kept some hydrogens as nodes.
-    """
-    return "rules" in header
 
 
 def stable_hash(value: object) -> int:

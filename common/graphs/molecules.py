@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from common.errors import require
-from common.graphs.arrays import BONDS, ELEMENTS, MAX_NODES, Graph, Header, has_rules
+from common.graphs.arrays import BONDS, ELEMENTS, MAX_NODES, Graph, Header
 
 MAX_SMILES_LENGTH = 20_000
 MAX_DEGREE = 5
@@ -33,7 +33,7 @@ def molecule_graph(chem: Any, molecule: Any, ids: Mapping[str, str], header: Hea
         return Graph(ids, note="not a valid molecule")
     if molecule.GetNumAtoms() > MAX_NODES:  # it will be left out, so the work is spared
         return Graph(ids, nodes=["other"] * molecule.GetNumAtoms())
-    if has_rules(header) and molecule.GetNumHeavyAtoms() < molecule.GetNumAtoms():
+    if molecule.GetNumHeavyAtoms() < molecule.GetNumAtoms():
         molecule = _without_hydrogens(chem, molecule)
     features = header["features"]
     key = chem.MolToSmiles(molecule)

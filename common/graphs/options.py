@@ -18,7 +18,6 @@ class GraphOptions(ReadOptions):
     target: str | None = None
     smiles_column: str | None = None
     features: str = "rich"
-    as_released: bool = False  # no flag: a run of release 404238c is resumed
 
 
 def add_flags(add: Callable[..., object]) -> None:

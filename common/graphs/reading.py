@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -10,20 +11,18 @@ import numpy as np
 from common import files, folder, log
 from common.errors import InputError
 from common.graphs import npz
-from common.graphs.arrays import BONDS, ELEMENTS, Graphs, Header, has_rules, report_unusable
+from common.graphs.arrays import BONDS, ELEMENTS, Graphs, Header, report_unusable
 from common.graphs.options import FLAGS, SUFFIXES, GraphOptions
-from common.graphs.records import json_records, sdf_records
+from common.graphs.records import json_records, sdf_records, tu_records
 from common.graphs.smiles import read_smiles
 from common.graphs.targets import graphs_of_records
-from common.graphs.tu import tu_records
-from common.tables import text
 from common.tables.columns import name_key
-from common.tables.formats import is_only_a_table
 from common.tables.options import FLAGS as TABLE_FLAGS
-from common.tables.typed import JSON_OBJECT, Frame, Source
+from common.tables.text import TextFile, parts
+from common.tables.typed import Frame, Source, first_text
 
-FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals", "rules"]
-START_BYTES = 1 << 16  # by which a format is recognised
+FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals"]
+JSON_OBJECT = re.compile(rb'\s*\{\s*"')
 GRAPH_KEY = re.compile(rb'"(nodes|features|edges)"\s*:')
 SMILES_KEY = re.compile(rb'smiles\w*"\s*:', re.IGNORECASE)
 SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
@@ -32,30 +31,24 @@ SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
 def convert(path: Path | Frame, options: GraphOptions, like: Header | None = None) -> Graphs:
     """A TU folder, JSON Lines, an SDF file or a table of SMILES, whichever the content shows."""
     header = {key: like[key] for key in FOLLOWED_KEYS if like and key in like}
-    if like is None and not options.as_released:
-        header["rules"] = 2
-    of_molecules = {"features": options.features, **header, "node_kinds": ELEMENTS, "edge_kinds": BONDS}
-    if isinstance(path, Frame):
-        return read_smiles(path, options, of_molecules)
-    indices = sorted(path.glob("*_graph_indicator.txt"))
+    indices = [] if isinstance(path, Frame) else sorted(path.glob("*_graph_indicator.txt"))
     if indices:
         header["source"] = "TU"
-        return graphs_of_records(indices[0], tu_records(indices[0], has_rules(header)), options, header)
+        return graphs_of_records(indices[0], tu_records(indices[0]), options, header)
 
-    if is_only_a_table(path, SUFFIXES):
-        return read_smiles(path, options, of_molecules)
-    parts = text.parts(path, SUFFIXES)
-    start = next(text.TextFile(parts[0], options.encoding).blocks(START_BYTES), b"")
+    first = first_text(path, SUFFIXES, options.encoding)
+    start = first.start() if first else b""
     is_table_of_smiles = SMILES_KEY.search(start) and not GRAPH_KEY.search(start)
     if JSON_OBJECT.match(start) and not is_table_of_smiles:
-        records = chain.from_iterable(json_records(part, options.encoding) for part in parts)
-        return graphs_of_records(path, records, options, header)
-
-    header = of_molecules
-    if SDF_LINE.search(start):
-        records = chain.from_iterable(sdf_records(part, options.encoding, header) for part in parts)
-        return graphs_of_records(path, records, options, header)
-    return read_smiles(path, options, header)
+        read = json_records
+    else:
+        header = {"features": options.features, **header, "node_kinds": ELEMENTS, "edge_kinds": BONDS}
+        if not SDF_LINE.search(start):
+            return read_smiles(path, options, header)
+        read = partial(sdf_records, header=header)
+    source = Path(str(path))
+    opened = [TextFile(part, options.encoding) for part in parts(source, SUFFIXES)]
+    return graphs_of_records(source, chain.from_iterable(map(read, opened)), options, header)
 
 
 def read_graphs(path: Source, options: GraphOptions, like: Header | None = None, cache: Path | None = None) -> Graphs:
@@ -79,7 +72,7 @@ def read_graphs(path: Source, options: GraphOptions, like: Header | None = None,
 
 
 def _cache_key(path: str, options: GraphOptions, like: Header | None) -> str:
-    flags = [getattr(options, name) for name in [*FLAGS, *TABLE_FLAGS, "as_released"]]
+    flags = [getattr(options, name) for name in [*FLAGS, *TABLE_FLAGS]]
     if like:
         like = like | {"key": None}  # the training file may change, as long as its header does not
     return folder.fingerprint(repr((files.stamps([path]), flags, like)).encode())

@@ -1,19 +1,21 @@
-"""Tables of SMILES and measurements."""
+"""Tables of SMILES and measurements.
+
+A .smi file has on each line a SMILES, and then a name, which is the rest of the line and may have spaces.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from common import log
-from common.graphs.arrays import Graph, Graphs, Header, has_rules
+from common.graphs.arrays import Graph, Graphs, Header
 from common.graphs.molecules import chemistry, molecule_graph, parse_smiles
 from common.graphs.options import SUFFIXES, GraphOptions
-from common.graphs.smi import open_smi
-from common.graphs.targets import ID_NAMES, Column, choose_targets, read_labels
+from common.graphs.targets import ID_NAMES, choose_targets, read_labels
 from common.tables.cells import Chunk
-from common.tables.columns import Roles, name_key
-from common.tables.matching import ID_NAME
+from common.tables.columns import ID_NAME, Roles, name_key
 from common.tables.table import Table
 from common.tables.text import TextFile
 from common.tables.typed import Frame
@@ -27,6 +29,9 @@ WORDS = re.compile("[a-zA-Z_ ]{4,}")
 # of indices, and "targets" an index for each target's name.
 Columns = dict[str, Any]
 
+SMILES_AND_NAME = re.compile(rb"^ *([^#\s]\S*(?: \|[^|\n]*\|)?) *(.*)$", re.MULTILINE)  # CXSMILES has |notes|
+HAS_DELIMITER = re.compile(rb"\t|^\S*[,;]", re.MULTILINE)
+
 
 def read_smiles(path: Path | Frame, options: GraphOptions, header: Header) -> Graphs:
     chem = chemistry()
@@ -37,27 +42,25 @@ def read_smiles(path: Path | Frame, options: GraphOptions, header: Header) -> Gr
     smiles = columns["smiles"]
     optional = [*columns["targets"].values(), *columns["ids"]]
     chunks = list(table.chunks(columns["names"], [smiles], optional, synonyms={smiles: ["smiles"]}))
-    targets = {name: Column(chunks, column) for name, column in columns["targets"].items()}
+    targets = {name: (chunks, column) for name, column in columns["targets"].items()}
     labels = read_labels(targets, sum(map(len, chunks)), header)  # first, since it is quick and may fail
     graphs = Graphs.of(_molecules(chem, chunks, columns, header), header)
     graphs.labels = labels
     return graphs
 
 
+def _count_molecules(chem: Any, cells: Iterable[str]) -> int:
+    return sum(parse_smiles(chem, cell) is not None for cell in cells if cell)
+
+
 def _open(chem: Any, path: Path | Frame, options: GraphOptions, header: Header) -> Table:
-    known = ["smiles", *ID_NAMES, *header.get("targets", ())]
-    known.append(options.smiles_column or "")
-    known += (options.target or "").split(",")
-    open_file = TextFile if options.delimiter else open_smi
+    known = ["smiles", *ID_NAMES, *header.get("targets", ()), options.smiles_column, options.target]
+    open_file = TextFile if options.delimiter else _open_smi
     table = Table(path, options, known, SUFFIXES, open_file=open_file)
     if options.header is not None or any(table.names):
         return table
-
-    def has_molecule(row: Sequence[str]) -> bool:
-        return any(parse_smiles(chem, cell) for cell in row if cell)
-
     first, *rest = table.sample[:ROWS_FOR_HEADER]
-    if WORDS.fullmatch("".join(first)) and not has_molecule(first) and any(map(has_molecule, rest)):
+    if WORDS.fullmatch("".join(first)) and not _count_molecules(chem, first) and _count_molecules(chem, chain(*rest)):
         return Table(path, options, first, SUFFIXES, open_file=open_file)  # words above molecules are a header
     return table
 
@@ -79,25 +82,21 @@ def _distinct_names(names: Sequence[str]) -> list[str]:
     return distinct
 
 
-def _holds_smiles(chem: Any, cells: Sequence[str]) -> bool:
-    molecules = [cell for cell in cells if cell and parse_smiles(chem, cell) is not None]
-    return len(molecules) > len(cells) / 2
-
-
 def _choose_columns(chem: Any, table: Table, options: GraphOptions, header: Header) -> Columns:
+    def holds_smiles(cells: Sequence[str]) -> bool:
+        first = cells[:ROWS_FOR_COLUMN]
+        return _count_molecules(chem, first) > len(first) / 2
+
     names = _distinct_names(table.names)
-    cells = table.sample_columns()
     has_header = any(table.names)
-    roles = Roles(names, table.path)
+    roles = Roles(names, table.path, table.cells)
     roles.by_flag("SMILES", options.smiles_column, "--smiles_column")
     roles.by_name("SMILES", ["smiles"])
     if "SMILES" not in roles:
-        candidates = [c for c in roles.free() if "smiles" in roles.keys[c]]
-        if not candidates:
-            candidates = [c for c in roles.free() if _holds_smiles(chem, cells[c][:ROWS_FOR_COLUMN])]
-        roles.by_content("SMILES", candidates, "--smiles_column")
+        named = [c for c in roles.free() if "smiles" in roles.keys[c]]
+        roles.by_content("SMILES", named or roles.free(holds_smiles), "--smiles_column")
 
-    others = {names[c]: cells[c] for c in roles.free() if table.names[c] or not has_header}
+    others = {names[c]: table.cells[c] for c in roles.free() if table.names[c] or not has_header}
     targets = {name: names.index(name) for name in choose_targets(others, options.target, header, table.path)}
     roles.give("target", targets.values())
     if has_header:
@@ -105,7 +104,7 @@ def _choose_columns(chem: Any, table: Table, options: GraphOptions, header: Head
     else:  # in a .smi file the second column is a name
         ids = [c for c in roles.free() if c == 1]
     log.info(f"SMILES: {roles.shown(roles.columns['SMILES'])}; targets: {', '.join(targets) or 'none'}")
-    return {"names": table.names, "smiles": roles.column("SMILES"), "targets": targets, "ids": ids}
+    return {"names": table.names, "smiles": roles.columns["SMILES"][0], "targets": targets, "ids": ids}
 
 
 def _molecules(chem: Any, chunks: Sequence[Chunk], columns: Columns, header: Header) -> Iterator[Graph]:
@@ -119,7 +118,24 @@ def _molecules(chem: Any, chunks: Sequence[Chunk], columns: Columns, header: Hea
         shown |= chunk.carried()
         for row, cell in enumerate(log.counted(chunk.texts(smiles), "converting", "molecules")):
             ids = {name: cells[row] for name, cells in shown.items()}
-            if has_rules(header) and SPACE_INSIDE.match(cell):  # RDKit would read only what is before it
+            if SPACE_INSIDE.match(cell):  # RDKit would read only what is before it
                 yield Graph(ids, note="the SMILES has a space in it")
             else:
                 yield molecule_graph(chem, parse_smiles(chem, cell), ids, header)
+
+
+class _TwoColumns(TextFile):
+    def blocks(self, size: int) -> Iterator[bytes]:
+        for block in super().blocks(size):
+            yield SMILES_AND_NAME.sub(rb"\1\t\2", block)
+
+
+def _open_smi(path: Path, encoding: str | None) -> TextFile:
+    """A .smi file as a table. Many are one already, with measurements in further columns."""
+    file = TextFile(path, encoding)
+    if ".smi" not in map(str.lower, path.suffixes):
+        return file
+    sample = file.start()
+    widths = {len(line.split()) for line in sample.splitlines() if line.strip() and not line.startswith(b"#")}
+    has_columns = len(widths) == 1 and widths != {2} and b" |" not in sample
+    return file if has_columns or HAS_DELIMITER.search(sample) else _TwoColumns(path, encoding)

@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import InputError
-from common.graphs.arrays import Graph, Graphs, Header, has_rules
+from common.graphs.arrays import Graph, Graphs, Header
 from common.graphs.options import GraphOptions
-from common.tables.cells import Chunk
+from common.tables.cells import Chunk, cells_of
 from common.tables.checks import check_classes, missing_labels
-from common.tables.columns import find_column, name_key
-from common.tables.numbers import MISSING, common_affix, numeric_share
+from common.tables.columns import find_column, listed_names, name_key
+from common.tables.values import common_affix, is_missing, numeric_share
 
 ID_NAMES = ["id", "name", "title", "molid", "moleculeid", "compoundid", "cid", "index"]
 SAMPLE_RECORDS = 2000  # by which the targets are chosen
+
+Column = tuple[Sequence[Chunk], int]  # a file's chunks, and the column's number in them
 
 
 class Record(NamedTuple):
@@ -27,22 +29,9 @@ class Record(NamedTuple):
     value_lines: Mapping[str, int] = {}  # where they differ from `line`
 
 
-class Column(NamedTuple):
-    chunks: Sequence[Chunk]
-    number: int
-
-    def cells(self) -> list[str]:
-        cells = []
-        for chunk in self.chunks:
-            cells += chunk.texts(self.number) if self.number in chunk.places else [""] * len(chunk)
-        return cells
-
-
 def find_targets(names: Sequence[str], typed: str, source: object) -> list[int]:
     """The places in `names` of what --target lists."""
-    listed = [typed]
-    if typed not in names:  # a name may have a comma in it
-        listed = [name.strip() for name in typed.split(",")]
+    listed = listed_names(typed, names)
     for name in listed:
         if name.isdigit() and name not in names:
             raise InputError(f"--target {name} is not a name in {source}. Give some of: {', '.join(names)}")
@@ -89,39 +78,36 @@ def read_labels(columns: Mapping[str, Column], rows: int, header: Header) -> np.
         trained_classes["class"] = True
     header.update(targets=list(columns), classes=[], decimals=dict(header.get("decimals", {})))
     labels = np.full((rows, len(columns)), np.nan)
-    for place, (name, column) in enumerate(columns.items()):
-        cells = column.cells()
+    for place, (name, (chunks, column)) in enumerate(columns.items()):
+        cells = cells_of(chunks, column)
         known = trained_classes.get(name_key(name), _is_text(cells))
         if not known:
-            labels[:, place] = _numbers(name, column, header["decimals"])
+            labels[:, place] = _numbers(name, chunks, column, header["decimals"])
             header["classes"].append(None)
             continue
         found = set(cells) - {""}
         if isinstance(known, list):
-            found = {cell for cell in found if cell in known or cell.lower() not in MISSING}
-        elif has_rules(header):
+            found = {cell for cell in found if cell in known or not is_missing(cell)}
+        else:
             found -= missing_labels(found)
-        if is_training and has_rules(header) and len(found) > 2:
-            check_classes(column.chunks[0].path, found, rows, "--target")
+        if is_training and len(found) > 2:
+            check_classes(chunks[0].path, found, rows, "--target")
         numbers = {cell: number for number, cell in enumerate(sorted(found))}
         labels[:, place] = [numbers.get(cell, np.nan) for cell in cells]
         header["classes"].append(list(numbers))
     return labels
 
 
-def _numbers(name: str, column: Column, decimals: dict[str, str]) -> np.ndarray:
+def _numbers(name: str, chunks: Sequence[Chunk], column: int, decimals: dict[str, str]) -> np.ndarray:
     """`decimals` holds the decimal marks that are known, by the targets' keys, and gains this one's."""
     key = name_key(name)
-    marks = {column.number: decimals[key]} if key in decimals else {}
+    marks = {column: decimals[key]} if key in decimals else {}
     parts = []
-    for chunk in column.chunks:
+    for chunk in chunks:
         chunk.decimals = marks
-        if column.number in chunk.places:
-            parts.append(chunk.numbers(column.number, f"or leave that value of {name} empty"))
-        else:
-            parts.append(np.full(len(chunk), np.nan))
+        parts.append(chunk.numbers(column, f"or leave that value of {name} empty"))
     if marks:
-        decimals[key] = marks[column.number]
+        decimals[key] = marks[column]
     return np.concatenate(parts)
 
 
@@ -137,16 +123,15 @@ def graphs_of_records(path: Path, records: Iterable[Record], options: GraphOptio
 
     graphs = Graphs.of(noting_values(), header)
     names = dict.fromkeys(name for record in described for name in record.values)
-    sample = {}
-    for name in names:
-        sample[name] = [record.values.get(name, "") for record in described[:SAMPLE_RECORDS]]
+    first = described[:SAMPLE_RECORDS]
+    sample = {name: [record.values.get(name, "") for record in first] for name in names}
 
     columns = {}
     for name in choose_targets(sample, options.target, header, path):  # as a table, so that numbers are read alike
         cells = [record.values.get(name, "").replace("\0", "") for record in described]
         lines = [record.value_lines.get(name, record.line) for record in described]
-        chunk = Chunk.of_cells(path, cells, lines, {0: 0}, {})
+        chunk = Chunk.of_cells(path, cells, lines)
         chunk.decimal = options.decimal
-        columns[name] = Column([chunk], 0)
+        columns[name] = ([chunk], 0)
     graphs.labels = read_labels(columns, len(graphs), header)
     return graphs

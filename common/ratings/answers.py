@@ -12,11 +12,11 @@ from common.ratings.predictor import Predicted, Predictor, in_batches
 from common.ratings.reading import Lines, Reader
 from common.ratings.scores import rating_scores, rmse
 from common.tables import predictions
+from common.tables.cells import Vocabulary
 from common.tables.predictions import Target
-from common.tables.spelling import respellings
 from common.tables.table import Table
 from common.tables.typed import Source
-from common.tables.vocabulary import Vocabulary
+from common.tables.values import respellings
 
 
 class KnownIds:

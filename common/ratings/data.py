@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from common import folder, log
-from common.ratings.counts import confidences, look_like_counts
 from common.ratings.matrix import Ratings
-from common.ratings.reading import USUAL_NAMES, Lines, Reader, Schema, usable
+from common.ratings.reading import USUAL_NAMES, Lines, Reader, Schema, confidences, look_like_counts, usable
 from common.tables import predictions
+from common.tables.cells import Vocabulary
 from common.tables.checks import check_ids, warn_of_overlap
 from common.tables.columns import name_key
 from common.tables.options import Sources
-from common.tables.vocabulary import Vocabulary
 
 DEMO_USERS = 500
 DEMO_ITEMS = 300

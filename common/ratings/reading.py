@@ -1,25 +1,29 @@
-"""Tables of user, item, rating and time, as arrays of numbers."""
+"""Tables of user, item, rating and time, as arrays of numbers.
+
+Of the layouts without a row for each rating, Netflix's blocks are read, and matrices and adjacency lists are refused.
+Counts of plays or purchases say how sure an interaction is, and not how much it was liked.
+"""
 
 import re
 from array import array
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.ratings.layouts import open_ratings, refuse_matrix
-from common.tables.cells import Chunk, is_day_first
+from common.tables.cells import Chunk, Vocabulary, is_day_first
 from common.tables.checks import warn_of_unused
-from common.tables.columns import Roles
-from common.tables.numbers import is_number
+from common.tables.columns import Roles, name_key
 from common.tables.options import ReadOptions
-from common.tables.table import SUFFIXES, Table
-from common.tables.times import looks_like_time
+from common.tables.table import Table
+from common.tables.text import TextFile
 from common.tables.typed import Source
-from common.tables.vocabulary import Vocabulary
+from common.tables.values import is_number, looks_like_time, numeric_share, to_number
 
 USUAL_NAMES = {  # the likeliest first
     "user": "userid user uid customerid customer visitorid reviewerid memberid sessionid userkey username",
@@ -38,6 +42,14 @@ MAX_RATING = 1e15  # its square must fit float32
 # Interactions that came with counts have a "count_scale".
 Schema = dict[str, Any]
 
+FILM_LINE = re.compile(rb"^(\d+):\n", re.MULTILINE)
+NETFLIX_HEADERS = [b"user,item\n", b"user,date,item\n", b"user,rating,date,item\n"]  # probe, qualifying and training
+WANTED = "Save one row for each rating or interaction, as user,item,rating or user,item"
+MIN_MATRIX_ITEMS = 5
+
+COUNT_WORDS = ("count", "counts", "plays", "quantity", "qty", "clicks", "views", "listens", "purchases")
+LARGEST_SCALE = 10  # of stars
+
 
 class Lines(NamedTuple):
     """A file's rows in order. An empty id is -1, and a missing rating NaN."""
@@ -51,9 +63,7 @@ class Lines(NamedTuple):
         return (self.users >= 0) & (self.items >= 0)
 
     def take(self, rows: np.ndarray) -> "Lines":
-        ratings = None if self.ratings is None else self.ratings[rows]
-        times = None if self.times is None else self.times[rows]
-        return Lines(self.users[rows], self.items[rows], ratings, times)
+        return Lines._make(None if column is None else column[rows] for column in self)
 
 
 @dataclass(frozen=True)
@@ -64,33 +74,31 @@ class Reader:
     counts: bool | None = False  # whether the ratings are counts. None means guess
 
     def open(self, path: Source, schema: Schema | None = None) -> Table:
-        known = " ".join(USUAL_NAMES.values()).split()
-        known += [name for name in self.typed.values() if name and not name.isdigit()]
+        known = [*" ".join(USUAL_NAMES.values()).split(), *self.typed.values()]
         if schema:
             known += schema["names"]
         if self.as_upstream:
             return Table(path, self.options, known, [".txt"], ragged_after=3)
-        return Table(path, self.options, known, SUFFIXES, open_file=open_ratings)
+        return Table(path, self.options, known, open_file=_open_ratings)
 
     def choose_columns(self, table: Table) -> Schema:
         """Roles come from flags, then from the usual names, then from the order user, item, rating, time."""
-        roles = Roles(table.names, table.path)
+        roles = Roles(table.names, table.path, table.cells)
         for role in ROLES:
             roles.by_flag(role, self.typed.get(role), may_be_none=role in ("rating", "time"))
         for role, usual in USUAL_NAMES.items():
             roles.by_name(role, usual.split())
 
-        cells = table.sample_columns()
+        cells = table.cells
         has_header = any(table.names)
 
         def candidates() -> list[int]:
-            filled = [column for column in roles.free() if any(cells[column])]
-            named = [column for column in filled if table.names[column] or not has_header]
+            named = [column for column in roles.free(any) if table.names[column] or not has_header]
             return [column for column in named if roles.keys[column] not in ROW_NUMBER_NAMES or len(cells) <= 3]
 
         by_order = [role for role in ("user", "item") if role not in roles]
         if "item" in by_order and "rating" not in roles and not self.as_upstream:
-            refuse_matrix(table.path, cells)
+            _refuse_matrix(table.path, cells)
         roles.by_content("user", candidates()[:1])
         roles.by_content("item", candidates()[:1])
         times = [c for c in candidates() if looks_like_time(cells[c]) or TIME_NAME.search(table.names[c])]
@@ -105,7 +113,7 @@ class Reader:
             flags = " or ".join(f"--{role}_column" for role in by_order)
             unused = [table.names[column] for column in candidates()]
             warn_of_unused(table.path, unused, f"The {' and the '.join(by_order)} went by position; check {flags}")
-        return {"names": table.names, "decimals": {}} | {role: roles.column(role) for role in ROLES}
+        return {"names": table.names, "decimals": {}} | dict.fromkeys(ROLES) | roles.firsts()
 
     def read(
         self,
@@ -134,8 +142,8 @@ class Reader:
         ratings = array("f")
         times = array("d")
         for chunk in table.chunks(schema["names"], required, optional, synonyms, decimals):
-            user_numbers.frombytes(_ids(chunk, schema["user"], users).tobytes())
-            item_numbers.frombytes(_ids(chunk, schema["item"], items).tobytes())
+            user_numbers.frombytes(users.encode(chunk, schema["user"]).tobytes())
+            item_numbers.frombytes(items.encode(chunk, schema["item"]).tobytes())
             if _has_ratings(table, chunk, schema["rating"], is_training):
                 ratings.frombytes(_ratings(chunk, schema["rating"]).tobytes())
             if with_times and schema["time"] in chunk.places:
@@ -155,26 +163,18 @@ class Reader:
         )
 
 
-def _ids(chunk: Chunk, column: int, vocabulary: Vocabulary) -> np.ndarray:
-    if column not in chunk.places:
-        return np.full(len(chunk), -1, np.int32)
-    return vocabulary.encode(chunk, column)
-
-
 def _has_ratings(table: Table, chunk: Chunk, column: int, is_training: bool) -> bool:
     if column not in chunk.places or chunk.places[column] >= len(table.names):
         return False
     if is_training or any(table.names):
         return True
     # Without names, the column where the training data had ratings may hold times.
-    return not looks_like_time(table.sample_columns()[chunk.places[column]])
+    return not looks_like_time(table.cells[chunk.places[column]])
 
 
 def _ratings(chunk: Chunk, column: int) -> np.ndarray:
     values = chunk.numbers(column)
-    huge = np.flatnonzero(abs(values) > MAX_RATING)
-    if len(huge):
-        raise chunk.error(huge[0], column, f"ratings are limited to {MAX_RATING:g}. Scale them down")
+    chunk.refuse(abs(values) > MAX_RATING, column, f"ratings are limited to {MAX_RATING:g}. Scale them down")
     return values.astype(np.float32)
 
 
@@ -192,3 +192,65 @@ def usable(lines: Lines, source: object, implicit: bool) -> Lines:
     needed = "a rating above 0" if implicit else "a rating"
     log.warn(f"{source}: skipped {np.count_nonzero(~keep):,} rows without a user, an item or {needed}")
     return lines.take(keep)
+
+
+class NetflixBlocks(TextFile):
+    """A line such as `17:` names the film of the rows below it. It becomes a last cell of each; no line moves."""
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        film = b""
+        for block in super().blocks(size):
+            rows, *pieces = FILM_LINE.split(block)
+            rewritten = [_with_film(rows, film)]
+            for next_film, rows in zip(pieces[::2], pieces[1::2], strict=True):
+                commas = min(rows.partition(b"\n")[0].count(b","), 2)
+                rewritten.append(b"\n" if film else NETFLIX_HEADERS[commas])
+                film = next_film
+                rewritten.append(_with_film(rows, film))
+            yield b"".join(rewritten)
+
+
+def _with_film(rows: bytes, film: bytes) -> bytes:
+    return re.sub(rb"(?<=[^\n])\n", b",%s\n" % film, rows)
+
+
+def _open_ratings(path: Path, encoding: str | None) -> TextFile:
+    file = TextFile(path, encoding)
+    start = file.start()
+    if FILM_LINE.match(start):
+        return NetflixBlocks(path, encoding)
+    lines = [re.split(rb"[\s,]+", line.strip()) for line in start.split(b"\n")[:200] if line.strip()]
+    widths = Counter(map(len, lines))
+    only_whole_numbers = all(cell.isdigit() for cells in lines for cell in cells)
+    is_separated = b"\t\t" not in start and b",," not in start  # so that the widths are not due to empty cells
+    if only_whole_numbers and is_separated and len(widths) > 3 and max(widths.values()) < 0.8 * len(lines):
+        raise InputError(f"{path} looks like adjacency lists, with all of a user's items on one line. {WANTED}")
+    return file
+
+
+def _refuse_matrix(path: Path, columns: Sequence[Sequence[str]]) -> None:
+    """In a matrix, all columns after the first have numbers on one scale, where a table has item ids in the second."""
+    filled = [cells for cells in columns[1:] if not np.isnan(numeric_share(cells))]
+    if len(filled) < MIN_MATRIX_ITEMS or any(numeric_share(cells) < 1 for cells in filled):
+        return
+    largest = np.array([np.nanmax([abs(to_number(cell, ",") or 0) for cell in cells]) for cells in filled])
+    usual = np.median(largest)
+    if (largest <= 3 * usual).all() and (largest >= usual / 3).mean() > 0.8:
+        problem = "looks like a matrix, with a row for each user and a column for each item"
+        raise InputError(f"{path} {problem}. {WANTED}. If it is saved so, set --item_column")
+
+
+def look_like_counts(name: str, values: np.ndarray) -> bool:
+    """Whole numbers with a long tail, or in a column with a name such as playcount."""
+    sample = values[:: len(values) // 100_000 + 1]
+    if sample.min() < 0 or (sample % 1).any() or (sample == 1).all():
+        return False
+    has_long_tail = sample.max() > max(LARGEST_SCALE, 10 * np.median(sample)) and sample.mean() > np.median(sample)
+    return bool(has_long_tail) or name_key(name).endswith(COUNT_WORDS)
+
+
+def confidences(counts: np.ndarray | None, scale: float | None, rows: int) -> np.ndarray:
+    """The values of interactions. `scale` is the schema's "count_scale", under which those of training average 1."""
+    if counts is None or not scale:
+        return np.broadcast_to(np.float32(1), rows)
+    return (np.log1p(counts.clip(0)) / scale).astype(np.float32)

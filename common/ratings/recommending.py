@@ -12,16 +12,14 @@ import torch
 from common import log
 from common.errors import InputError
 from common.ratings.answers import Asked, Catalogue
-from common.ratings.counts import confidences
 from common.ratings.data import stored_ratings
 from common.ratings.matrix import Ratings
 from common.ratings.predictor import Predictor, in_batches
-from common.ratings.reading import Lines
+from common.ratings.reading import Lines, confidences
 from common.tables import predictions
 from common.tables.predictions import Target
-from common.tables.spelling import spell
 from common.tables.text import TextFile
-from common.tables.typed import Frame
+from common.tables.typed import Frame, spell
 
 PRIOR_FANS = 5  # added to each item's, so that two items with one fan in common do not pass for twins
 

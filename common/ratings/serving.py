@@ -12,8 +12,7 @@ from common.ratings.recommending import Recommender, Wanted
 from common.tables import serving
 from common.tables.options import ReadOptions
 from common.tables.predictions import Target
-from common.tables.spelling import spell
-from common.tables.typed import Frame, Source
+from common.tables.typed import Frame, Source, spell
 
 NEW_USER = "(new user)"  # the id under which a history without a user is served
 

@@ -14,8 +14,7 @@ from common.regression.fitted import Z_95, Method, Network, Regression, merge_co
 from common.regression.process import log_density
 from common.regression.reading import Columns, Data, is_id, report_counts
 from common.tables import predictions
-from common.tables.columns import name_key
-from common.tables.matching import ID_NAME
+from common.tables.columns import ID_NAME, name_key
 from common.tables.options import ReadOptions, Sources
 from common.tables.predictions import Target
 from common.tables.table import Table

@@ -3,20 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.tables.cells import Chunk, is_day_first
-from common.tables.columns import Roles, find_column, name_key
-from common.tables.numbers import MISSING, common_affix, is_number, numeric_share
+from common.tables.cells import Chunk, cells_of, is_day_first
+from common.tables.columns import Roles, find_column, listed_names, name_key
 from common.tables.options import ReadOptions
-from common.tables.spelling import respellings
 from common.tables.table import Table
-from common.tables.times import MOMENT
 from common.tables.typed import Source
+from common.tables.values import MOMENT, common_affix, is_missing, is_number, numeric_share, respellings
 
 MAX_ROWS = 10_000
 MIN_ROWS = 3
@@ -25,6 +24,7 @@ MAX_COLUMNS = 2_000  # with those that are constant or ignored
 MAX_CATEGORIES = 10
 SECONDS_PER_DAY = 86_400
 ID_NAMES = ["id", "index", "rowid"]
+CONSTANT = "constant, so left out"
 FREE_TEXT = f"text of more than {MAX_CATEGORIES} values, so left out"
 
 
@@ -73,10 +73,7 @@ class Columns:
             inputs.extend(matches)
             unmatched = ~matches.any(0)
             tally["cells have a category that --fit has not, and match none"] += int(unmatched.sum())
-        x = np.array(inputs, float).T
-        if self.target not in chunk.places:
-            return x, np.full(len(chunk), np.nan)
-        return x, numbers(chunk, self.target)
+        return np.array(inputs, float).T, numbers(chunk, self.target)
 
 
 class Data(NamedTuple):
@@ -91,9 +88,7 @@ def is_id(name: str) -> bool:
 
 def numbers(chunk: Chunk, column: int) -> np.ndarray:
     values = chunk.numbers(column, "or see --ignore and --target")
-    sizes = abs(values)
-    if (sizes > 1e100).any():
-        raise chunk.error(int(np.nanargmax(sizes)), column, "is above the limit of 1e100; rescale the column")
+    chunk.refuse(abs(values) > 1e100, column, "is above the limit of 1e100; rescale the column")
     return values
 
 
@@ -105,12 +100,16 @@ def report_counts(tally: Counter[str], path: object) -> None:
 
 def read_table(path: Source, options: ReadOptions, target: str | None = None, ignore: str | None = None) -> Data:
     """The rows that have a target. `target` and `ignore` are the values of the flags of those names."""
-    ignored = [name.strip() for name in (ignore or "").split(",") if name.strip()]
-    table = Table(path, options, [*ID_NAMES, target or "", *ignored])
+    ignored = listed_names(ignore)
+    table = Table(path, options, [*ID_NAMES, target, ignore])
     if len(table.names) > MAX_COLUMNS:
         problem = f"has {len(table.names):,} columns, and the limit is {MAX_COLUMNS:,}"
         raise InputError(f"{path} {problem}. Save it with the target and at most {MAX_INPUTS} inputs")
-    chunks = _read_rows(table)
+    chunks = []
+    for chunk in table.chunks(table.names):
+        chunks.append(chunk)
+        if sum(map(len, chunks)) > MAX_ROWS:
+            raise InputError(f"{table.path} has more than {MAX_ROWS:,} rows, the limit of an exact GP; give a sample")
     columns = _choose_columns(table, chunks, target, ignored)
     columns.decimals = chunks[0].decimals  # which all the chunks share
 
@@ -127,21 +126,10 @@ def read_table(path: Source, options: ReadOptions, target: str | None = None, ig
     return Data(columns, x[known], y[known])
 
 
-def _read_rows(table: Table) -> list[Chunk]:
-    chunks = []
-    rows = 0
-    for chunk in table.chunks(table.names, range(len(table.names))):
-        rows += len(chunk)
-        if rows > MAX_ROWS:
-            raise InputError(f"{table.path} has more than {MAX_ROWS:,} rows, the limit of an exact GP; give a sample")
-        chunks.append(chunk)
-    return chunks
-
-
 def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, ignored: Sequence[str]) -> Columns:
     """Decide, and log, how each column is treated. Each role is named as the log calls it."""
     names = table.names
-    cells = [_cells_of(chunks, column) for column in range(len(names))]
+    cells = [cells_of(chunks, column) for column in range(len(names))]
     left_out = {find_column(names, name, "--ignore", table.path) for name in ignored}
     roles = Roles(names, table.path)
     roles.by_flag("target", target, "--target")
@@ -153,32 +141,15 @@ def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, i
 
     columns = Columns(names, roles.columns["target"][0])
     for column in roles.free():
-        distinct = sorted(set(cells[column]))
-        has_content = any(cell.lower() not in MISSING for cell in distinct)
-        values = None
-        is_input = column not in left_out and not is_id(names[column])
-        if is_input and _holds_dates(distinct):
-            given = table.options.day_first
-            columns.day_first[column] = is_day_first(chunks, column) if given is None else given
-        if column in columns.day_first or (is_input and _is_numeric(cells[column], len(distinct))):
-            values = np.concatenate([columns.values(chunk, column) for chunk in chunks])
+        has_content = not all(map(is_missing, cells[column]))
         is_unnamed_index = any(names) and not names[column] and has_content  # as pandas and R write it
-        is_one_number = values is not None and np.nanmin(values) == np.nanmax(values)
-
         if is_id(names[column]) or is_unnamed_index:
-            roles.give("row ids", [column])
+            role = "row ids"
         elif column in left_out:
-            roles.give("ignored", [column])
-        elif len(distinct) == 1 or not has_content or is_one_number:
-            roles.give("constant, so left out", [column])
-        elif values is not None:
-            roles.give("dates" if column in columns.day_first else "numbers", [column])
-            columns.means[column] = float(np.nanmean(values))
-        elif len(distinct) <= MAX_CATEGORIES:
-            roles.give("categories", [column])
-            columns.categories[column] = distinct
+            role = "ignored"
         else:
-            roles.give(FREE_TEXT, [column])
+            role = _add_input(columns, chunks, column, table.options.day_first) if has_content else CONSTANT
+        roles.give(role, [column])
 
     for role, own in roles.columns.items():
         say = log.warn if role == FREE_TEXT else log.info
@@ -189,23 +160,33 @@ def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, i
     return columns
 
 
-def _cells_of(chunks: Sequence[Chunk], column: int) -> list[str]:
-    cells = []
-    for chunk in chunks:
-        cells += chunk.texts(column)
-    return cells
-
-
-def _is_numeric(cells: Sequence[str], distinct: int) -> bool:
-    """A column of few values may be categories such as 2, 4 and `more`, so it needs a larger share of numbers.
-
-    Measurements such as `12 kg` count too, so that they are refused with their line and not left out.
-    """
-    needed = 0.9 if distinct <= MAX_CATEGORIES else 0.5
-    return numeric_share(cells) > needed or bool(common_affix(cells))
+def _add_input(columns: Columns, chunks: Sequence[Chunk], column: int, day_first: bool | None) -> str:
+    """Add the column to `columns` if something can be learnt from it, and return its role."""
+    cells = cells_of(chunks, column)
+    distinct = sorted(set(cells))
+    if len(distinct) == 1:
+        return CONSTANT
+    has_few_values = len(distinct) <= MAX_CATEGORIES
+    # Few values may be categories such as 2, 4 and `more`, so they need a larger share of numbers.
+    is_numeric = numeric_share(cells) > (0.9 if has_few_values else 0.5)
+    if _holds_dates(distinct):
+        role = "dates"
+        columns.day_first[column] = is_day_first(chunks, column) if day_first is None else day_first
+    elif is_numeric or common_affix(cells):  # measurements such as `12 kg` are refused with their line, not left out
+        role = "numbers"
+    elif has_few_values:
+        columns.categories[column] = distinct
+        return "categories"
+    else:
+        return FREE_TEXT
+    values = np.concatenate([columns.values(chunk, column) for chunk in chunks])
+    if np.nanmin(values) == np.nanmax(values):
+        return CONSTANT
+    columns.means[column] = float(np.nanmean(values))
+    return role
 
 
 def _holds_dates(cells: Sequence[str]) -> bool:
-    present = [cell for cell in cells if cell.lower() not in MISSING]
+    present = list(filterfalse(is_missing, cells))
     dates = [cell for cell in present if MOMENT.fullmatch(cell) and not is_number(cell)]
     return len(dates) > len(present) / 2

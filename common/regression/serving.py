@@ -30,7 +30,7 @@ class Fitter:
             if not isinstance(source, Frame):
                 raise InputError("with a file, the target is the name of one of its columns")
             source = source.with_column("the target", target)
-            target = source.width
+            target = len(source.names)
         method = self.method._replace(**{name: flags.pop(name) for name in Method._fields if name in flags})
         ignored = ignore if isinstance(ignore, str) else ",".join(ignore)
         with serving.quietly():

@@ -15,11 +15,10 @@ from common.sentences import scores
 from common.sentences.closing import logits_by_part
 from common.sentences.encoding import NO_LABEL, Encoded, Encoding, vocabulary_rows
 from common.sentences.labels import with_rules
-from common.sentences.lines import Sentence
 from common.sentences.partner import Partner
 from common.sentences.pretrained import Pretrained
 from common.sentences.reading import Reader
-from common.sentences.texts import Texts
+from common.sentences.texts import Sentence, Texts
 from common.tables import predictions
 from common.tables.predictions import Target
 from common.tables.typed import Source
@@ -42,7 +41,7 @@ class Classifier:
 
     def encode(self, sentences: Sequence[Sentence], source: object) -> Encoded:
         texts = Texts.of(sentences, lowercase=self.encoding.lowercase)
-        texts = with_rules(texts, self.encoders["schema"].get("label_rules"), self.encoding.is_binary, source)
+        texts = with_rules(texts, self.encoders["schema"].get("label_rules", {}), self.encoding.is_binary, source)
         encoded = Encoded(texts, self.encoders, self.encoding, rows=self._rows)
         if self.pretrained:
             encoded.vectors = self.pretrained.vectors(texts, encoded.limit)

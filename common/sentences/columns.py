@@ -9,13 +9,14 @@ from typing import Any
 
 from common import log
 from common.errors import InputError
-from common.sentences.lines import NumberedLines, Sentence
+from common.sentences.texts import Sentence
 from common.tables.checks import warn_of_unused
-from common.tables.columns import Roles, name_key
+from common.tables.columns import Roles, listed_names, name_key
 from common.tables.options import ReadOptions
 from common.tables.table import Table
-from common.tables.times import looks_like_time
+from common.tables.text import TextFile
 from common.tables.typed import Source, json_objects
+from common.tables.values import looks_like_time
 
 USUAL_NAMES = {  # the likeliest first
     "text": "text sentence phrase review tweet message question comment content body utterance description",
@@ -24,7 +25,6 @@ USUAL_NAMES = {  # the likeliest first
     "commentid contentid bodyid utteranceid descriptionid",
 }
 WORD_AND_MORE = re.compile(r"[^\W\d]\W*\s\S")
-ROLES = list(USUAL_NAMES)
 ALL_USUAL_NAMES = list(chain.from_iterable(map(str.split, USUAL_NAMES.values())))
 
 # A dict, since it is stored in checkpoints. The training data fills it in, and later files follow it. "format" is that
@@ -41,19 +41,12 @@ def is_training(schema: Schema) -> bool:
     return "classes" not in schema
 
 
-def _decided(roles: Roles) -> dict[str, int]:
-    """The column of each role that has one so far."""
-    columns = {role: roles.column(role) for role in ROLES}
-    return {role: column for role, column in columns.items() if column is not None}
-
-
 def read_table(path: Source, options: ReadOptions, typed: Typed, schema: Schema) -> Iterator[Sentence]:
     """By the training table's columns, unless there was none, or a header or a new flag says otherwise."""
-    typed_names = [name for names in typed.values() if names for name in (names, *names.split(","))]
-    table = Table(path, options, [*ALL_USUAL_NAMES, *schema.get("names", []), *typed_names])
+    table = Table(path, options, [*ALL_USUAL_NAMES, *schema.get("names", []), *typed.values()])
     if options.header is None and _has_other_names(table, schema):
         table = Table(path, options, known=table.sample[0])
-    has_new_flags = typed_names and typed != schema.get("typed")
+    has_new_flags = any(typed.values()) and typed != schema.get("typed")
     layout = schema
     if has_new_flags or not _fits(table, schema):
         layout = _choose_columns(table, typed, needs_label=is_training(schema))
@@ -72,12 +65,10 @@ def _sentences(table: Table, layout: Schema) -> Iterator[Sentence]:
     columns = layout["columns"]
     text_columns = [columns["text"], *layout.get("more_text", [])]
     optional = [columns[role] for role in ("label", "id") if role in columns]
-    synonyms = {}
-    if "label" in columns:
-        synonyms[columns["label"]] = USUAL_NAMES["label"].split()
+    synonyms = {columns.get("label"): USUAL_NAMES["label"].split()}
     for chunk in table.chunks(names, text_columns, optional, synonyms):
         pieces = zip(*map(chunk.texts, text_columns), strict=True)
-        labels = chunk.texts(columns["label"]) if columns.get("label") in chunk.places else [""] * len(chunk)
+        labels = chunk.texts(columns.get("label"))
         ids = chunk.carried()
         if columns.get("id") in chunk.places:
             ids = {names[columns["id"]]: chunk.texts(columns["id"])} | ids
@@ -91,7 +82,7 @@ def _has_other_names(table: Table, schema: Schema) -> bool:
     if any(table.names) or not any(schema.get("names", [])):
         return False
     are_words = all(cell.isidentifier() and cell not in schema["classes"] for cell in table.sample[0])
-    return are_words and len(table.names) > 1 and any(_is_prose(cells[1:]) for cells in table.sample_columns())
+    return are_words and len(table.names) > 1 and any(_is_prose(cells[1:]) for cells in table.cells)
 
 
 def _fits(table: Table, schema: Schema) -> bool:
@@ -108,10 +99,9 @@ def _fits(table: Table, schema: Schema) -> bool:
 
 def _choose_columns(table: Table, typed: Typed, needs_label: bool) -> Schema:
     """By flag, then by name. Failing those, the text is the longest column, and the label the only one that repeats."""
-    roles = Roles(table.names, table.path)
-    typed_text = typed.get("text") or ""
-    for name in [typed_text] if typed_text in table.names else typed_text.split(","):
-        roles.by_flag("text", name.strip())
+    roles = Roles(table.names, table.path, table.cells)
+    for name in listed_names(typed.get("text"), table.names):
+        roles.by_flag("text", name)
     try:
         roles.by_flag("label", typed.get("label"))
     except InputError:
@@ -120,60 +110,47 @@ def _choose_columns(table: Table, typed: Typed, needs_label: bool) -> Schema:
         roles.give("label", [])  # a file to predict need not have the label
     for role, usual in USUAL_NAMES.items():
         roles.by_name(role, usual.split())
-    named = _decided(roles)
-
-    cells = table.sample_columns()
-
-    def filled() -> list[int]:
-        return [column for column in roles.free() if any(cells[column])]
 
     if needs_label:
-        longest_first = sorted(filled(), key=lambda column: -len("".join(cells[column])))
+        longest_first = sorted(roles.free(any), key=lambda column: -len("".join(table.cells[column])))
         roles.by_content("text", longest_first[:1])
-        usual_ones = [column for column in filled() if not _is_stray(cells[column])] or filled()
-        repeating = [column for column in usual_ones if len(set(cells[column])) < len(table.sample)]
-        roles.by_content("label", repeating or usual_ones)
-        if not typed_text:
-            _warn_of_unused_text(roles, [column for column in filled() if _is_prose(cells[column])])
+        # A spreadsheet makes a nearly empty column of the few texts that spill over.
+        filled = roles.free(lambda cells: cells.count("") <= 0.9 * len(cells)) or roles.free(any)
+        repeating = [column for column in filled if len(set(table.cells[column])) < len(table.sample)]
+        roles.by_content("label", repeating or filled)
+        if not typed.get("text"):
+            unused = roles.free(_is_prose)
+            every = roles.shown(sorted([*roles.columns["text"], *unused])).replace(", ", ",")
+            remedy = f"To join it to the text, set --text_column {shlex.quote(every)}"
+            warn_of_unused(table.path, [roles.shown([column]) for column in unused], remedy)
     else:
-        roles.by_content("text", [column for column in filled() if _is_prose(cells[column])] or filled())
-    return {"columns": named | _decided(roles), "more_text": roles.columns["text"][1:]}  # the guessed ones come last
-
-
-def _is_stray(cells: Sequence[str]) -> bool:
-    """A spreadsheet makes such a column of the few texts that spill over."""
-    return cells.count("") > 0.9 * len(cells)
+        roles.by_content("text", roles.free(_is_prose) or roles.free(any))
+    return {"columns": roles.firsts(), "more_text": roles.columns["text"][1:]}
 
 
 def _is_prose(cells: Sequence[str]) -> bool:
     """Whether most cells that are filled differ, and have several words."""
-    filled = [cell for cell in cells if cell]
-    phrases = {cell for cell in filled if WORD_AND_MORE.search(cell)}
+    filled = list(filter(None, cells))
+    phrases = set(filter(WORD_AND_MORE.search, filled))
     return len(phrases) > len(filled) / 2 and not looks_like_time(filled)
-
-
-def _warn_of_unused_text(roles: Roles, unused: list[int]) -> None:
-    every = roles.shown(sorted([*roles.columns["text"], *unused])).replace(", ", ",")
-    remedy = f"To join it to the text, set --text_column {shlex.quote(every)}"
-    warn_of_unused(roles.source, [roles.shown([column]) for column in unused], remedy)
 
 
 def _has_unusual_header(table: Table, columns: Mapping[str, int]) -> bool:
     """A first label that never recurs, beside a very short text, is a column's name."""
     if any(table.names) or "label" not in columns:
         return False
-    labels = [row[columns["label"]] for row in table.sample]
+    labels = table.cells[columns["label"]]
     labels_recur = len(labels) > 10 * len(set(labels))
     first_text = table.sample[0][columns["text"]]
     return labels_recur and labels.count(labels[0]) == 1 and len(first_text.split()) < 3
 
 
-def read_json(path: Path, lines: NumberedLines, typed: Typed, schema: Schema) -> Iterator[Sentence]:
+def read_json(file: TextFile, typed: Typed, schema: Schema) -> Iterator[Sentence]:
     """The first object decides which keys are read."""
     keys: dict[str, str] = {}
-    for number, record in json_objects(path, lines):
+    for number, record in json_objects(file):
         if not keys:
-            keys = _choose_keys(path, list(record), typed, schema)
+            keys = _choose_keys(file.path, list(record), typed, schema)
             schema.setdefault("keys", keys)
         cells = {}
         for role, key in keys.items():
@@ -181,17 +158,13 @@ def read_json(path: Path, lines: NumberedLines, typed: Typed, schema: Schema) ->
             if isinstance(value, list) and len(value) == 1:
                 value = value[0]
             if isinstance(value, list | dict):
+                problem = f"the {role} must be one value, but has several"
                 remedy = "A text can have one label: keep one, or join them with _" if role == "label" else "Mend it"
-                raise InputError(f"{path}, line {number}: the {role} must be one value, but has several. {remedy}")
-            cells[role] = _as_text(value)
+                raise InputError(f"{file.path}, line {number}: {problem}. {remedy}")
+            text = "" if value is None else str(value).strip()
+            cells[role] = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
         ids = {keys["id"]: cells["id"]} if "id" in keys else {}
         yield Sentence(cells.get("label", ""), cells["text"], ids)
-
-
-def _as_text(value: object) -> str:
-    if value is None:
-        return ""
-    return str(value).strip().encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
 def _choose_keys(path: Path, present: list[str], typed: Typed, schema: Schema) -> dict[str, str]:
@@ -205,7 +178,7 @@ def _choose_keys(path: Path, present: list[str], typed: Typed, schema: Schema) -
     for role, usual in USUAL_NAMES.items():
         trained_on = schema.get("keys", {}).get(role, "")
         roles.by_name(role, [trained_on, *usual.split()])
-    keys = {role: roles.names[column] for role, column in _decided(roles).items()}
+    keys = {role: roles.names[column] for role, column in roles.firsts().items()}
     required = ["text", "label"] if is_training(schema) else ["text"]
     for role in required:
         if role not in keys:

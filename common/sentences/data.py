@@ -68,19 +68,17 @@ class Data:
         return found
 
 
-def read_corpus(sources: Sources, reader: Reader, selection: Selection, stored: Schema | None = None) -> Corpus:
-    """`stored` is the schema of a run that is resumed."""
+def read_corpus(sources: Sources, reader: Reader, selection: Selection) -> Corpus:
     schema: Schema = {}
     is_binary = selection.is_binary
     graded = selection.graded and is_binary
-    has_rules = not stored or "label_rules" in stored
 
     def read_part(path: str, phrases: bool, keep_neutral: bool = False) -> Texts:
         sentences = reader.read(path, schema)
         texts = Texts.of(sentences, lowercase=selection.lowercase, split_seed=sources.split_seed, phrases=phrases)
-        if has_rules and is_training(schema):
+        if is_training(schema):
             schema["label_rules"] = label_rules(texts)
-        texts = with_rules(texts, schema.get("label_rules"), is_binary, path)
+        texts = with_rules(texts, schema["label_rules"], is_binary, path)
         return _usable(texts, path, is_binary, keep_neutral)
 
     train = read_part(sources.train_data, phrases=True, keep_neutral=graded)

@@ -14,7 +14,7 @@ from common import log
 from common.errors import InputError
 from common.sentences.texts import Texts
 from common.tables.checks import check_classes, missing_labels
-from common.tables.numbers import MISSING
+from common.tables.values import is_missing
 
 GRADES = ["0", "1", "2", "3", "4"]  # from very negative to very positive
 POSITIVE_CHANCES = [0.02, 0.15, 0.5, 0.85, 0.98]  # what each grade stands for under --graded
@@ -38,22 +38,17 @@ def label_rules(train: Texts) -> dict[str, Any]:
     found = set(train.labels)
     real = found - missing_labels(found)
     return {
-        "not_missing": sorted(label for label in real if label.lower() in MISSING),  # such as NA beside EU
+        "not_missing": sorted(filter(is_missing, real)),  # such as NA beside EU
         "two_labels": not train.from_trees and real <= {"0", "1"},  # which --is_binary must not take for grades
     }
 
 
-def with_rules(texts: Texts, rules: dict[str, Any] | None, is_binary: bool, source: object) -> Texts:
-    """The texts with "" for a missing label, and under --is_binary with grades for labels.
-
-    A run of release 404238c has no `rules`. For it, each file is judged by itself, and NA is a label.
-    """
+def with_rules(texts: Texts, rules: dict[str, Any], is_binary: bool, source: object) -> Texts:
+    """The texts with "" for a missing label, and under --is_binary with grades for labels."""
     found = set(texts.labels)
-    if rules is None:
-        rules = {"not_missing": found, "two_labels": not texts.from_trees and found <= {"", "0", "1"}}
-    renamed = {label: "" for label in found if label.lower() in MISSING and label not in rules["not_missing"]}
+    renamed = {label: "" for label in found if is_missing(label) and label not in rules.get("not_missing", ())}
     real = found - {"", *renamed}
-    if is_binary and rules["two_labels"]:
+    if is_binary and rules.get("two_labels"):
         if real & {"2", "3", "4"}:
             raise InputError(f"{source} has labels up to 4, but the training data's were 0 and 1. Give it those two")
         renamed["1"] = "4"

@@ -1,21 +1,26 @@
-"""Reading a file or folder of texts in any format, and guessing which format it has."""
+"""Reading a file or folder of texts in any format, and guessing which format it has.
+
+The formats without columns are read here: sentiment trees, and lines that start with their label.
+"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from common import log
 from common.errors import InputError
-from common.sentences.columns import ALL_USUAL_NAMES, USUAL_NAMES, Schema, is_training, read_json, read_table
+from common.sentences.columns import ALL_USUAL_NAMES, USUAL_NAMES, Schema, Typed, is_training, read_json, read_table
 from common.sentences.labels import BINARY
-from common.sentences.lines import LABEL_PREFIX, Sentence, read_labelled, read_trees
-from common.tables import table, text
+from common.sentences.texts import Phrase, Sentence
+from common.sentences.tokens import BRACKETS
+from common.tables import table
 from common.tables.columns import name_key
-from common.tables.formats import is_only_a_table
 from common.tables.options import ReadOptions
-from common.tables.typed import Frame, Source
+from common.tables.text import TextFile, parts
+from common.tables.typed import Frame, Source, first_text
 
 FORMATS = ["trees", "table", "jsonl", "labelled", "lines"]
 SUFFIXES = (*table.SUFFIXES, ".jsonl", ".ndjson", ".json")
@@ -29,47 +34,48 @@ CELL_END = re.compile("[,;\t|]")
 FIRST_CELL = re.compile(r"^[^ ,;|]+[,;|](?! )")
 LAST_CELL = re.compile(r"[,;|][^ ,;|]+$")
 
+LABEL_PREFIX = "__label__"  # fastText's
+TREE_TOKEN = re.compile(r"\([^ ()]*|\)|[^ ()]+")  # an opening bracket with its label, a closing one, or a word
+
+LABEL_AND_COMMA = re.compile(rf"({LABEL_PREFIX}[^\s,]+) ?,")
+
 
 @dataclass(frozen=True)
 class Reader:
     options: ReadOptions
-    typed: Mapping[str, str | None]  # the value of --ROLE_column, by role
+    typed: Typed
     format: str | None = None  # guessed unless given
     is_binary: bool = False  # then the files' labels are 0 to 4, whatever the classes are
 
     def read(self, path: Source, schema: Schema, needs_labels: bool = True) -> Iterator[Sentence]:
         """The first file that is read, the training data, fills in `schema`, which later files follow."""
         options = replace(self.options, keep_empty=not needs_labels)
-        parts = [] if isinstance(path, Frame) else text.parts(Path(path), SUFFIXES)
-        stems = {part.name.partition(".")[0] for part in parts}
-        if {"train", "test"} <= stems:
+        paths = [] if isinstance(path, Frame) else parts(Path(path), SUFFIXES)
+        if {"train", "test"} <= {part.name.partition(".")[0] for part in paths}:
             raise InputError(f"{path} holds both training and test files; name each with its own flag")
-        if is_only_a_table(path, SUFFIXES):
-            schema.setdefault("format", "table")
-            yield from read_table(path, options, self.typed, schema)
-            return
-        if self._is_one_column(parts[0], schema):
-            whole_lines = replace(options, delimiter="\t", header=True)
-            yield from read_table(path, whole_lines, self.typed, schema)
-            return
-        form = self.format or self._guess_format(parts[0], schema, needs_labels)
+        first = first_text(path, SUFFIXES, options.encoding)
+        form = "table"
+        if first and self._is_one_column(first, schema):
+            options = replace(options, delimiter="\t", header=True)
+        elif first:
+            form = self.format or self._guess_format(first, schema, needs_labels)
         schema.setdefault("format", form)
         if form == "table":
             yield from read_table(path, options, self.typed, schema)
             return
         log.info(f"{path}: read as {form}")
-        for part in parts:
-            lines = text.TextFile(part, self.options.encoding).lines()
+        for part in paths:
+            file = TextFile(part, options.encoding)
             if form == "trees":
-                yield from read_trees(part, lines)
+                yield from read_trees(file)
             elif form == "jsonl":
-                yield from read_json(part, lines, self.typed, schema)
+                yield from read_json(file, self.typed, schema)
             elif form == "labelled":
-                yield from read_labelled(part, lines)
+                yield from _read_labelled(file)
             else:
-                yield from (Sentence("", line.strip()) for _, line in lines)
+                yield from (Sentence("", line.strip()) for _, line in file.lines())
 
-    def _is_one_column(self, path: Path, schema: Schema) -> bool:
+    def _is_one_column(self, file: TextFile, schema: Schema) -> bool:
         """Whether a later file's header is only the text's name, so that the spaces and commas below it are text."""
         options = self.options
         layout_is_given = options.delimiter or options.skip_rows or options.header is False
@@ -79,15 +85,15 @@ class Reader:
         if schema.get("names"):
             names.add(name_key(schema["names"][schema["columns"]["text"]]))
         names.discard("")  # a training table without a header
-        filled = (line for _, line in text.TextFile(path, options.encoding).lines() if line.strip())
+        filled = (line for _, line in file.lines() if line.strip())
         first = CELL_END.split(next(filled, ""))
         second = CELL_END.split(next(filled, ""))
         is_title = len(second) > 1 and not names.isdisjoint(map(name_key, second))  # of a table that has its own header
         return len(first) == 1 and name_key(first[0]) in names and not is_title
 
-    def _guess_format(self, path: Path, schema: Schema, needs_labels: bool) -> str:
-        lines = text.TextFile(path, self.options.encoding).lines()
-        filled = (line.strip(" ") for _, line in lines if line.strip())
+    def _guess_format(self, file: TextFile, schema: Schema, needs_labels: bool) -> str:
+        path = file.path
+        filled = (line.strip(" ") for _, line in file.lines() if line.strip())
         sample = list(islice(filled, SAMPLE_LINES))
         if not sample:
             raise InputError(f"{path} is empty")
@@ -133,10 +139,69 @@ def _is_header(line: str, schema: Schema) -> bool:
 
 def _holds_labels(cell: re.Pattern[str], sample: list[str]) -> bool:
     """Whether every line has such a cell, and its values repeat as labels do."""
-    values = set()
-    for line in sample:
-        found = cell.search(line)
-        if not found:
-            return False
-        values.add(found.group())
-    return len(values) <= max(2, len(sample) / 2)
+    found = [cell.search(line) for line in sample]
+    values = {own.group() for own in found if own}
+    return all(found) and len(values) <= max(2, len(sample) / 2)
+
+
+class _OpenNode(NamedTuple):
+    first_word: int
+    label: str
+    line_number: int
+
+
+def read_trees(file: TextFile) -> Iterator[Sentence]:
+    """Nodes such as (3 (2 It) (4 works)). Only a plain space separates: some words hold a no-break space."""
+    leaves: list[str] = []
+    phrases: list[Phrase] = []
+    unclosed: list[_OpenNode] = []
+    for number, line in file.lines():
+        for token in TREE_TOKEN.findall(line.strip(" \t")):
+            if token.startswith("(") and token != "(":
+                unclosed.append(_OpenNode(len(leaves), token[1:], number))
+            elif unclosed and token not in ("(", ")"):
+                leaves.append(BRACKETS.get(token, token))
+            elif unclosed and token == ")" and unclosed[-1].first_word < len(leaves):
+                node = unclosed.pop()
+                phrases.append(Phrase(node.first_word, len(leaves) - node.first_word, node.label))
+                if not unclosed:
+                    yield Sentence(node.label, " ".join(leaves), leaves=leaves, phrases=phrases)
+                    leaves = []
+                    phrases = []
+            else:
+                raise InputError(
+                    f"{file.path}, line {number}: expected (label word) or (label (...) ...) at {token[:40]!r}"
+                )
+    if unclosed:
+        raise InputError(f"{file.path}, line {unclosed[0].line_number}: a bracket is never closed")
+
+
+def _read_labelled(file: TextFile) -> Iterator[Sentence]:
+    """The first word is the label, unless the file marks its labels with fastText's prefix."""
+    has_commas = _commas_end_labels(line for _, line in islice(file.lines(), SAMPLE_LINES))
+    marks_labels = False
+    for number, line in file.lines():
+        if has_commas:
+            line = LABEL_AND_COMMA.sub(r"\1 ", line)
+        words = line.split()
+        if not words:
+            continue
+        marked = [word for word in words if word.startswith(LABEL_PREFIX)]
+        if len(marked) > 1:
+            raise InputError(f"{file.path}, line {number}: {len(marked)} labels, but a text can have only one")
+        if marked:
+            marks_labels = True
+            words.remove(marked[0])
+            label = marked[0].removeprefix(LABEL_PREFIX)
+        elif marks_labels:
+            label = ""
+        else:
+            label = words.pop(0)
+        yield Sentence(label, " ".join(words))
+
+
+def _commas_end_labels(sample: Iterable[str]) -> bool:
+    """As in `__label__pos,the film`, which a CSV writer makes. `__label__1, text` has the right classes as it is."""
+    marked = [word for line in sample for word in line.split() if word.startswith(LABEL_PREFIX)]
+    with_text = [word for word in marked if word.partition(",")[2]]
+    return all("," in word for word in marked) and len(with_text) > len(marked) / 2

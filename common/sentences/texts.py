@@ -4,15 +4,33 @@ import hashlib
 import sys
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from common import folder
-from common.sentences.lines import Phrase, Sentence
 from common.sentences.tokens import tokenise
+
+
+class Phrase(NamedTuple):
+    """A node of a tree."""
+
+    first_word: int
+    length: int
+    label: str
+
+
+class Sentence(NamedTuple):
+    """What every format is read as."""
+
+    label: str  # "" if there is none
+    text: str
+    ids: Mapping[str, str] = {}  # the identifying column's name and cell, if there is one
+    leaves: Sequence[str] = ()  # a tree's words; other texts are still to be tokenised
+    phrases: Sequence[Phrase] = ()  # the root is the last
 
 
 @dataclass

@@ -11,8 +11,8 @@ import numpy as np
 from common import log
 from common.errors import InputError
 from common.sentences.encoding import UNKNOWN
-from common.tables.numbers import is_number
 from common.tables.text import TextFile
+from common.tables.values import is_number
 
 COUNT_AND_WIDTH = re.compile(r"\d+ \d+")  # word2vec's first line
 

@@ -1,112 +1,97 @@
-"""Rows of a table, held as offsets into their bytes. Python only ever touches a column's distinct values."""
+"""Rows of a table, held as offsets into their bytes, and the numbering of a column's ids.
+
+Python only ever touches a column's distinct values. To find those, short cells are taken as 64-bit words. An array of
+words is (words in the longest cell, cells), and is filled up with zero bytes.
+"""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from itertools import count, filterfalse, repeat
 from pathlib import Path
 
 import numpy as np
 
 from common.errors import InputError
-from common.tables import words
-from common.tables.decimals import has_two_readings, marks_with, shown_mark
-from common.tables.numbers import MISSING, SIGNS, affix, is_number, to_number
-from common.tables.times import to_seconds
+from common.tables.values import MISSING, SIGNS, affix, is_number, respellings, shown_mark, to_number, to_seconds
+
+MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)  # keep the first 0 to 8 bytes of a word
+MAX_WORDS = 8  # longer cells are not worth comparing as words
+GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Knuth's multiplier for hashing
 
 
-@dataclass
 class Chunk:
-    """Consecutive rows of one file. Columns are numbered as in the training data's schema."""
+    """Consecutive rows of one file. Columns are numbered as in the training data's schema.
 
-    path: Path
-    data: bytes
-    ends: np.ndarray  # (rows, width) the offset of the delimiter after each cell
-    lines: np.ndarray  # (rows,) line numbers, for messages
-    places: dict[int, int]  # where each of the schema's columns stands in this file, if it has it
-    decimals: dict[int, str]  # each column's marks so far, as decimals.py describes them. A file's chunks share it
+    `ends` (rows, width) has the offset of the delimiter after each cell, and `lines` (rows,) the line numbers, for
+    messages. `starts` is needed unless each cell starts right after the one before.
+    """
+
     decimal: str | None = None  # the mark that --decimal gives
-    own_ids: dict[str, int] = field(default_factory=dict)  # the id columns that only this file has, by name
-    numeric: Collection[int] | None = None  # in a typed table, the places of numbers, whose mark is always a point
-    starts: np.ndarray | None = None  # (rows, width), unless each cell starts right after the one before
+    is_typed = False
+    numeric: Collection[int] = ()  # in a typed table, the places of numbers, whose mark is always a point
 
-    def __post_init__(self) -> None:
-        self.data += bytes(8 * words.MAX_WORDS + 8)  # so that no word reads past the end
-        self.windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))  # the 8 bytes at every offset
+    def __init__(
+        self, path: Path, data: bytes, ends: np.ndarray, lines: np.ndarray, starts: np.ndarray | None = None
+    ) -> None:
+        self.path = path
+        self.data = data + bytes(8 * MAX_WORDS + 8)  # so that no word reads past the end
+        self.lines = lines
+        self.places = dict(enumerate(range(ends.shape[1])))  # where the schema's columns stand, if the file has them
+        self.decimals: dict[int, str] = {}  # each column's marks so far, as in values.py. A file's chunks share it
+        self.own_ids: dict[str, int] = {}  # the id columns that only this file has, by name
+        if starts is None:
+            starts = np.append(0, ends.ravel()[:-1] + 1).reshape(ends.shape)
+        self._windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))  # the 8 bytes at every offset
+        # These three are (width, rows), since they are read by column. The first words are fetched in one sweep, where
+        # a sweep per column would miss the cache at every row.
+        self._first_words = np.ascontiguousarray(self._windows[starts].T)
+        self._starts = np.ascontiguousarray(starts.T, np.int32)
+        self._ends = np.ascontiguousarray(ends.T, np.int32)
 
     @staticmethod
-    def of_cells(
-        path: Path,
-        cells: list[str],
-        lines: list[int],
-        places: dict[int, int],
-        marks: dict[int, str],
-    ) -> "Chunk":
+    def of_cells(path: Path, cells: list[str], lines: list[int]) -> "Chunk":
         """From cells that are already apart, row after row."""
         data = ("\0".join(cells) + "\0").encode()
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0)
-        return Chunk(path, data, ends.reshape(len(lines), -1), np.array(lines), places, marks)
-
-    @property
-    def is_typed(self) -> bool:
-        return self.numeric is not None
-
-    @cached_property
-    def _starts(self) -> np.ndarray:
-        if self.starts is not None:
-            return self.starts
-        return np.append(0, self.ends.ravel()[:-1] + 1).reshape(self.ends.shape)
-
-    @cached_property
-    def _spans(self) -> tuple[np.ndarray, np.ndarray]:
-        """By column, since that is how they are read."""
-        return np.ascontiguousarray(self._starts.T, np.int32), np.ascontiguousarray(self.ends.T, np.int32)
+        return Chunk(path, data, ends.reshape(len(lines), -1), np.array(lines))
 
     def spans(self, column: int) -> tuple[np.ndarray, np.ndarray]:
         """Where the cells start and end."""
-        starts, ends = self._spans
-        return starts[self.places[column]], ends[self.places[column]]
-
-    @cached_property
-    def bounds(self) -> np.ndarray:
-        """(width + 1, rows): the offsets before the first cell and after each. Only released scripts use it."""
-        starts, ends = self._spans
-        return np.concatenate([starts[:1] - 1, ends])
-
-    @cached_property
-    def first_words(self) -> np.ndarray:
-        """(width, rows). Read in one sweep, where a sweep per column would miss the cache at every row."""
-        return np.ascontiguousarray(self.windows[self._starts].T)
+        place = self.places[column]
+        return self._starts[place], self._ends[place]
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def words(self, column: int) -> np.ndarray | None:
         """The cells as 64-bit numbers (words, rows), filled with zeros; None if one is too long for that to pay."""
-        place = self.places[column]
         starts, ends = self.spans(column)
         lengths = ends - starts
-        size = max(1, (int(lengths.max()) + 7) // 8)
-        if size > words.MAX_WORDS:
+        size = max(1, (int(lengths.max(initial=0)) + 7) // 8)
+        if size > MAX_WORDS:
             return None
         parts = []
         for k in range(size):
-            word = self.windows[starts + 8 * k] if k else self.first_words[place]
-            parts.append(word & words.MASKS.take(lengths - 8 * k, mode="clip"))
+            word = self._windows[starts + 8 * k] if k else self._first_words[self.places[column]]
+            parts.append(word & MASKS.take(lengths - 8 * k, mode="clip"))
         return np.stack(parts)
 
     def distinct(self, column: int) -> tuple[list[str], np.ndarray]:
         """The column's spellings by first appearance, stripped of spaces, and each row's index among them."""
         packed = self.words(column)
         if packed is not None:
-            packed, index = words.distinct(packed)
-            return words.decode(packed), index
+            packed, index = _distinct(packed)
+            return _decode(packed), index
         spans = np.transpose(self.spans(column)).tolist()
         spellings = [self.data[start:end].decode().strip() for start, end in spans]
         return spellings, np.arange(len(self))
 
     def texts(self, column: int) -> list[str]:
+        """The cells of a column that the file lacks are empty."""
+        if column not in self.places:
+            return [""] * len(self)
         spellings, index = self.distinct(column)
         return [spellings[which] for which in index.tolist()]
 
@@ -115,10 +100,12 @@ class Chunk:
         return {name: self.texts(column) for name, column in self.own_ids.items()}
 
     def numbers(self, column: int, remedy: str = "or leave the cell empty") -> np.ndarray:
-        """float64, NaN where missing."""
+        """float64, NaN where missing, as all are in a column that the file lacks."""
+        if column not in self.places:
+            return np.full(len(self), np.nan)
         spellings, index = self.distinct(column)
         written = "".join(spellings)
-        given = "." if self.places[column] in (self.numeric or ()) else self.decimal
+        given = "." if self.places[column] in self.numeric else self.decimal
         known = given or self.decimals.get(column, ".")
         if known[0] == "." and "_" not in written:
             with suppress(ValueError):  # numpy reads plain numbers much faster
@@ -127,44 +114,40 @@ class Chunk:
                     if "." in written:
                         self.decimals.setdefault(column, ".")
                     return plain.take(index)
-        decimal = given or self._decimal_mark(column, spellings, index)
+        decimal = given or self._decimal_mark(column, spellings)
         values = [to_number(text, decimal or ".") for text in spellings]
         if None in values:
-            which = values.index(None)
-            extra = affix(spellings[which])
-            cause = f", because of its {extra!r}" if extra else ""
-            raise self.spelling_error(
-                column, spellings, index, which, f"is not a finite number{cause}. Mend it, {remedy}"
-            )
-        self._refuse_mixed_signs(column, spellings, index)
+            text = spellings[values.index(None)]
+            cause = f", because of its {affix(text)!r}" if affix(text) else ""
+            raise self.cell_error(column, text, f"is not a finite number{cause}. Mend it, {remedy}")
+        # $5 and €5 are on different scales, and so may 5% and 0.05 be.
+        signs = [sign for sign in SIGNS if sign in written]
+        if len(signs) > 1 or signs == ["%"]:
+            for text, value in zip(spellings, values, strict=True):
+                if signs[0] not in text and is_number(text) and value != 0:
+                    problem = f"lacks the {signs[0]} that other cells have. Give the whole column one unit"
+                    raise self.cell_error(column, text, problem)
         if decimal:
-            earlier = self.decimals.get(column, "")
-            self.decimals[column] = marks_with(decimal, written + earlier if earlier[:1] == decimal else written)
+            other = "," if decimal == "." else "."
+            had_both = self.decimals.get(column) == decimal + other
+            self.decimals[column] = decimal + other if had_both or other in written else decimal
         return np.array(values).take(index)
 
-    def _decimal_mark(self, column: int, spellings: Sequence[str], index: np.ndarray) -> str:
+    def _decimal_mark(self, column: int, spellings: Sequence[str]) -> str:
         """The one that these rows show, else the earlier one, else "". 1,234 is never read in two ways."""
         earlier = self.decimals.get(column, "")
         decimal = shown_mark(spellings) or earlier[:1]
         if decimal and earlier[:1] in ("", decimal):
             return decimal
-        for which, text in enumerate(spellings):
-            if set(text) & set(earlier or ",") and has_two_readings(text):
-                readings = f"{to_number(text, '.'):g} or {to_number(text, ','):g}"
-                conflict = ", since earlier rows had the other decimal mark" if earlier else ""
-                problem = f"could mean {readings}{conflict}. Say which with --decimal . or --decimal ,"
-                raise self.spelling_error(column, spellings, index, which, problem)
+        for text in spellings:
+            if set(text) & set(earlier or ",") and is_number(text):
+                with_point = to_number(text, ".")
+                with_comma = to_number(text, ",")
+                if with_point != with_comma and None not in (with_point, with_comma):
+                    conflict = ", since earlier rows had the other decimal mark" if earlier else ""
+                    problem = f"could mean {with_point:g} or {with_comma:g}{conflict}"
+                    raise self.cell_error(column, text, f"{problem}. Say which with --decimal . or --decimal ,")
         return decimal
-
-    def _refuse_mixed_signs(self, column: int, spellings: Sequence[str], index: np.ndarray) -> None:
-        """$5 and €5 are on different scales, and so may 5% and 0.05 be."""
-        written = "".join(spellings)
-        signs = [sign for sign in SIGNS if sign in written]
-        if len(signs) > 1 or signs == ["%"]:
-            for which, text in enumerate(spellings):
-                if signs[0] not in text and is_number(text) and to_number(text, ".") != 0:
-                    problem = f"lacks the {signs[0]} that other cells have. Give the whole column one unit"
-                    raise self.spelling_error(column, spellings, index, which, problem)
 
     def times(self, column: int, day_first: bool | None = None) -> np.ndarray:
         """Numbers as they are, or dates as seconds. None may be missing."""
@@ -180,29 +163,31 @@ class Chunk:
         missing = MISSING if may_be_missing else ()
         seconds = [math.nan if text.lower() in missing else to_seconds(text, day_first) for text in spellings]
         if None in seconds:
-            not_dates = [which for which, value in enumerate(seconds) if value is None]
-            not_numbers = (which for which in not_dates if not is_number(spellings[which]))
+            not_dates = [text for text, value in zip(spellings, seconds, strict=True) if value is None]
+            not_numbers = filterfalse(is_number, not_dates)
             order = "" if day_first is None else f" with the {'day' if day_first else 'month'} first (--day_first)"
             problem = f"is no time{order}. Give all as numbers or like 2024-01-31 09:30, {remedy}"
-            raise self.spelling_error(column, spellings, index, next(not_numbers, not_dates[0]), problem)
+            raise self.cell_error(column, next(not_numbers, not_dates[0]), problem)
         return np.array(seconds).take(index)
 
     def error(self, row: int, column: int, problem: str) -> InputError:
-        place = f", column {self.places[column] + 1}" if self.ends.shape[1] > 1 else ""
+        place = f", column {self.places[column] + 1}" if len(self._ends) > 1 else ""
         unit = "row" if self.is_typed else "line"
         return InputError(f"{self.path}, {unit} {self.lines[row]}{place}: {problem}")
 
-    def spelling_error(
-        self,
-        column: int,
-        spellings: Sequence[str],
-        index: np.ndarray,
-        which: int,
-        problem: str,
-    ) -> InputError:
-        """The error for the first row that has the spelling number `which` of `distinct`."""
-        row = int(np.argmax(index == which))
-        return self.error(row, column, f"{spellings[which][:40]!r} {problem}")
+    def refuse(self, is_bad: np.ndarray, column: int, problem: str) -> None:
+        """Raise the error for the first bad row, if there is one."""
+        if is_bad.any():
+            raise self.error(int(is_bad.argmax()), column, problem)
+
+    def cell_error(self, column: int, text: str, problem: str) -> InputError:
+        """The error for the first cell that has this text."""
+        return self.error(self.texts(column).index(text), column, f"{text[:40]!r} {problem}")
+
+
+def cells_of(chunks: Iterable[Chunk], column: int) -> list[str]:
+    """A whole column."""
+    return [cell for chunk in chunks for cell in chunk.texts(column)]
 
 
 def is_day_first(chunks: Iterable[Chunk], column: int) -> bool | None:
@@ -211,8 +196,8 @@ def is_day_first(chunks: Iterable[Chunk], column: int) -> bool | None:
     for chunk in chunks:
         if column not in chunk.places:
             continue
-        spellings, index = chunk.distinct(column)
-        for which, text in enumerate(spellings):
+        spellings, _ = chunk.distinct(column)
+        for text in spellings:
             if is_number(text) or to_seconds(text) is not None:
                 return None
             if_day_first = to_seconds(text, day_first=True)
@@ -221,7 +206,106 @@ def is_day_first(chunks: Iterable[Chunk], column: int) -> bool | None:
                 return if_month_first is None
             if if_day_first is not None and not doubt:
                 problem = "may have the day or the month first, and no date shows which. Set --day_first true or false"
-                doubt = chunk.spelling_error(column, spellings, index, which, problem)
+                doubt = chunk.cell_error(column, text, problem)
     if doubt:
         raise doubt
     return None
+
+
+class Vocabulary:
+    """Numbers text ids from 0 by first appearance. The empty id is -1.
+
+    An id not met before takes the next number. If the vocabulary may not `grow`, all such ids share that number.
+    """
+
+    def __init__(self, ids: Iterable[str] = (), grow: bool = True) -> None:
+        self.grow = grow
+        self._numbers = defaultdict(None, zip(["", *ids], count(-1), strict=False))
+        self._numbers.default_factory = count(len(self)).__next__
+        self._respellings = respellings(self._numbers)
+        # Spellings of up to 8 bytes are also kept as sorted words, which are searched without Python. No UTF-8
+        # text gives the last word, so every search ends inside the array.
+        self._short_keys = MASKS[-1:]
+        self._short_numbers = np.zeros(1, np.int32)
+
+    def __len__(self) -> int:
+        return len(self._numbers) - 1
+
+    def ids(self) -> list[str]:
+        return list(self._numbers)[1:]
+
+    def encode(self, chunk: Chunk, column: int) -> np.ndarray:
+        """An int32 number per row. The ids of a column that the file lacks are empty."""
+        if column not in chunk.places:
+            return np.full(len(chunk), -1, np.int32)
+        packed = chunk.words(column)
+        respelled = self._respellings if chunk.is_typed else {}
+        if packed is None or len(packed) > 1 or respelled:
+            ids, index = chunk.distinct(column)
+            ids = list(map(respelled.get, ids, ids))
+            return self._look_up(ids).take(index)
+        packed, index = _distinct(packed)
+        return self._look_up_short(packed[0]).take(index)
+
+    def _look_up(self, ids: Sequence[str]) -> np.ndarray:
+        numbers = map(self._numbers.__getitem__, ids) if self.grow else map(self._numbers.get, ids, repeat(len(self)))
+        return np.fromiter(numbers, np.int32, len(ids))
+
+    def _look_up_short(self, keys: np.ndarray) -> np.ndarray:
+        order = np.argsort(keys)  # a search is much faster for keys in order
+        places = np.empty(len(keys), np.intp)
+        places[order] = np.searchsorted(self._short_keys, keys[order])
+        numbers = self._short_numbers[places]
+        is_new = self._short_keys[places] != keys
+        numbers[is_new] = self._look_up(_decode(keys[None, is_new]))
+
+        worth_keeping = is_new & (numbers < len(self))
+        added = order[worth_keeping[order]]
+        self._short_keys = np.insert(self._short_keys, places[added], keys[added])
+        self._short_numbers = np.insert(self._short_numbers, places[added], numbers[added])
+        return numbers
+
+
+def _distinct(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct cells by first appearance, and each cell's index among them."""
+    first = _first_occurrences(words)
+    firsts = np.flatnonzero(first == np.arange(len(first)))
+    index = np.empty(len(first), np.intp)
+    index[firsts] = np.arange(len(firsts))
+    return words[:, firsts], index.take(first)
+
+
+def _decode(words: np.ndarray) -> list[str]:
+    """The cells as text, stripped of spaces."""
+    spellings = np.ascontiguousarray(words.T).view(f"S{8 * len(words)}")
+    return list(map(str.strip, map(bytes.decode, spellings.ravel().tolist())))
+
+
+def _first_occurrences(words: np.ndarray) -> np.ndarray:
+    """For each cell, the first equal cell.
+
+    This is a hash table in array operations, several times faster than sorting. Matches are verified, and cells that
+    met a different one in their slot go round again.
+    """
+    pending = np.arange(words.shape[1])
+    for attempt in count(1):
+        bits = len(pending).bit_length() + 1
+        multiplier = np.uint64(pow(GOLDEN_RATIO, attempt, 1 << 64))
+        hashes = words[0] * multiplier
+        for word in words[1:]:
+            hashes = (hashes ^ (hashes >> 29) ^ word) * multiplier
+        slots = (hashes >> (64 - bits)).view(np.int64)
+        owners = np.empty(1 << bits, np.int32)
+        owners[slots[::-1]] = np.arange(len(pending) - 1, -1, -1, dtype=np.int32)  # the last write wins
+        owner = owners.take(slots).astype(np.intp)
+        if attempt == 1:
+            first = owner
+        else:
+            first[pending] = pending[owner]
+        differs = (words.take(owner, axis=1) != words).any(axis=0)
+        unsettled = np.flatnonzero(differs)
+        if not len(unsettled):
+            break
+        pending = pending[unsettled]
+        words = words[:, unsettled]
+    return first

@@ -8,7 +8,7 @@ from common import log
 from common.errors import InputError
 from common.tables.columns import name_key
 from common.tables.dialect import Dialect
-from common.tables.numbers import MISSING
+from common.tables.values import is_missing
 
 ENOUGH_ROWS = 20  # fewer can look odd by chance
 MANY_CLASSES = 20
@@ -17,14 +17,13 @@ BETWEEN_LABELS = re.compile(r"""[\s,;|+/\[\]'"]+""")
 
 def check_header(path: object, form: Dialect, known: Collection[str]) -> None:
     """For a file in which no header was found. `known` holds the keys of the column names to expect."""
-    width = len(form.sample[0])
     for delimiter in ",;\t|":
         cells = form.last_title.split(delimiter)
-        if len(cells) > 1 and (len(cells) == width or all(name_key(cell) in known for cell in cells)):
+        if len(cells) > 1 and (len(cells) == len(form.names) or all(name_key(cell) in known for cell in cells)):
             problem = f"{form.last_title[:60]!r} was dropped as a title, but looks like a header"
             log.warn(f"{path}: {problem}. If it is, give it the rows' delimiter, or set --delimiter and --header true")
             return
-    counts = [Counter(column) for column in zip(*form.sample, strict=True)]
+    counts = map(Counter, zip(*form.sample, strict=True))
     pairs = zip(form.sample[0], counts, strict=True)
     first_counts = [own[first] for first, own in pairs if len(own) <= len(form.sample) / 10]
     if set(first_counts) == {1}:  # in every column whose values recur, the first does not
@@ -74,7 +73,7 @@ def missing_labels(labels: Collection[str]) -> set[str]:
 
     NA beside EU and AS is North America, none beside mild and severe is a grade, and - beside + is a class.
     """
-    missing = {label for label in labels if label.lower() in MISSING}
+    missing = set(filter(is_missing, labels))
     others = set(labels) - missing
     if len(others) < 2:  # nothing would be left to tell apart
         return missing & {""}

@@ -59,8 +59,7 @@ def add_flags(group: Callable[[str], Callable[..., object]]) -> None:
 
 
 def _delimiter(text: str) -> str:
-    if text == r"\t":
-        return "\t"
+    text = text.replace(r"\t", "\t")
     if text in DELIMITERS:
         return DELIMITERS[text]
     if not ONE_CHARACTER.fullmatch(text):

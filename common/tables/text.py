@@ -14,6 +14,7 @@ from common import log
 from common.errors import InputError
 
 MAX_LINE_BYTES = 1 << 24
+START_SIZE = 1 << 16
 MAX_BLANK_LINES = 2_000_000  # in a row. A spreadsheet may end in a million, and a small gzip file in billions
 BLANK = " \t\n,;|"  # what a row of empty cells consists of
 WIDE_ENCODINGS = {  # by a pattern for the file's first bytes
@@ -107,6 +108,10 @@ class TextFile:
                 self.position = raw.tell()
                 yield self._as_utf8(block)
                 self._line = next_line
+
+    def start(self) -> bytes:
+        """The first lines, by which a format is recognised."""
+        return next(self.blocks(START_SIZE), b"")
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered from 1, without their ends. Shows progress."""

@@ -1,9 +1,14 @@
-"""Tables whose cells are already apart and typed: Parquet, JSON Lines, and rows that a program holds in memory."""
+"""Tables whose cells are already apart and typed: Parquet, JSON Lines, workbooks, and rows held in memory."""
 
+import csv
+import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime, time
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -13,22 +18,56 @@ import numpy as np
 
 from common import log
 from common.errors import InputError, require
-from common.tables.spelling import spell, spell_all
-from common.tables.text import TextFile
+from common.tables.text import TextFile, parts
 
 BATCH_CELLS = 500_000
-JSON_OBJECT = re.compile(rb'\s*\{\s*"')
+LARGEST_WHOLE = 1e16
 JSON_SAMPLE = 10_000  # objects, whose keys become the columns
 PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+")
 
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+
+
+def spell(value: Any) -> str:
+    """The text that a clean CSV file would hold, so that a table gives one model in every format.
+
+    What is missing is empty. A whole number has no point, so that the id 7 of a column with gaps is still 7.
+    """
+    if isinstance(value, bytes):  # as older programs write text in Parquet
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str):
+        return value.replace("\0", " ")
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]").item()
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas has these two of its own
+        return ""
+    if isinstance(value, float | np.floating):
+        if np.isnan(value):
+            return ""
+        return str(int(value)) if value.is_integer() and abs(float(value)) < LARGEST_WHOLE else str(value)
+    if isinstance(value, datetime) and value.time() == time() and not value.tzinfo:
+        return str(value.date())
+    if hasattr(value, "to_list"):  # as polars gives a list
+        value = value.to_list()
+    if isinstance(value, list | tuple | np.ndarray):
+        return "|".join(map(spell, value))
+    if isinstance(value, Mapping):
+        return json.dumps(value, default=str)
+    return str(value)
+
+
+def spell_all(column: Any) -> list[str]:
+    if str(getattr(column, "dtype", "")).lower() == "float32":  # as a Python float, its 0.1 would be 0.10000000149
+        column = np.asarray(column, np.float32)
+    return list(map(spell, column))
+
 
 class Typed:
-    """`names` is None if the columns have none. `numeric` are the places of those that hold numbers, and not text."""
+    """A column without a name has "" in `names`. `numeric` are the places of those that hold numbers, and not text."""
 
     kind: str
     path: Path
-    names: list[str] | None
-    width: int
+    names: list[str]
     numeric: set[int]
     position = 0  # about how many bytes of the file have been read
 
@@ -36,9 +75,9 @@ class Typed:
         """Whole rows, in which every cell ends in a zero byte."""
         raise NotImplementedError
 
-    def _set_names(self, names: Sequence[object]) -> None:
-        self.names = ["" if PANDAS_INDEX.fullmatch(str(name)) else str(name).strip() for name in names]
-        self.width = len(names)
+
+def _column_names(names: Iterable[object]) -> list[str]:
+    return ["" if PANDAS_INDEX.fullmatch(name) else name.strip() for name in map(str, names)]
 
 
 def _packed(cells: Iterator[str]) -> bytes:
@@ -63,10 +102,7 @@ class Frame(Typed):
         lengths = set(map(len, self.columns))
         if len(lengths) > 1:
             raise InputError(f"the columns must be equally long, but have from {min(lengths)} to {max(lengths)} rows")
-        self.names = None
-        self.width = len(self.columns)
-        if names:
-            self._set_names(names)
+        self.names = _column_names(names or [""] * len(self.columns))
         self.numeric = {place for place, column in enumerate(self.columns) if _holds_floats(islice(column, 1000))}
         self._data = _packed(chain.from_iterable(zip(*map(spell_all, self.columns), strict=True)))
 
@@ -77,9 +113,9 @@ class Frame(Typed):
         yield self._data
 
     def with_column(self, name: str, values: Any) -> "Frame":
-        names = self.names or [f"x{number}" for number in range(1, self.width + 1)]
-        frame = Frame(dict(zip([*names, name], [*self.columns, values], strict=True)))
-        frame.names = self.names and frame.names
+        frame = Frame(dict(enumerate([*self.columns, values])))
+        if any(self.names):
+            frame.names = [*self.names, name]
         return frame
 
 
@@ -114,9 +150,9 @@ def _columns_of(rows: Any, single_name: str | None) -> tuple[list[Any] | None, l
     return [single_name] if single_name else None, [rows]
 
 
-def json_objects(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_objects(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
     """The object on each line that is not blank, with the line's number."""
-    for number, line in lines:
+    for number, line in file.lines():
         if not line.strip():
             continue
         try:
@@ -124,7 +160,7 @@ def json_objects(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            raise InputError(f"{path}, line {number}: expected one JSON object a line")
+            raise InputError(f"{file.path}, line {number}: expected one JSON object a line")
         yield number, record
 
 
@@ -133,24 +169,23 @@ class JsonLines(Typed):
 
     kind = "JSON Lines"
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path = path
-        self._encoding = encoding
+    def __init__(self, file: TextFile) -> None:
+        self.path = file.path
+        self._file = file
         sample = list(islice(self._records(), JSON_SAMPLE))
         self._keys = list(dict.fromkeys(chain.from_iterable(sample)))
-        self._set_names(self._keys)
+        self.names = _column_names(self._keys)
         self.numeric = {place for place, key in enumerate(self._keys) if _holds_floats(row.get(key) for row in sample)}
 
     def _records(self) -> Iterator[dict[str, Any]]:
-        file = TextFile(self.path, self._encoding)
-        for _, record in json_objects(self.path, file.lines()):
-            self.position = file.position
+        for _, record in json_objects(self._file):
+            self.position = self._file.position
             yield record
 
     def batches(self) -> Iterator[bytes]:
         records = self._records()
         late_keys: set[str] = set()
-        while batch := list(islice(records, BATCH_CELLS // max(self.width, 10) + 1)):
+        while batch := list(islice(records, BATCH_CELLS // max(len(self.names), 10) + 1)):
             late_keys.update(*batch)
             yield _packed(spell(record.get(key)) for record in batch for key in self._keys)
         late_keys -= set(self._keys)
@@ -174,7 +209,7 @@ class Parquet(Typed):
         pairs = [folder.partition("=") for folder in path.relative_to(root).parts[:-1]]
         partitions = {name: unquote(value) for name, _, value in pairs if name not in names}
         self._constants = [value.replace("__HIVE_DEFAULT_PARTITION__", "") for value in partitions.values()]
-        self._set_names([*names, *partitions])
+        self.names = _column_names([*names, *partitions])
         types = self._arrow.types
         self.numeric = {n for n, own in enumerate(fields) if types.is_floating(own.type) or types.is_decimal(own.type)}
 
@@ -193,7 +228,7 @@ class Parquet(Typed):
             groups = file.num_row_groups
             for group in range(groups):
                 self.position = self.path.stat().st_size * group // groups
-                for batch in file.iter_batches(BATCH_CELLS // self.width + 1, [group], use_threads=False):
+                for batch in file.iter_batches(BATCH_CELLS // len(self.names) + 1, [group], use_threads=False):
                     columns = [*map(self._spelled, batch.columns), *self._constants]
                     rows = self._compute.binary_join_element_wise(*columns, "", "\0", null_handling="replace")
                     _, offsets, data = rows.buffers()
@@ -216,3 +251,57 @@ class Parquet(Typed):
         coded = column.dictionary_encode()
         values = coded.dictionary.to_numpy() if arrow.types.is_floating(kind) else coded.dictionary.to_pylist()
         return arrow.array(spell_all(values), "string").take(coded.indices)
+
+
+class Workbook(TextFile):
+    """The first sheet that has cells, as CSV. People give sheets titles and totals, just as they do text files."""
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        stream = io.BytesIO(self._as_csv)
+        while block := stream.read(size):
+            yield block + stream.readline()
+
+    @cached_property
+    def _as_csv(self) -> bytes:
+        rows = self._rows()
+        filled = {place for row in rows for place, cell in enumerate(row) if cell}
+        start = min(filled, default=0)
+        end = max(filled, default=0) + 1
+        stream = io.StringIO()
+        writer = csv.writer(stream, lineterminator="\n")
+        writer.writerows((row + [""] * end)[start:end] for row in rows)
+        return stream.getvalue().encode()
+
+    def _rows(self) -> list[list[str]]:
+        """A formula gives the value that was saved with it."""
+        openpyxl = require("openpyxl", "reading a workbook")
+        rows: list[list[str]] = []
+        try:
+            with self.path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it lacks
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                    sheet.reset_dimensions()  # some programs write a wrong size
+                    rows = [list(map(spell, row)) for row in sheet.iter_rows(values_only=True)]
+                    if any(map(any, rows)):
+                        break
+        except Exception as error:  # broken bytes surface from the zip and XML readers as almost any type
+            raise InputError(f"{self.path}: cannot read it as a workbook; save it again. {error}") from error
+        if len(book.worksheets) > 1 and rows:
+            log.warn(f"{self.path}: of its sheets only {sheet.title!r} is read. To read another, move it to the front")
+        return rows
+
+
+def open_typed(path: Path, root: Path) -> Workbook | Parquet | None:
+    """The file, unless it is text. `root` is the file or folder that the user named."""
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        return Workbook(path)
+    with path.open("rb") as file:
+        return Parquet(path, root) if file.read(4) == b"PAR1" else None
+
+
+def first_text(source: str | Path | Frame, suffixes: Collection[str], encoding: str | None) -> TextFile | None:
+    """The first file of a source that is text, in which a kind of data may look for its own formats."""
+    if isinstance(source, Frame):
+        return None
+    first = parts(Path(source), suffixes)[0]
+    return None if open_typed(first, first) else TextFile(first, encoding)

@@ -137,7 +137,7 @@ def splits(protocol: Protocol, options: ReadOptions) -> Iterator[tuple[np.ndarra
 def _read(protocol: Protocol, options: ReadOptions) -> np.ndarray:
     table = Table(Path(protocol.test_data_path, f"{protocol.file_name}.data"), options)
     parts = []
-    for chunk in table.chunks(table.names, range(len(table.names))):
+    for chunk in table.chunks(table.names):
         parts.append(np.stack([numbers(chunk, column) for column in chunk.places], 1))
     rows = np.concatenate(parts)
     used = min(len(rows), protocol.num_data)
