@@ -123,12 +123,12 @@ def read(path: Source | list[str], reading: ReadOptions, schema: Schema, is_trai
     for inputs in schema["segments"]:
         features.update(column for column, _, _ in inputs)
     others = [schema[role] for role in ("label", "weight", "yardstick", "time") if schema[role] is not None]
+    decimals = schema.setdefault("decimals", {}) if is_training else dict(schema.get("decimals", {}))
     table = _open(path, reading, schema["names"], schema["libsvm"])
     if isinstance(table, libsvm.Lines):
         if not schema["libsvm"]:
             raise InputError(f"{path} has libsvm lines, but the training data is a table")
         return table.chunks(schema["names"])
-    decimals = schema.setdefault("decimals", {}) if is_training else dict(schema.get("decimals", {}))
     synonyms = {schema["label"]: LABEL_NAMES}
     return table.chunks(schema["names"], sorted(features), others + schema["ids"], synonyms, decimals)
 
