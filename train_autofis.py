@@ -31,8 +31,6 @@ from common import cli, clicks, log, ranks, rates
 from common.errors import InputError
 from common.hardware import Hardware
 from common.kernels.linear import LargeLinear
-from common.kernels.pair_products import pair_products
-from common.kernels.row_adam import RowAdam
 from common.run import Run
 from common.tables import serving
 from common.upstream import paddle_rec
@@ -256,7 +254,8 @@ class AutoFIS(nn.Module):
         embedded = self.v_embeddings(distinct).index_select(0, places).unflatten(0, ids.shape)  # (B, F, K)
         logits = weights.sum(1)
         if len(self.pairs):
-            products = pair_products(embedded, self.pairs)  # (B, P)
+            every_pair = (embedded @ embedded.mT).flatten(1)  # (B, F * F)
+            products = every_pair.gather(1, self.pairs.expand(len(ids), -1))  # (B, P)
             logits = logits + self.bn2(products) @ self.mask[0]
         if self.bias is not None:
             return logits + self.bias
@@ -350,8 +349,8 @@ def build_optimizers(model: AutoFIS, args: Namespace, layer_decay: float, search
     if not search_steps:  # the gates are ordinary weights now
         decaying.append(gates)
     groups: list[dict[str, Any]] = [{"params": decaying, "weight_decay": layer_decay}, {"params": [*others.values()]}]
-    table_adam = torch.optim.Adam if args.dense_adam else RowAdam
-    adams: list[Optimizer] = [torch.optim.Adam(groups, fused=True), table_adam(tables, fused=True)]
+    table_adam = torch.optim.Adam(tables, fused=True) if args.dense_adam else torch.optim.SparseAdam(tables)
+    adams: list[Optimizer] = [torch.optim.Adam(groups, fused=True), table_adam]
     if not search_steps:
         return adams
     # The threshold must outgrow the starting gates however short the run, so --threshold gives it for the end.
@@ -426,7 +425,8 @@ def train(args: Namespace) -> None:
             values_per_row = fields**2 + 2 * args.depth * args.width
             batch_bytes = 4 * 4 * args.train_batch_size * values_per_row  # four copies, in float32
             remedy = "Lower --embedding_size, --width or --train_batch_size, or raise --min_count"
-            model = hardware.build(partial(build_model, args, data.encoder, not args.dense_adam), remedy, batch_bytes)
+            make_model = partial(build_model, args, data.encoder, sparse=not args.dense_adam)
+            model = hardware.build(make_model, remedy, batch_bytes)
             if args.l2:  # start at the click rate, or the penalised weights would have to carry it
                 bias = model.linear[-1].get_parameter("bias") if model.bias is None else model.bias
                 nn.init.constant_(bias, data.prior_logit())

@@ -1,9 +1,9 @@
-"""Writing files so that a crash or a full disk leaves the old content or the new, and noticing changed ones."""
+"""Writing files so that a crash or a full disk leaves the old content or the new."""
 
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -65,13 +65,3 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
-
-
-def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
-    """What tells a cache whether these files, or those in these folders, are still the same."""
-    found = {}
-    for source in map(Path, sources):
-        for path in sorted([*source.glob("*"), *source.glob("*=*/**/*")]) or [source]:
-            if os.path.isfile(path) and not path.name.startswith("."):
-                found[str(path.resolve())] = path.stat()
-    return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found.items()]

@@ -150,16 +150,17 @@ def fingerprint(*parts: np.ndarray | Sequence[str] | bytes) -> str:
 
 
 def refuse_changes(
-    folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any], data: Mapping[str, str]
+    folder: Path, saved: Mapping[str, Any], args: Namespace, data: Mapping[str, str], may_change: Sequence[str]
 ) -> None:
     """A setting that the saved run does not know has been added to the script since, and is let through."""
     changes = []
     for name in {**saved["data"], **data}:
         if saved["data"].get(name) != data.get(name):
             changes.append(f"the {name} data")
-    for name, value in settings.items():
+    for name, affects in args.affects.items():
+        value = getattr(args, name)
         before = saved["settings"].get(name, value)
-        if before != value:
+        if before != value and affects != "nothing" and name not in may_change:
             changes.append(f"--{name} (was {cli.as_typed(before)}, now {cli.as_typed(value)})")
     if changes:
         raise InputError(

@@ -150,9 +150,7 @@ class Run:
         own_folder = None if ranks.rank() else self.folder
         self.metrics = Metrics(own_folder, list(columns), self._saved["metrics"] if self._saved else [])
         if self.folder and self._saved:
-            free = {*may_change, *(name for name in settings if self.args.affects[name] == "nothing")}
-            fixed = {name: value for name, value in settings.items() if name not in free}
-            folder.refuse_changes(self.folder, self._saved, fixed, data)
+            folder.refuse_changes(self.folder, self._saved, self.args, data, may_change)
             self._restore(self._saved)
             self._saved = None
         self._first_step = self.step

@@ -1,6 +1,5 @@
 """What scores have in common across the kinds of data."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 from common import log
 
 Scores = Mapping[str, Any]  # by metric. One that is undefined, like the AUC of one class, is None
-Z_95 = 1.96  # a normal value is within this many deviations 95% of the time
 HIGHER_IS_BETTER = {"accuracy", "auc", "ndcg", "recall"}
 
 
@@ -44,10 +42,6 @@ def first_as_good_as_best(losses: np.ndarray) -> int:
     excess = losses - losses[losses.sum(1).argmin()]
     is_as_good = excess.sum(1) <= np.sqrt(np.square(excess).sum(1))
     return int(is_as_good.argmax())
-
-
-def rmse(errors: np.ndarray) -> float | None:
-    return math.sqrt(np.square(errors, dtype=np.float64).mean()) if errors.size else None
 
 
 def auc(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> float | None:

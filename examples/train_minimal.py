@@ -1,16 +1,18 @@
-"""The smallest trainer that keeps the promises of docs/batch-jobs.md. It needs only the core of common/.
+"""The smallest trainer that keeps the promises of docs/batch-jobs.md. Copy it beside common/ to start your own.
 
-A small network learns a wavy surface from generated points. Copy this file beside common/ to start your own.
+A small network predicts the last column of a table of numbers from the other columns.
 
-  python examples/train_minimal.py --stop_after_steps 300   # stops with status 75, as it does on a signal
-  python examples/train_minimal.py                          # resumes, and ends exactly as an unbroken run would
+  python examples/train_minimal.py                          # a demo on generated points
+  python examples/train_minimal.py --train_data table.csv   # the same command resumes a stopped run
+  python examples/train_minimal.py --predict new.csv
 """
 
-import math
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,106 +22,161 @@ from torch import Tensor, nn
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # a copy that stands beside common/ does not need this
 
 from common import checkpoint, cli, ranks
-from common.hardware import select_hardware
+from common.errors import InputError
+from common.folder import fingerprint
+from common.hardware import Hardware
+from common.order import Shuffled
 from common.run import Run
+from common.tables import options, serving
+from common.tables.table import Table
 
 TRAINER = "train_minimal"
-FILE_FLAGS = ["train_data", "valid_data", "test_data", "predict", "predictions_path", "checkpoint"]
 
 
-def parse_flags(argv: Sequence[str] | None) -> Namespace:
-    parser = cli.Parser(TRAINER, __doc__, presets={"tuned": {}}, aliases={})
-    parser.usage = f"{cli.program(TRAINER)} [flags]"
-    parser.reword(**dict.fromkeys(FILE_FLAGS))
-    add = parser.group("model and training")
+def build_parser() -> cli.Parser:
+    parser = cli.Parser(TRAINER, __doc__, presets={"demo": {}, "tuned": {}})
+    add = parser.group("model", affects="model")
     add("--width", type=cli.positive, default=64, help="The width of the hidden layers.")
+    add = parser.group("training")
     add("--epochs", type=cli.positive, default=20, help="The number of passes over the data.")
-    add("--batch_size", type=cli.positive, default=64, help="The number of points in a step.")
+    add("--batch_size", type=cli.positive, default=64, help="The number of rows in a step.")
     add("--lr", type=cli.factor, default=0.01, help="The learning rate.")
-    args = parser.parse(argv)
-    parser.apply_preset(args, "tuned")
-    if any(getattr(args, name) for name in FILE_FLAGS):
-        parser.error("this example reads no files; put your own data into make_points")
-    cli.warn_unused(args, "valid_fraction split split_seed", why="on generated points")
-    return args
+    options.add_flags(parser.group)
+    return parser
 
 
-def make_points(count: int, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Inputs (count, 2) and noisy targets (count,)."""
-    generator = torch.Generator().manual_seed(seed)
-    x = 4 * torch.rand(count, 2, generator=generator) - 2
-    noise = 0.1 * torch.randn(count, generator=generator)
-    y = torch.sin(2 * x[:, 0]) * x[:, 1] + noise
-    return x.to(device), y.to(device)
+def make_points(count: int = 5000) -> dict[str, np.ndarray]:
+    """A wavy surface, with noise."""
+    random = np.random.default_rng(0)
+    x, z = random.uniform(-2, 2, (2, count))
+    return {"x": x, "z": z, "y": np.sin(2 * x) * z + random.normal(0, 0.1, count)}
 
 
-def build_model(width: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(2, width),
-        nn.ReLU(),
-        nn.Dropout(0.05),
-        nn.Linear(width, width),
-        nn.ReLU(),
-        nn.Linear(width, 1),
-        nn.Flatten(0),
-    )
+def read(table: Table, names: list[str], columns: int) -> Tensor:
+    """(rows, columns): the first columns of the training data, found by their `names`. A missing value is NaN."""
+    chunks = table.chunks(names, range(columns))
+    blocks = [np.column_stack([chunk.numbers(column) for column in range(columns)]) for chunk in chunks]
+    return torch.from_numpy(np.concatenate(blocks)).float()
+
+
+def load_data(args: Namespace) -> tuple[list[str], dict[str, Tensor]]:
+    """The columns' names, and the training, validation and test rows."""
+    reading = options.pick(options.ReadOptions, args)
+    table = Table(serving.as_source(args.train_data or make_points()), reading)
+    names = table.names
+    parts = {"training": read(table, names, len(names))}
+    for part, path in (("validation", args.valid_data), ("test", args.test_data)):
+        parts[part] = read(Table(path, reading, names), names, len(names)) if path else parts["training"][:0]
+    if len(names) < 2 or any(rows[:, -1].isnan().any() for rows in parts.values()):
+        raise InputError("every row needs at least one input, and a target in the last column")
+    if not args.valid_data:
+        rows = parts["training"]
+        in_order = np.arange(len(rows)) / len(rows)
+        draws = in_order if args.split == "last" else np.random.default_rng(args.split_seed).permutation(in_order)
+        is_held = draws >= 1 - args.valid_fraction
+        parts |= {"training": rows[~is_held], "validation": rows[is_held]}
+    return names, parts
+
+
+class Net(nn.Module):
+    """Works in standard deviations inside, and in the table's own units outside."""
+
+    def __init__(self, args: Namespace, encoders: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(encoders["mean"], persistent=False)  # (columns,), of which the last is the target
+        self.deviation = nn.Buffer(encoders["deviation"], persistent=False)
+        self.layers = nn.Sequential(
+            nn.Linear(len(self.mean) - 1, args.width),
+            nn.ReLU(),
+            nn.Dropout(0.05),
+            nn.Linear(args.width, args.width),
+            nn.ReLU(),
+            nn.Linear(args.width, 1),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(B, inputs) -> (B,). A missing input counts as its column's mean."""
+        standardised = (x - self.mean[:-1]) / self.deviation[:-1]
+        y = self.layers(standardised.nan_to_num())[:, 0]
+        return self.mean[-1] + self.deviation[-1] * y
+
+
+def train_step(model: Net, optimizer: torch.optim.Optimizer, batch: Tensor, hardware: Hardware) -> Tensor:
+    own = ranks.share(batch)  # all of it, unless torchrun has started several processes
+    predictions = hardware.forward(model, own[:, :-1])
+    loss = F.mse_loss(predictions, own[:, -1], reduction="sum") / len(batch) / model.deviation[-1] ** 2
+    optimizer.zero_grad()
+    loss.backward()
+    ranks.sum_gradients(model.parameters())
+    optimizer.step()
+    return ranks.summed(loss)
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, x: Tensor, y: Tensor) -> dict[str, float]:
-    model.eval()
-    return {"rmse": F.mse_loss(model(x), y).sqrt().item()}
+def evaluate(model: Net, rows: Tensor) -> dict[str, float]:
+    return scores(model.eval()(rows[:, :-1]), rows)
+
+
+def scores(predictions: Tensor, rows: Tensor) -> dict[str, float]:
+    """Without rows there are none."""
+    return {"rmse": (predictions - rows[:, -1]).square().mean().sqrt().item()} if len(rows) else {}
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__) as run:
-        hardware = select_hardware(args)
-        x, y = make_points(4000, 0, hardware.device)
-        valid_x, valid_y = make_points(1000, 1, hardware.device)
-        model = hardware.build(lambda: build_model(args.width), "Lower --width")
         start = run.starting_weights()
+        names, parts = load_data(args)
+        mean = parts["training"].nanmean(0)
+        deviation = (parts["training"] - mean).square().nanmean(0).sqrt()
+        encoders = {"names": names, "mean": mean, "deviation": deviation.where(deviation > 0, 1)}
+        fingerprints = {part: fingerprint(rows.numpy()) for part, rows in parts.items()}
+        train_rows, valid_rows, test_rows = (rows.to(run.hardware.device) for rows in parts.values())
+
+        model = run.hardware.build(lambda: Net(args, encoders), "Lower --width")
         if start:
             checkpoint.copy_weights(model, start["model"])
-        net = hardware.parallel(model)
         optimizer = torch.optim.Adam(model.parameters(), args.lr)
-        per_epoch = math.ceil(len(x) / args.batch_size)
-        steps = args.epochs * per_epoch
+        order = Shuffled(len(train_rows), args.batch_size, args.seed)
+        steps = args.epochs * order.per_epoch
         # If the folder holds a run, this restores its weights, optimizer, random state and run.step.
-        run.begin(model, [optimizer], steps=steps, encoders={}, data={}, columns=["valid_rmse"], may_change=["epochs"])
+        run.begin(model, [optimizer], steps=steps, encoders=encoders, data=fingerprints, may_change=["epochs"])
 
-        while run.step < steps:
-            run.stop_if_asked()  # on a signal, --max_minutes or --stop_after_steps: save, and exit with status 75
-            run.save_if_due()
-            epoch, batch = divmod(run.step, per_epoch)
-            order = np.random.default_rng([args.seed, epoch]).permutation(len(x))  # the same again after a resume
-            rows = order[batch * args.batch_size : (batch + 1) * args.batch_size]
-            own = ranks.share(rows)  # all of them, unless torchrun has started several processes
-            with run.timed(len(rows)):
-                model.train()
-                with hardware.autocast():
-                    predictions = net(x[own]).float()
-                loss = F.mse_loss(predictions, y[own], reduction="sum") / len(rows)
-                run.require_finite(ranks.total(loss.item()))
-                optimizer.zero_grad()
-                loss.backward()
-                ranks.sum_gradients(model.parameters())
-                optimizer.step()
-            run.step += 1
-            if run.step % per_epoch == 0:
-                scores = evaluate(model, valid_x, valid_y)
-                run.keep_if_best(scores, "rmse")
-                run.record({"valid_rmse": scores["rmse"]})
+        for epoch in run.epochs(order.per_epoch):  # an epoch counts as done only after its validation
+            model.train()
+            for rows in run.batches(order):  # skips what is done, times steps, saves when due, and stops on a signal
+                loss = train_step(model, optimizer, train_rows[rows], run.hardware)
+                run.note(len(rows), train_loss=loss)
+            valid = evaluate(model, valid_rows)
+            run.keep_if_best(valid, "rmse")
+            run.record({"epoch": epoch, **run.means(), "valid_rmse": valid.get("rmse")})
 
         if not run.finished:
             run.save()
-            baseline = {"rmse": (valid_y - y.mean()).square().mean().sqrt().item()}
-            run.finish(run.best["valid"], test={}, baseline_valid=baseline, baseline_test={})
-        run.report("rmse", "mean", next_flags=[])
+            test = evaluate(run.best_model(), test_rows)
+            run.finish(run.best["valid"], test, scores(model.mean[-1], valid_rows), scores(model.mean[-1], test_rows))
+        run.report("rmse", "mean", None if args.train_data else [])
+
+
+def load_predictor(args: Namespace, hardware: Hardware) -> serving.Model:
+    model, saved = serving.load_network(args, hardware, TRAINER, Net)
+
+    @torch.no_grad()
+    def predict(source: Any, reading: options.ReadOptions) -> Iterator[dict[str, Any]]:
+        names = saved["encoders"]["names"]
+        inputs = read(Table(source, replace(reading, keep_empty=True), names), names, len(names) - 1)
+        yield {"row": range(1, len(inputs) + 1), "prediction": model(inputs.to(hardware.device)).cpu().numpy()}
+
+    return serving.Model(predict)
+
+
+def load(path: str | Path, device: str = "cpu") -> serving.Model:
+    """The trained model of a run's folder or a checkpoint."""
+    return serving.load(build_parser(), load_predictor, path, device)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    train(parse_flags(argv))
+    serving.train_or_predict(build_parser().resolve(argv), train, load_predictor)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import train_ads_mlp
+from common import clicks
+from common.run import Run
+from common.upstream import ads_trainer
+
 GOLDEN = Path(__file__).parent / "golden"
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
@@ -59,6 +64,13 @@ def quick(script):
     """A runner for tests that are about the input, and so train a tiny model briefly."""
     run = runner(script)
     return lambda flags, status=0: run(f"{QUICK_FLAGS[script.__name__]} {flags}", status)
+
+
+def click_data(flags):
+    """The data that train_ads_mlp.py would train on."""
+    args = train_ads_mlp.build_parser().resolve(flags)
+    run = Run(args, "test", __file__, write=bool(args.output_dir))
+    return ads_trainer.load(args, run) or clicks.load(args, run, {})
 
 
 def said(capsys):

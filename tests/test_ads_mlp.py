@@ -6,14 +6,13 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import train_ads_mlp as trainer
-from common import cli
-from common.clicks.rows import to_tensors
-from common.hardware import CPU
-from tests.helpers import column, load, runner, same_weights, table, write
+from common.upstream import ads_trainer
+from tests.helpers import click_data, column, load, runner, same_weights, table, write
 from tests.launch import Job
 from tests.trainers import click_rows
 
@@ -33,7 +32,9 @@ def loader_config(**changes):
 
 
 def test_the_default_rate():
-    assert trainer.learning_rate(trainer.parse_flags(["--benchmark"]), 1_000_000) == pytest.approx(0.0141421, abs=1e-7)
+    assert trainer.learning_rate(trainer.build_parser().resolve(["--benchmark"]), 1_000_000) == pytest.approx(
+        0.0141421, abs=1e-7
+    )
 
 
 @pytest.mark.parametrize("kind", trainer.MODEL_TYPES)
@@ -60,36 +61,15 @@ def test_debug_types_only_observe(capsys):
     assert "of fc." in capsys.readouterr().err
 
 
-def test_only_the_unedited_default_net_skips_autograd(monkeypatch):
-    def skips(flags="", edit=lambda model: None):
-        args = trainer.parse_flags(f"{FAKE} {flags}".split())
-        data = trainer.load_data(args, Path())
-        model = trainer.build_model(vars(args), data.encoder)
-        edit(model)
-        return trainer.Learner(model, data, cli.pick(trainer.Recipe, args), CPU).shortcut is not None
-
-    assert skips()
-    assert not skips("--l2 1")
-    assert not skips(edit=lambda model: model.fc[1].b.requires_grad_(False))
-    assert not skips(edit=lambda model: model.fc[1].w.register_hook(torch.sign))
-    assert not skips(edit=lambda model: model.register_forward_hook(lambda _, __, logits: logits.clamp(-99, 99)))
-    update = trainer.Learner.update
-
-    def clipped_update(learner, rate):
-        torch.nn.utils.clip_grad_norm_(learner.parameters, 99)
-        update(learner, rate)
-
-    monkeypatch.setattr(trainer.Learner, "update", clipped_update)
-    assert not skips()
-
-
 @pytest.mark.parametrize("floor, mask", [(0.0, [1, 0, 0, 0, 1]), (0.6, [1, 0, 1, 0, 1])])
 def test_upstreams_rule_prunes_by_the_gradient_of_99_steps(floor, mask):
-    layer = trainer.Pruned(5, 1)
+    model = trainer.AdsMLP(5, [1], "pruned")
+    (layer,) = model.pruned_layers()
+    args = trainer.build_parser().resolve(f"-model_type mlp_prune -prune_thres 350 -compress_lb {floor}".split())
     for step in range(1, 101):
         assert layer.density() == 1
         layer.w.grad = torch.tensor([[0, 1, -3, 2, 4.0]]) if step < 100 else torch.full((1, 5), 1e6)
-        layer.prune_by_gradient(350, floor)
+        ads_trainer.prune_by_gradient(model, args, step)
     assert layer.mask[0].tolist() == (layer.w[0] != 0).tolist() == (layer.w.grad[0] != 0).tolist() == mask
     assert not layer.ag_dw.any()
 
@@ -105,11 +85,11 @@ def test_pruning_reaches_its_density_and_the_csr_form_predicts_the_same(capsys):
 
 
 def test_segments_hash_as_documented():
-    args = trainer.parse_flags(["-loaderConfig", loader_config()])
-    batch = trainer.load_data(args, Path()).train.take(slice(0, 2))
+    rows = click_data(["-loaderConfig", loader_config(), "-output", "out"]).train
+    batch = rows.take(np.arange(2))
     assert batch["rows0"].tolist() == [0, 1, 1, 1] and batch["keys0"][1:3].tolist() == [445, 547]
     assert batch["values0"].tolist() == [1, 0.5, 1, 1] and 1100 <= batch["keys0"][0] < 1107
-    segment, tensors = trainer.Segment(1107, 3), to_tensors(batch, torch.device("cpu"))
+    segment, tensors = trainer.Segment(1107, 3), rows.batch(np.arange(2), torch.device("cpu"))
     expected = torch.tensor([0.5, 1, 1]) @ segment.table[batch["keys0"][1:]]
     torch.testing.assert_close(segment(tensors["keys0"], tensors["values0"])[1], expected)
 

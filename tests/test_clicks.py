@@ -11,9 +11,9 @@ import train_autofis
 from benchmarks.splits import write_criteo
 from common.clicks import scores as click_scores
 from common.clicks.encoder import UNKNOWN, row_ids
-from common.clicks.order import Order
+from common.clicks.rows import Order
 from common.errors import InputError
-from tests.helpers import column, load, runner, table, write
+from tests.helpers import click_data, column, load, runner, table, write
 from tests.trainers import click_rows
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -27,8 +27,7 @@ def run(request):
 
 
 def encoded(lines, flags="", name="log.csv"):
-    args = train_ads_mlp.parse_flags(["--train_data", write(name, lines), *flags.split()])
-    return train_ads_mlp.load_data(args, Path())
+    return click_data(["--train_data", write(name, lines), *flags.split()])
 
 
 def roles(schema):
@@ -45,8 +44,8 @@ def test_scores_match_values_worked_by_hand():
     expected = {"auc": 0.5, "logloss": 0.280578, "ctr": 0.0625, "ne": 1.200121, "calibration": 1.658179}
     assert click_scores.score(rows, 0.1) == pytest.approx(expected, abs=1e-6)
     tally = click_scores.Tally({}, 0.1, window=2)
-    tally.add(rows[:, :3])
-    tally.add(rows[:, 3:])
+    tally.add_table(rows[:, :3])
+    tally.add_table(rows[:, 3:])
     assert tally.scores() == pytest.approx(expected, abs=1e-6)
     assert tally.latest() == click_scores.score(rows[:, 2:], 0.1)
 
@@ -66,7 +65,7 @@ def test_auc_is_the_share_of_ordered_pairs_with_ties_as_half(seed):
 def test_every_pass_has_every_row_once(rows, monkeypatch):
     monkeypatch.setattr("common.clicks.order.WINDOW_ROWS", 30)
     order = Order(rows, 8, seed=0, shuffle=True)
-    first, second = (np.concatenate([order[lap * order.per_pass + k] for k in range(order.per_pass)]) for lap in (0, 1))
+    first, second = (np.concatenate([order(lap * order.per_pass + k) for k in range(order.per_pass)]) for lap in (0, 1))
     assert sorted(first) == sorted(second) == list(range(rows)) and (first != second).any()
 
 
@@ -186,8 +185,7 @@ def test_libsvm_lines_are_learnt_and_predicted(layout, line, capsys):
     ],
 )
 def test_public_logs_load_as_they_are(real_data, name, rows, numeric, categorical):
-    args = train_ads_mlp.parse_flags(["--train_data", f"{real_data / name}.gz"])
-    data = train_ads_mlp.load_data(args, Path())
+    data = click_data(["--train_data", f"{real_data / name}.gz"])
     schema = data.encoder["schema"]
     assert len(data.train) + len(data.valid) == rows
     assert (len(schema["numeric"]), len(schema["categorical"])) == (numeric, categorical)

@@ -10,9 +10,9 @@ import torch
 
 from common import checkpoint, cli, stop
 from common.errors import InputError
-from common.folder import output_path
 from common.hardware import CPU, select_hardware
 from common.tables import predictions
+from common.tables.serving import output_path
 
 
 def parse(words):
@@ -68,7 +68,7 @@ def test_forcecuda_without_a_gpu_is_an_error():
 
 
 def test_no_flipped_bit_loads_as_other_content(tmp_path):
-    content = {"trainer": "t", "format_version": 1, "model": {"w": torch.arange(9.0)}}
+    content = {"trainer": "t", "format_version": 2, "model": {"w": torch.arange(9.0)}}
     checkpoint.save(path := tmp_path / "c.pt", content)
     whole, caught = path.read_bytes(), 0
     for place in range(len(whole)):
@@ -103,10 +103,14 @@ def test_foreign_checkpoints_are_refused(tmp_path):
 
 def test_csv_defuses_formulas_and_tsv_is_verbatim(tmp_path):
     for name in ("p.csv", "p.tsv.gz"):
-        with predictions.writer(tmp_path / name, ["=a", "b"]) as write:
-            write([["-1+1", "-1.5"], ["@x", -2.0], ["a,b", None]])
+        predictions.write(tmp_path / name, [{"=a": ["-1+1", "@x"], "b": ["-1.5", -2.0]}, {"=a": ["a,b"], "b": [None]}])
     assert (tmp_path / "p.csv").read_text() == "'=a,b\n'-1+1,-1.5\n'@x,-2.0\n\"a,b\",\n"
     assert gzip.decompress((tmp_path / "p.tsv.gz").read_bytes()) == b"=a\tb\n-1+1\t-1.5\n@x\t-2.0\na,b\t\n"
+
+
+def test_an_input_column_with_an_answers_name_is_not_lost():
+    block = predictions.beside({"id": [1], "note": ["mine"]}, {"prediction": [0.5], "note": [None]})
+    assert block == {"id": [1], "input_note": ["mine"], "prediction": [0.5], "note": [None]}
 
 
 def test_predictions_may_not_land_on_or_among_the_inputs(tmp_path):

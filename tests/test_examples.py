@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-import train_ads_mlp
 import train_autoencoder
 import train_graph
 import train_textnas
 from benchmarks import gpu
-from tests.helpers import write
+from tests.helpers import click_data, write
 from tests.launch import ROOT
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
 
@@ -56,7 +55,7 @@ def rated_pairs(flags):
 
 
 def click_weights(flags):
-    data = train_ads_mlp.load_data(train_ads_mlp.parse_flags(flags), Path())
+    data = click_data(flags)
     return [set(part.arrays["weight"]) for part in (data.train, data.valid)]
 
 

@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
+from tests.helpers import table
 from tests.launch import ROOT, Job
 from tests.trainers import TRAINERS
 
@@ -97,6 +98,37 @@ def test_a_kill_at_the_change_of_stage_changes_nothing(bench, unbroken, cue):
     assert bench.load("checkpoint.pt")["encoders"]["stage"] == 0
     bench.train().ends(0)
     assert bench.result() == unbroken.result() and bench.files()["pairs.csv"] == unbroken.files()["pairs.csv"]
+
+
+# Sends the process a signal as it begins to score for the n-th time after its first step.
+SIGNAL_IN_SCORING = """
+import os, runpy, signal, sys
+sys.path.insert(0, {root!r})
+from common import log
+from common.run import Run
+counted, batches, stretches = log.counted, Run.batches, []
+def noted(run, *given):
+    yield from batches(run, *given)
+    stretches.append(run.step)
+def interrupted(*given):
+    if len(list(filter(None, stretches))) == {count}:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return counted(*given)
+log.counted, Run.batches = interrupted, noted
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("stretch", ["first", "last"])
+def test_a_signal_during_a_validation_loses_no_validation_and_repeats_no_step(bench, unbroken, stretch):
+    steps = [row["step"] for row in unbroken.result()[1] if row["step"] != "0"]
+    count = 1 if stretch == "first" else len(steps)
+    sender = bench.folder / "sender.py"
+    sender.write_text(SIGNAL_IN_SCORING.format(count=count, root=str(ROOT), script=str(ROOT / bench.script)))
+    assert f"SIGTERM at step {steps[count - 1]} " in Job(sender, *bench.flags.split(), cwd=bench.folder).ends(75).out
+    assert steps[count - 1] not in [row["step"] for row in table(bench.out / "metrics.csv")]
+    bench.train().ends(0)
+    assert bench.result() == unbroken.result()
 
 
 def test_a_read_only_folder_keeps_its_run(bench, unbroken):

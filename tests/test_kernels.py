@@ -9,17 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from common import hardware
-from common.kernels import hand_sgd, linear
-from common.kernels.checks import do_the_same
+from common.kernels import linear
+from common.kernels.compressed import Compressed
 from common.kernels.dropout import dropout
-from common.kernels.linear import LargeLinear, csr_linear
+from common.kernels.linear import LargeLinear
 from common.kernels.masked_mse import masked_mse
-from common.kernels.pair_products import pair_products
 from common.kernels.ranges import ranges
-from common.kernels.sparse_updates import RowAdam
 from common.kernels.top import top_k
 from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
-from train_ads_mlp import AdsMLP
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 
@@ -101,14 +98,6 @@ def test_masked_mse():
     assert_same_values_and_gradients(masked_mse(y, target, unit), plain, [y])
 
 
-def test_pair_products():
-    e = torch.randn(5, 4, 3, requires_grad=True)
-    first = torch.tensor([0, 0, 2])
-    second = torch.tensor([1, 3, 3])
-    plain = (e[:, first] * e[:, second]).sum(2)
-    assert_same_values_and_gradients(pair_products(e, 4 * first + second), plain, [e])
-
-
 @pytest.mark.parametrize("has_operator", [True, False])
 @pytest.mark.parametrize("shape", [(600, 400), (20, 30, 400)])
 def test_a_large_linear_layer(monkeypatch, has_operator, shape):
@@ -121,11 +110,8 @@ def test_a_large_linear_layer(monkeypatch, has_operator, shape):
     assert_same_values_and_gradients(layer(x), F.linear(x, layer.weight, layer.bias), [x, *layer.parameters()])
 
 
-def test_amp_on_a_cpu_takes_large_products_to_bfloat16(monkeypatch):
-    """On a CPU without bfloat16, torch's own product stands in for oneDNN's."""
-    if not hardware._cpu_has_bfloat16():
-        monkeypatch.setattr(hardware, "_cpu_has_bfloat16", lambda: True)
-        monkeypatch.setattr(linear, "_times_transposed", lambda a, b: (a.float() @ b.float().T).to(a.dtype))
+@pytest.mark.skipif(not hardware._cpu_has_bfloat16(), reason="needs a CPU with bfloat16")
+def test_amp_on_a_cpu_takes_large_products_to_bfloat16():
     layer = LargeLinear(400, 500)
     x = torch.randn(600, 400, requires_grad=True)
     with hardware.Hardware(x.device, amp=True).autocast():
@@ -148,42 +134,8 @@ def test_csr_linear():
     weight = thinned(9, 30)
     x = torch.randn(300, 30)
     bias = torch.randn(9)
-    sparse = weight.to_sparse_csr()
-    ours = csr_linear(x, sparse.crow_indices(), sparse.col_indices(), sparse.values(), bias)
+    ours = Compressed(weight, bias)(x)
     torch.testing.assert_close(ours, F.linear(x, weight, bias))
-
-
-def test_row_adam_is_adam_on_rows_that_are_always_present():
-    tables = []
-    for kind, sparse in ((torch.optim.Adam, False), (RowAdam, True)):
-        layer = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=sparse)
-        optimizer = kind(layer.parameters(), 0.1, fused=True)
-        for _ in range(4):
-            optimizer.zero_grad()
-            layer(torch.tensor([3, 1, 3])).pow(3).sum().backward()
-            optimizer.step()
-        tables.append(layer.weight)
-    torch.testing.assert_close(*tables)
-    assert tables[0][1, 0] < 0.7
-
-
-def test_the_sgd_step_by_hand():
-    ours = AdsMLP(7, [6, 5])
-    plain = copy.deepcopy(ours)
-    batch = {"dense": torch.randn(9, 7), "label": torch.randint(2, (9,)).float(), "weight": torch.rand(9)}
-    before = copy.deepcopy(ours.state_dict())
-    found = hand_sgd.HandSGD(ours, list(ours.fc)).step(batch, 0.3)
-    expected = hand_sgd.plain_step(list(plain.fc), batch, 0.3)
-    torch.testing.assert_close([found, ours.state_dict()], [expected, plain.state_dict()])
-    assert not any(weight.equal(before[name]) for name, weight in ours.named_parameters())
-
-
-def test_an_edit_is_noticed_even_where_it_has_no_effect():
-    x = torch.rand(3)
-    assert do_the_same(lambda: x * 2 + x.shape[0], lambda: x * 2 + 3)
-    assert not do_the_same(lambda: (x * 2).clamp(max=9), lambda: x * 2)
-    assert not do_the_same(lambda: x.clamp(max=9), lambda: x.clamp(max=8))
-    assert not do_the_same(lambda: x * x.exp() * x, lambda: (e := x.exp()) * x * e)
 
 
 def test_dropout_keeps_its_share_and_the_mean_and_only_trains():

@@ -1,6 +1,7 @@
-"""The direction of imports, the reach of the flags, and what a wheel holds."""
+"""The direction of imports, the kinds' faces, and what a wheel holds."""
 
 import ast
+import importlib
 import shutil
 import subprocess
 import sys
@@ -44,10 +45,12 @@ def test_imports_run_one_way():
     assert wrong == []
 
 
-def test_the_parsed_flags_reach_no_kind_of_data_table_or_kernel():
-    below_the_edge = [path for path in MODULES if path.parent.name not in ("common", "upstream")]
-    assert len(below_the_edge) > 50
-    assert [path for path in below_the_edge if "argparse.Namespace" in imports_of(path)] == []
+@pytest.mark.parametrize("kind", sorted(KINDS))
+def test_each_kind_of_data_has_the_same_face_and_scripts_import_only_that(kind):
+    face = importlib.import_module(f"common.{kind}")
+    assert {"add_flags", "load", "evaluate", "close", "predictor"} <= set(face.__all__)
+    for script in ROOT.glob("train_*.py"):
+        assert [name for name in imports_of(script) if name.startswith(f"common.{kind}.")] == []
 
 
 def test_a_wheel_holds_every_module_and_the_gp_network(tmp_path):

@@ -44,8 +44,8 @@ class Copy:
         """Call `edit(model)` on every model that the script builds."""
         build = self.script.build_model
 
-        def build_edited(*arguments):
-            model = build(*arguments)
+        def build_edited(*arguments, **options):
+            model = build(*arguments, **options)
             edit(model)
             return model
 
@@ -80,7 +80,12 @@ def plain_loop(copy):
     built = []
     calls = []
     build = copy.script.build_model
-    copy.monkeypatch.setattr(copy.script, "build_model", lambda *given: built.append(given) or build(*given))
+
+    def build_noted(*arguments, **speed_options):
+        built.append(arguments)  # without those options, the model is a plain one
+        return build(*arguments, **speed_options)
+
+    copy.monkeypatch.setattr(copy.script, "build_model", build_noted)
     copy.edit_model(lambda model: model.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)))
     copy.train(steps=1)
 

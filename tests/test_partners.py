@@ -12,11 +12,11 @@ import train_autoencoder
 import train_autofis
 import train_graph
 import train_textnas
-from common.blend import choose_share
 from common.clicks import partner
+from common.closing import SHARES
 from common.ratings.matrix import Ratings
 from common.ratings.partner import Ease
-from common.scores import auc
+from common.scores import auc, first_as_good_as_best
 from tests.helpers import column, load, quick, runner, said, table, write
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
 
@@ -33,7 +33,8 @@ molecules = quick(train_graph)
 def test_the_share_leans_to_a_half_on_few_rows(rows, expected):
     network_errors = np.resize([1, -1], rows)  # the partner has none of its own
     noise = np.resize([3, 3, -3, -3], rows)
-    assert choose_share(lambda share: ((1 - share) * network_errors + noise) ** 2) == expected
+    losses = np.array([((1 - share) * network_errors + noise) ** 2 for share in SHARES])
+    assert SHARES[first_as_good_as_best(losses)] == expected
 
 
 @pytest.mark.parametrize("shape", [(20, 30), (30, 20)])

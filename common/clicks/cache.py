@@ -18,6 +18,7 @@ from common.clicks.rows import Arrays, Batch, Order, Rows, Store
 from common.errors import InputError
 from common.run import Run
 from common.tables.checks import warn_of_overlap
+from common.tables.text import stamps
 
 PART_TITLES = {"train": "training", "valid": "validation", "test": "test"}
 SAMPLE_ROWS = 20_000  # for noticing copies of training rows
@@ -85,7 +86,7 @@ def cached(run: Run, sources: Iterable[str], settings: object, build: Callable[[
 
     Otherwise `build` fills the stores train, valid, test and latest. It may use raw as scratch space.
     """
-    key = folder.fingerprint(repr((files.stamps(sources), settings)).encode())
+    key = folder.fingerprint(repr((stamps(sources), settings)).encode())
     cache = run.workspace() / "cache"
     index = cache / "index.pt"
     is_stale = run.args.restart and not ranks.rank()  # the code that built it may have been edited

@@ -3,15 +3,12 @@
 import warnings
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-CACHED_ROWS = 128
+from common.kernels.sparse import csr
 
 
 class Compressed(nn.Module):
-    """An output is a weighted sum of a few input columns, which is an embedding bag over the rows of x.T."""
-
     values: Tensor
     starts: Tensor
     columns: Tensor
@@ -27,17 +24,5 @@ class Compressed(nn.Module):
         self.register_buffer("b", bias.detach().clone())
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = []
-        for rows in x.split(CACHED_ROWS):  # so that transposing them and reading them again stay within the cache
-            table = _transposed(rows)
-            sums = F.embedding_bag(self.columns, table, self.starts[:-1], mode="sum", per_sample_weights=self.values)
-            parts.append(sums)
-        return torch.cat(parts, 1).add_(self.b[:, None]).T
-
-
-def _transposed(x: Tensor) -> Tensor:
-    """x.T.contiguous(). As the channel shuffle of a single pixel, it gets a vectorised kernel."""
-    if x.stride(0) == 1 or not x.is_cpu:
-        return x.T.contiguous()
-    pixel = x.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
-    return F.channel_shuffle(pixel, len(x)).view(-1, len(x))
+        weight = csr(self.starts, self.columns, self.values, (len(self.b), x.shape[1]))
+        return torch.addmm(self.b[:, None], weight, x.T).T

@@ -67,8 +67,7 @@ def add_flags(group: Callable[..., Callable[..., object]]) -> None:
 
 
 def _delimiter(text: str) -> str:
-    if text == r"\t":
-        return "\t"
+    text = text.replace(r"\t", "\t")
     if text in DELIMITERS:
         return DELIMITERS[text]
     if not ONE_CHARACTER.fullmatch(text):

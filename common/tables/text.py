@@ -3,9 +3,10 @@
 import codecs
 import gzip
 import io
+import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from common import log
 from common.errors import InputError
 
 MAX_LINE_BYTES = 1 << 24
+START_SIZE = 1 << 16
 MAX_BLANK_LINES = 2_000_000  # in a row. A spreadsheet may end in a million, and a small gzip file in billions
 BLANK = " \t\n,;|"  # what a row of empty cells consists of
 WIDE_ENCODINGS = {  # by a pattern for the file's first bytes
@@ -58,6 +60,16 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
     if others:
         log.info(f"{path}: passed over {len(others)} other files ({', '.join(others[:3])})")
     return chosen
+
+
+def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
+    """What tells a cache whether these files, or those in these folders, are still the same."""
+    found = {}
+    for source in map(Path, sources):
+        for path in sorted([*source.glob("*"), *source.glob("*=*/**/*")]) or [source]:
+            if os.path.isfile(path) and not path.name.startswith("."):
+                found[str(path.resolve())] = path.stat()
+    return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found.items()]
 
 
 def _is_data(path: Path, suffixes: Collection[str]) -> bool:
@@ -107,6 +119,10 @@ class TextFile:
                 self.position = raw.tell()
                 yield self._as_utf8(block)
                 self._line = next_line
+
+    def start(self) -> bytes:
+        """The first lines, by which a format is recognised."""
+        return next(self.blocks(START_SIZE), b"")
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered from 1, without their ends. Shows progress."""

@@ -67,7 +67,7 @@ class Parser(cli.Parser):
         add("--meta2json", help="This is accepted, and does nothing.")
 
     def resolve(self, argv: Sequence[str] | None) -> Namespace:
-        """The flags over their preset, which is `upstream` if they name the data in its ways. Each also takes one dash."""
+        """The flags over their preset, which is `upstream` if they name the data in its ways. One dash works too."""
         words = sys.argv[1:] if argv is None else argv
         args = self.parse([re.sub(r"^(-[A-Za-z]\w+(=.*)?)$", r"-\1", word) for word in words])
         if sum(map(bool, (args.train_data, args.loaderConfig, args.benchmark))) > 1:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from common import checkpoint, cli, clicks, log, ranks
 from common.clicks.cache import Data, cached
+from common.clicks.columns import labels
 from common.clicks.data import held_out
 from common.clicks.encoder import Encoder, field_names
-from common.clicks.outcomes import labels
 from common.clicks.rows import Arrays, Batch, Rows, Store, select
 from common.clicks.scores import LABEL, Tally, logits_of, score, table
 from common.errors import InputError
