@@ -3,7 +3,9 @@
 "Upstream" is Facebook's Caffe2 ads trainer, of which only the driver and the layers are public. The scores are those
 of He et al. 2014, Practical Lessons from Predicting Clicks on Ads at Facebook.
 
-The data is a raw click log: a table with a label, numbers and categories, or libsvm lines.
+The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data the
+predictions blend the network with a logistic regression, and both end by learning from the held-out rows. To see the
+network alone as it was validated, add --blend false --catch_up 0.
 
   python train_ads_mlp.py                           # a demo on a generated log
   python train_ads_mlp.py --train_data clicks.csv   # the same command resumes a stopped run
@@ -65,7 +67,7 @@ TUNED = {
     "learnRatePower": 1.0,
     "l2": 16.0,
     "negDownsampleRate": 1.0,
-    "min_count": 0,
+    "min_count": 0,  # this flag and the next three come from clicks.add_flags
     "peaks_apart": True,
     "blend": True,
     "catch_up": 1,
@@ -80,7 +82,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def build_parser() -> ads_trainer.Parser:
     parser = ads_trainer.Parser(TRAINER, __doc__, PRESETS)
-    add = parser.group("model", affects="model")
+    add = parser.group("model", affects="model")  # so --predict refuses a value other than the trained one
     add(
         "--model_type",
         choices=list(MODEL_TYPES),
@@ -163,8 +165,8 @@ class Pruned(Plain):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
         self.register_buffer("mask", torch.ones(outputs, inputs))
-        self.register_buffer("ag_dw", torch.zeros(outputs, inputs))  # these two are for upstream's rule of pruning
-        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("ag_dw", torch.zeros(outputs, inputs))  # summed gradients, for upstream's rule
+        self.register_buffer("count", torch.tensor(0))  # of its steps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.w * self.mask, self.b)
@@ -337,8 +339,8 @@ def train_step(
     penalty: clicks.Penalty,
     step: int,
     density: float = 1,
-) -> Tensor:
-    """One update. Returns the batch's logits from before it, on the CPU."""
+) -> tuple[Tensor, dict[str, float]]:
+    """One update. Returns the batch's logits from before it, and figures whose means go into metrics.csv."""
     rows = len(batch["label"])
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
     logits = hardware.forward(model, own).float()
@@ -347,28 +349,29 @@ def train_step(
     loss.backward()
     ranks.sum_gradients(model.parameters())
     if args.l2:
-        share = min(1, step / (PENALTY_RAMP * penalty.steps_per_pass))
-        penalty.add_to_layers(model.fc, share)
+        ramp = min(1, step / (PENALTY_RAMP * penalty.steps_per_pass))
+        penalty.add_to_layers(model.fc, ramp)  # a layer outside these two gets no penalty
         if model.fields:
-            penalty.add_to_table(model.fields.weight, model.wide, share)
+            penalty.add_to_table(model.fields.weight, model.wide, ramp)
     for layer in model.pruned_layers() if density < 1 else []:
         layer.prune_by_magnitude(density)
     with torch.sparse.check_sparse_tensor_invariants(False):  # or Adagrad warns that it does not check
         optimizer.step()
-    return ranks.joined(logits, rows)
+    figures = {"loss": ranks.total(loss.item())}
+    return ranks.joined(logits, rows), figures
 
 
 # ----------------------------------------------------------------------------------------------------------- loop
 
 OWN_FILES = ["net.dot", "sparse.pt", "fields.csv"]
-LOGGED = ["logloss", "auc", "ne", "calibration"]
+LOGGED = ["logloss", "auc", "ne", "calibration"]  # of the scores that `clicks.evaluate` gives
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=bool(args.output_dir)) as run:
         hardware = run.hardware
         start = run.starting_weights()
-        data = ads_trainer.load(args, run) or clicks.load(args, run, start)
+        data = ads_trainer.load(args, run) or clicks.load(args, run, start)  # the second reads --train_data
         size_to_data(args, len(data.train))
         make_model = partial(build_model, args, data.encoder, sparse=True)
         model = hardware.build(make_model, "Lower --hidden, --sparse_dim or mod")
@@ -382,21 +385,26 @@ def train(args: Namespace) -> None:
 
         order = data.order(args.batchSize, args.seed, args.shuffle)
         per_epoch = max(1, args.epochSize // args.batchSize)
-        steps = per_epoch * (args.maxEpoch or 1) if args.maxEpoch or args.benchmark else order.per_pass
+        is_one_pass = not (args.maxEpoch or args.benchmark)
+        steps = order.per_pass if is_one_pass else per_epoch * (args.maxEpoch or 1)
         may_change = [] if args.prune_to else ["maxEpoch"]  # the schedule of pruning depends on the run's length
+        # If the folder holds a run, this restores its weights, optimizer, random state and run.step.
         run.begin(model, [optimizer], steps=steps, encoders=data.encoder, data=data.fingerprints, may_change=may_change)
         tally = clicks.Tally(run.state.setdefault("tally", {}), args.negDownsampleRate, args.last_n_stats)
 
-        def learn(step: int) -> tuple[Tensor, dict[str, Tensor]]:
+        def learn(step: int) -> tuple[dict[str, Tensor], Tensor, dict[str, float]]:
             batch = data.train.batch(order(step), hardware.device)
             rates.set_rate(optimizer, learning_rate(args, step + 1))
             density = scheduled_density(args, step, steps)
-            logits = train_step(model, optimizer, batch, args, hardware, penalty, step, density)
+            logits, figures = train_step(model, optimizer, batch, args, hardware, penalty, step, density)
             ads_trainer.prune_by_gradient(model, args, step)
-            return logits, batch
+            return batch, logits, figures
 
         def catch_up(best: AdsMLP) -> None:
-            """Go on from the best step, or after a drift from an early one's rate. The learning rate falls to 0."""
+            """Train the best model on the held-out rows too. The learning rate falls from the best step's to 0.
+
+            If the click rate has drifted there is much to learn, so it starts from an early step's higher rate.
+            """
             own_optimizer = build_optimizer(best, args)
             own_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
             step = steps // 5 if data.drifts else run.best["step"]
@@ -406,18 +414,20 @@ def train(args: Namespace) -> None:
 
         if not run.finished:
             with clicks.start_workers(learn, args.numThreads, model, optimizer) as hogwild:
-                for epoch in run.epochs(per_epoch):
+                for epoch in run.epochs(per_epoch):  # an epoch counts as done only after its validation
                     model.train()
                     if hogwild:
                         hogwild.learn(run, order, tally)
                     else:
-                        for _ in run.batches(order):
-                            tally.add(*learn(run.step))
+                        for rows in run.batches(order):  # it times and counts steps, saves, and stops on a signal
+                            batch, logits, figures = learn(run.step)
+                            tally.add(logits, batch)
+                            run.note(len(rows), **figures)
                     valid = validate(run, model, data, tally, epoch)
                     reports.after_epoch(tally, valid)
                     tally.reset()
             clicks.close(run, data, catch_up, args.negDownsampleRate, partial(reports.export, compress=compress))
-        run.report("logloss", "constant", [] if args.benchmark else None)
+        run.report("logloss", baseline_name="constant", next_flags=[] if args.benchmark else None)
 
 
 def validate(run: Run, model: AdsMLP, data: clicks.Data, tally: clicks.Tally, epoch: int) -> Mapping[str, Any]:
@@ -434,7 +444,7 @@ def validate(run: Run, model: AdsMLP, data: clicks.Data, tally: clicks.Tally, ep
 
     trained = tally.scores()
     row = {"epoch": epoch, "examples": trained["examples"], "lr": learning_rate(args, run.step)}
-    row |= {"loss": trained["loss"], **run.means()}
+    row |= run.means()
     for name in LOGGED:
         row |= {f"train_{name}": trained[name], f"valid_{name}": valid.get(name)}
     live = sum(int(layer.mask.count_nonzero()) for layer in pruned)

@@ -3,7 +3,9 @@
 Stage 0 searches: each pair has a gate, which the gRDA optimizer drives to exactly 0 unless the pair is of use. Stage 1
 trains a fresh model on the pairs that are left. Liu et al., KDD 2020, arXiv:2003.11235; "upstream" is PaddleRec's.
 
-The data is a raw click log: a table with a label, numbers and categories, or libsvm lines.
+The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data the
+predictions blend the network with a logistic regression, and both end by learning from the held-out rows. To see the
+network alone as it was validated, add --blend false --catch_up 0.
 
   python train_autofis.py                           # a demo on a generated log
   python train_autofis.py --train_data clicks.csv   # both stages; the same command resumes a stopped run
@@ -31,6 +33,7 @@ from common import cli, clicks, log, ranks, rates
 from common.errors import InputError
 from common.hardware import Hardware
 from common.kernels.linear import LargeLinear
+from common.kernels.row_adam import RowAdam
 from common.run import Run
 from common.tables import serving
 from common.upstream import paddle_rec
@@ -57,7 +60,7 @@ TUNED = {
     "validations": 10,
     "print_interval": 0,
     "snapshots": False,
-    "min_count": 0,
+    "min_count": 0,  # this flag and the next three come from clicks.add_flags
     "peaks_apart": True,
     "blend": True,
     "catch_up": 1,
@@ -88,7 +91,7 @@ def build_parser() -> paddle_rec.Parser:
     add("--gate_noise", type=cli.factor, default=0.1, help="gRDA's sums start at random within this of 0.")
     add("--validate_pairs", **cli.OFF, help="Of the open gates, keep only as many as validation finds useful.")
 
-    add = parser.group("model", affects="model")
+    add = parser.group("model", affects="model")  # so --predict refuses a value other than the trained one
     add("--embedding_size", type=cli.positive, default=40, help="The width of the embeddings.")
     add("--width", type=cli.positive, default=700, help="The width of the hidden layers.")
     add("--depth", type=cli.repeats(0), default=5, help="The number of hidden layers. With 0, the model is AutoFM.")
@@ -349,8 +352,8 @@ def build_optimizers(model: AutoFIS, args: Namespace, layer_decay: float, search
     if not search_steps:  # the gates are ordinary weights now
         decaying.append(gates)
     groups: list[dict[str, Any]] = [{"params": decaying, "weight_decay": layer_decay}, {"params": [*others.values()]}]
-    table_adam = torch.optim.Adam(tables, fused=True) if args.dense_adam else torch.optim.SparseAdam(tables)
-    adams: list[Optimizer] = [torch.optim.Adam(groups, fused=True), table_adam]
+    table_adam = torch.optim.Adam if args.dense_adam else RowAdam
+    adams: list[Optimizer] = [torch.optim.Adam(groups, fused=True), table_adam(tables, fused=True)]
     if not search_steps:
         return adams
     # The threshold must outgrow the starting gates however short the run, so --threshold gives it for the end.
@@ -376,8 +379,8 @@ def train_step(
     hardware: Hardware,
     penalty: clicks.Penalty,
     rate: float,
-) -> Tensor:
-    """One update. Returns the batch's logits from before it, on the CPU."""
+) -> tuple[Tensor, dict[str, float]]:
+    """One update. Returns the batch's logits from before it, and figures whose means go into metrics.csv."""
     rows = len(batch["label"])
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
     logits = hardware.forward(model, own["ids"]).float()
@@ -393,7 +396,8 @@ def train_step(
         if not isinstance(optimizer, GRDA):
             rates.set_rate(optimizer, rate)
         optimizer.step()
-    return ranks.joined(logits, rows)
+    figures = {"loss": ranks.total(loss.item())}
+    return ranks.joined(logits, rows), figures
 
 
 # ----------------------------------------------------------------------------------------------------------- loop
@@ -444,13 +448,17 @@ def train(args: Namespace) -> None:
                     batch = data.train.batch(rows, hardware.device)
                     read = time.perf_counter()
                     rate = learning_rate(args, run.step - first, steps)
-                    logits = train_step(model, optimizers, batch, args, hardware, penalty, rate)
+                    logits, figures = train_step(model, optimizers, batch, args, hardware, penalty, rate)
                     tally.add(logits, batch)
-                    batch_log.add(run.step - first, rate, logits, batch, began, read)
+                    run.note(len(rows), **figures)
+                    batch_log.add(run.step - first, {"lr": rate} | figures, len(rows), began, read)
                 validate(run, model, optimizers[-1], data, tally, order.per_pass)
 
         def catch_up(best: AutoFIS) -> None:
-            """Go on from the best step, or after a drift from an early one's rate. The learning rate falls to 0."""
+            """Train the best model on the held-out rows too. The learning rate falls from the best step's to 0.
+
+            If the click rate has drifted there is much to learn, so it starts from an early step's higher rate.
+            """
             own_optimizers = build_optimizers(best, args, penalty.layer_decay, 0)
             for own, trained in zip(own_optimizers, optimizers, strict=True):
                 own.load_state_dict(copy.deepcopy(trained.state_dict()))
@@ -465,6 +473,7 @@ def train(args: Namespace) -> None:
             state["source"] = {"model": start["model"], "encoders": start.get("encoders", dict(data.encoder))}
         retraining_ahead = state["stage"] == 0 and args.stage != "0"
         last_step = state["start"] + (2 if retraining_ahead else 1) * steps
+        # If the folder holds a run, this restores its weights, optimizer, random state and run.step.
         run.begin(model, optimizers, steps=last_step, encoders=data.encoder, data=data.fingerprints)
         tally = clicks.Tally(state.setdefault("tally", {}))
         batch_log = paddle_rec.BatchLog(run, tally, order.per_pass)
@@ -480,7 +489,7 @@ def train(args: Namespace) -> None:
                 run.switch_to(model, optimizers)
                 train_stage(model, optimizers)
             clicks.close(run, data, catch_up if state["stage"] else None)
-        run.report("logloss", "constant")
+        run.report("logloss", baseline_name="constant")
 
 
 def validate(run: Run, model: AutoFIS, grda: Optimizer, data: clicks.Data, tally: clicks.Tally, per_pass: int) -> None:

@@ -282,7 +282,7 @@ def inherit(args: Namespace, settings: Mapping[str, Any]) -> None:
 def program(trainer: str) -> str:
     """How this command was started, for messages that suggest another."""
     started = Path(sys.argv[0])
-    if started.stem.replace("-", "_") != trainer:
+    if trainer not in (started.stem, getattr(sys.modules["__main__"], "TRAINER", None)):  # a copy may be renamed
         return f"python {trainer}.py"
     return f"python {shlex.quote(str(started))}" if started.suffix == ".py" else started.name
 

@@ -61,12 +61,11 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
     if trainer == "train_ads_mlp":  # plain SGD had no optimizer
         saved["optimizers"] = saved["optimizers"] or [{}]
 
+    if "tally" in state:
+        state["tally"]["examples"] = int(state["tally"].pop("plain")[0])
+
     if trainer == "train_autofis" and not state["stage"]:  # the first runs kept every open gate
         state.setdefault("kept", (saved["model"]["mask"][0] != 0).int().tolist())
-
-    if trainer == "train_autofis" and not saved["settings"]["dense_adam"]:  # its own Adam for rows is now torch's
-        for own in saved["optimizers"][1]["state"].values():
-            own.update(step=int(own["step"]), exp_avg=own.pop("mean"), exp_avg_sq=own.pop("square"))
 
     if trainer == "train_autoencoder":
         losses = state.pop("losses", [])

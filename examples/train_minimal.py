@@ -1,4 +1,4 @@
-"""The smallest trainer that keeps the promises of docs/batch-jobs.md. Copy it beside common/ to start your own.
+"""The smallest trainer that saves, resumes and predicts as the six do. Copy it beside common/ to start your own.
 
 A small network predicts the last column of a table of numbers from the other columns.
 
@@ -153,8 +153,9 @@ def train(args: Namespace) -> None:
         if not run.finished:
             run.save()
             test = evaluate(run.best_model(), test_rows)
-            run.finish(run.best["valid"], test, scores(model.mean[-1], valid_rows), scores(model.mean[-1], test_rows))
-        run.report("rmse", "mean", None if args.train_data else [])
+            baselines = [scores(model.mean[-1], rows) for rows in (valid_rows, test_rows)]
+            run.finish(run.best["valid"], test, baseline_valid=baselines[0], baseline_test=baselines[1])
+        run.report("rmse", baseline_name="mean", next_flags=None if args.train_data else [])
 
 
 def load_predictor(args: Namespace, hardware: Hardware) -> serving.Model:

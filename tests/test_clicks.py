@@ -46,7 +46,7 @@ def test_scores_match_values_worked_by_hand():
     tally = click_scores.Tally({}, 0.1, window=2)
     tally.add_table(rows[:, :3])
     tally.add_table(rows[:, 3:])
-    assert tally.scores() == pytest.approx(expected, abs=1e-6)
+    assert tally.scores() == pytest.approx(expected | {"examples": 4}, abs=1e-6)
     assert tally.latest() == click_scores.score(rows[:, 2:], 0.1)
 
 
@@ -63,7 +63,7 @@ def test_auc_is_the_share_of_ordered_pairs_with_ties_as_half(seed):
 
 @pytest.mark.parametrize("rows", [5, 96, 101])
 def test_every_pass_has_every_row_once(rows, monkeypatch):
-    monkeypatch.setattr("common.clicks.order.WINDOW_ROWS", 30)
+    monkeypatch.setattr("common.clicks.rows.WINDOW_ROWS", 30)
     order = Order(rows, 8, seed=0, shuffle=True)
     first, second = (np.concatenate([order(lap * order.per_pass + k) for k in range(order.per_pass)]) for lap in (0, 1))
     assert sorted(first) == sorted(second) == list(range(rows)) and (first != second).any()

@@ -15,6 +15,7 @@ from common.kernels.dropout import dropout
 from common.kernels.linear import LargeLinear
 from common.kernels.masked_mse import masked_mse
 from common.kernels.ranges import ranges
+from common.kernels.row_adam import RowAdam
 from common.kernels.top import top_k
 from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
 
@@ -136,6 +137,20 @@ def test_csr_linear():
     bias = torch.randn(9)
     ours = Compressed(weight, bias)(x)
     torch.testing.assert_close(ours, F.linear(x, weight, bias))
+
+
+def test_row_adam_is_adam_on_rows_that_are_always_present():
+    tables = []
+    for kind, sparse in ((torch.optim.Adam, False), (RowAdam, True)):
+        layer = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=sparse)
+        optimizer = kind(layer.parameters(), 0.1, fused=True)
+        for _ in range(4):
+            optimizer.zero_grad()
+            layer(torch.tensor([3, 1, 3])).pow(3).sum().backward()
+            optimizer.step()
+        tables.append(layer.weight)
+    torch.testing.assert_close(*tables)
+    assert tables[0][1, 0] < 0.7
 
 
 def test_dropout_keeps_its_share_and_the_mean_and_only_trains():

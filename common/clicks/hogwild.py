@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,8 @@ from common.clicks.scores import Tally, table
 from common.errors import Diverged, Failure
 from common.run import Run
 
-Step = Callable[[int], tuple[Tensor, Batch]]  # takes the step of a number, and gives its logits and its batch
+# Takes the step of a number, and gives its batch, its logits and the figures to note.
+Step = Callable[[int], tuple[Batch, Tensor, dict[str, float]]]
 ROUND_SECONDS = 0.5  # long enough to hide the pause between two rounds, and short enough to stop promptly
 
 
@@ -37,21 +37,22 @@ class Workers:
             count = min(self.round_size, run.steps_allowed(), run.stretch_end - run.step)
             steps = range(run.step, run.step + count)
             with run.timed(sum(len(order(step)) for step in steps), count):
-                self.do(steps, tally)
+                for scored, figures in self.do(steps):
+                    tally.add_table(scored)
+                    run.note(scored.shape[1], **figures)
             run.step += count
 
-    def do(self, steps: range, tally: Tally) -> None:
-        """Of n workers, number k takes the steps that leave the remainder k."""
+    def do(self, steps: range) -> list[Any]:
+        """Each step's table for scoring, and its figures. Of n workers, number k takes the steps that leave the remainder k."""
         began = time.perf_counter()
-        tables: dict[int, np.ndarray] = {}
+        results: dict[int, Any] = {}
         for answer in self._ask(steps):
             if isinstance(answer, Diverged):
                 raise answer
-            tables |= answer
-        for step in steps:
-            tally.add_table(tables[step])
+            results |= answer
         steps_per_second = len(steps) / (time.perf_counter() - began)
         self.round_size = max(len(self.pipes), math.ceil(ROUND_SECONDS * steps_per_second))
+        return [results[step] for step in steps]
 
     def _ask(self, steps: range) -> list[Any]:
         answers = []
@@ -104,6 +105,11 @@ def _work(step: Step, number: int, pipe: Connection, parent_ends: list[Connectio
         while True:
             steps = pipe.recv()
             try:
-                pipe.send({own: table(*step(own)) for own in steps if os.getppid() == parent})
+                results = {}
+                for own in steps:
+                    if os.getppid() == parent:
+                        batch, logits, figures = step(own)
+                        results[own] = table(logits, batch), figures
+                pipe.send(results)
             except Diverged as error:
                 pipe.send(error)

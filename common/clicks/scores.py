@@ -140,7 +140,7 @@ class Tally:
 
     def reset(self) -> None:
         self.state["sums"] = torch.zeros(len(Sums._fields)).double()
-        self.state["plain"] = torch.zeros(2).double()  # the rows, and their loss without regard to thinning
+        self.state["examples"] = 0
         self.state["counts"] = torch.zeros(2, BINS).double()  # the weight of each class in each bin
 
     def add(self, logits: Tensor, batch: Batch) -> None:
@@ -161,25 +161,22 @@ class Tally:
         rows = np.concatenate([part.numpy() for part in state["pending"]], axis=1)
         state["pending"] = []
         sums = _sums(rows, self.rate)
-        plain_loss = _sums(rows, 1).loss if self.rate < 1 else sums.loss
         logits = rows[LOGIT].clip(-REACH, REACH)
         bins = ((logits / REACH + 1) / 2 * (BINS - 1)).astype(int)
         counts = np.bincount(bins + BINS * rows[LABEL].astype(int), _weights(rows, self.rate), 2 * BINS)
         state["sums"].numpy()[:] += sums
-        state["plain"].numpy()[:] += rows.shape[1], plain_loss
+        state["examples"] += rows.shape[1]
         state["counts"].numpy()[:] += counts.reshape(2, BINS)
         if self.window:
             joined = np.append(state["latest"].numpy(), rows, 1)
             state["latest"] = torch.tensor(joined[:, -self.window :])
 
     def scores(self) -> Scores:
-        """With the number of "examples", and the "loss": their mean of weight times log loss, whatever was thinned."""
+        """With the number of "examples"."""
         self._absorb()
         others, clicks = self.state["counts"].numpy()
         sums = Sums(*self.state["sums"].numpy())
-        examples, loss = self.state["plain"].tolist()
-        area = auc(np.arange(BINS), clicks, others)
-        return {"examples": int(examples), "loss": _ratio(loss, examples), **_scores(sums, area)}
+        return {"examples": self.state["examples"], **_scores(sums, auc(np.arange(BINS), clicks, others))}
 
     def latest(self) -> Scores:
         self._absorb()

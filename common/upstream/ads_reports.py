@@ -86,6 +86,9 @@ class Reports:
             shapes = " ".join(str(list(weight.shape)) for weight in _matrices(layer))
             detail = shapes or f"{len(layer.values):,} non-zeros"  # the CSR form has no matrix
             nodes[f"fc.{number}"] = f"{type(layer).__name__} {detail}"
+        for name, module in model.named_children():
+            if name not in ("fields", "seg", "fc"):  # added in a copy of the script
+                nodes[name] = type(module).__name__
         return nodes
 
     def _in_one_line(self, model: Any) -> str:
@@ -94,7 +97,7 @@ class Reports:
     def _drawing(self, model: Any) -> str:
         nodes = self._nodes(model)
         layers = [name for name in nodes if name.startswith("fc.")]
-        edges = [(name, "fc.0") for name in nodes if name not in layers]
+        edges = [(name, "fc.0") for name in nodes if name.startswith(("dense", "fields", "seg."))]
         edges += pairwise([*layers, "logit"])
         if model.wide:
             edges.append(("fields", "logit"))

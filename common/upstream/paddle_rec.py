@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from common import checkpoint, cli, clicks, log, ranks
 from common.clicks.cache import Data, cached
 from common.clicks.columns import labels
 from common.clicks.data import held_out
 from common.clicks.encoder import Encoder, field_names
-from common.clicks.rows import Arrays, Batch, Rows, Store, select
+from common.clicks.rows import Arrays, Rows, Store, select
 from common.clicks.scores import LABEL, Tally, logits_of, score, table
 from common.errors import InputError
 from common.hardware import CPU, select_hardware
@@ -260,7 +258,7 @@ class BatchLog:
         self.per_pass = per_pass
         self.costs: list[tuple[float, float]] = []  # of each batch since the last line: seconds to read, and in all
 
-    def add(self, step: int, rate: float, logits: Tensor, batch: Batch, began: float, read: float) -> None:
+    def add(self, step: int, figures: dict[str, float], rows: int, began: float, read: float) -> None:
         """`step` counts from the stage's start. It `began` at one time, and had its batch `read` at another."""
         args = self.run.args
         epoch, number = divmod(step, self.per_pass)
@@ -268,10 +266,9 @@ class BatchLog:
             self.costs.append((read - began, time.perf_counter() - began))
         if args.print_interval and number % args.print_interval == 0:
             reading, whole = np.mean(self.costs, 0)
-            loss = F.binary_cross_entropy_with_logits(logits, batch["label"].cpu(), batch["weight"].cpu()).item()
             scores = prefixed("", self.tally.scores(), "auc logloss")
-            costs = {"avg_reader_cost": reading, "avg_batch_cost": whole, "ips": round(len(logits) / whole)}
-            log.info(log.fields({"epoch": epoch, "batch": number, "lr": rate, "loss": loss} | scores | costs))
+            costs = {"avg_reader_cost": reading, "avg_batch_cost": whole, "ips": round(rows / whole)}
+            log.info(log.fields({"epoch": epoch, "batch": number} | figures | scores | costs))
             self.costs.clear()
         if args.snapshots and self.run.folder and number == self.per_pass - 1:
             snapshot = self.run.latest(self.run.model) | {"step": self.run.step + 1}
