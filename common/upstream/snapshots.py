@@ -1,34 +1,23 @@
-"""What the graph and GP originals have alike: their flags, model_snapshot_*.pth, train_stats.p and config.yaml."""
+"""What the graph and GP originals have alike: flags, early stopping, snapshots, train_stats.p and config.yaml."""
 
 import json
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from common import checkpoint, cli, files, log
+from common import checkpoint, cli, files, log, ranks
 from common.run import Run
 from common.upstream import pickles
 
 FILES = ["model_snapshot_*.pth", "train_stats.p"]
-NO_EFFECT_ON_WEIGHTS = [
-    "config_file",
-    "exp_dir",
-    "dataset_name",
-    "data_path",
-    "use_gpu",
-    "is_resume",
-    "resume_model",
-    "snapshots",
-    "snapshot_epoch",
-    "display_iter",
-    "log_level",
-    "comment",
-]
+UPSTREAM_WINDOW = 10
 CONFIG_TITLE = "# The settings of the run in this folder."
 
 
-def add_flags(add: Callable[..., None]) -> None:
+def add_flags(parser: cli.Parser, title: str) -> None:
+    add = parser.group(title, affects="nothing")
     add("-c", "--config_file", metavar="FILE", help="Upstream's YAML config file. Reading it needs PyYAML.")
     add("--data_path", "--dataset.data_path", metavar="DIR", help="Upstream's folder of pickled data.")
     add("--exp_dir", metavar="DIR", help="The folder that holds the run's folder, unless --output_dir is given.")
@@ -50,6 +39,20 @@ def check_flags(args: Namespace) -> None:
     if args.is_resume and args.resume_model in (None, "None"):  # upstream's configs spell it so
         log.warn("is_resume does nothing without resume_model; a run goes on from its folder in any case")
         args.is_resume = False
+
+
+def has_stalled(losses: Sequence[float], patience: int) -> bool:
+    """Whether `patience` validations have passed without a new best.
+
+    With a patience of 0, upstream's rule applies: ten in a row were each no lower than the one before, the very first
+    being compared with 0.
+    """
+    if patience:
+        stalled = len(losses) > patience and min(losses[-patience:]) >= min(losses[:-patience])
+    else:
+        window = [0, *losses][-UPSTREAM_WINDOW - 1 :]
+        stalled = len(losses) >= UPSTREAM_WINDOW and all(now >= before for before, now in pairwise(window))
+    return bool(ranks.total(stalled))  # on GPUs, the ranks' losses may differ in the last digit
 
 
 def save(run: Run, name: str, step: int) -> None:
