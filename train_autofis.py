@@ -504,11 +504,11 @@ def validate(run: Run, model: AutoFIS, grda: Optimizer, data: clicks.Data, tally
     run.keep_if_best(valid if data.can_choose else {}, "logloss")
 
     trained = tally.scores()
-    row = {"stage": stage, "epoch": (step - 1) // per_pass, "lr": learning_rate(args, step - 1, steps), **run.means()}
+    row = {"stage": stage, "epoch": (step - 1) // per_pass, "lr": learning_rate(args, step - 1, steps)}
     for name in ("logloss", "auc"):
         row |= {f"train_{name}": trained[name], f"valid_{name}": valid.get(name)}
     row["pairs"] = int(model.mask.count_nonzero())
-    run.record(row)
+    run.record(row | run.means())
     tally.reset()
 
 

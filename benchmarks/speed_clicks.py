@@ -5,7 +5,6 @@ import copy
 import itertools
 import tempfile
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,23 +16,32 @@ from torch import Tensor, nn
 import train_ads_mlp as mlp
 import train_autofis as autofis
 from benchmarks.timing import compare, peak_bytes
-from common import cli
-from common.clicks.cache import Data
+from common import clicks, rates
 from common.clicks.rows import Rows
-from common.clicks.scores import Tally
 from common.hardware import select_hardware
+from common.kernels.compressed import Compressed
+from common.run import Run
+from common.upstream import ads_trainer
 
 MLP_STEPS = 1000
 
 
 def time_mlp(flags: list[str]) -> None:
     """1500-128-64-32-2 on upstream's batch of 100. Ours also assembles each batch and keeps the scores."""
-    args = mlp.parse_flags(["--benchmark", "--silent", "--rateOfLearning", "0.001", "--learnRateDecay", "0", *flags])
+    args = mlp.build_parser().resolve(["--benchmark", "--silent", "--rateOfLearning", "0.001", *flags])
     hardware = select_hardware(args)
-    data = mlp.load_data(args, Path())
-    model = mlp.new_model(vars(args), data.encoder, hardware)
-    learner = mlp.Learner(model, data, cli.pick(mlp.Recipe, args), hardware)
-    tally = Tally({})
+    data = ads_trainer.load(args, Run(args, mlp.TRAINER, __file__, write=False))
+    assert data
+    model = mlp.build_model(args, data.encoder).to(hardware.device)
+    own_optimizer = mlp.build_optimizer(model, args)
+    penalty = clicks.Penalty(0, data, args.batchSize, hardware.device)
+    rows = np.arange(args.batchSize)
+    tally = clicks.Tally({})
+
+    def learn(step: int) -> tuple[dict[str, Tensor], Tensor, dict[str, float]]:
+        batch = data.train.batch(rows, hardware.device)
+        rates.set_rate(own_optimizer, args.rateOfLearning)
+        return batch, *mlp.train_step(model, own_optimizer, batch, args, hardware, penalty, step)
 
     net = nn.Sequential()
     for k, (inputs, outputs) in enumerate(itertools.pairwise([args.input_dim, *args.hidden, 2])):
@@ -42,7 +50,7 @@ def time_mlp(flags: list[str]) -> None:
         net.extend([nn.ReLU(), layer] if k else [layer])
     net.to(hardware.device)
     optimizer = torch.optim.SGD(net.parameters(), args.rateOfLearning)
-    batch = learner.batch(0)
+    batch = data.train.batch(rows, hardware.device)
     x = batch["dense"]
     labels = batch["label"].long()
 
@@ -54,24 +62,28 @@ def time_mlp(flags: list[str]) -> None:
 
     def ours() -> None:
         for step in range(MLP_STEPS):
-            tally.add(learner.learn_from(step))
+            batch, logits, _ = learn(step)
+            tally.add(logits, batch)
 
     compare(f"{MLP_STEPS} MLP steps, one process", bare, ours, rounds=7)
     torch.testing.assert_close(model(batch), net(x).diff()[:, 0], rtol=0.01, atol=0.01)
     if hardware.device.type == "cpu":
         processes = max(2, torch.get_num_threads())
-        learner.recipe = replace(learner.recipe, numThreads=processes)
-        with learner.start_workers() as workers:
-            assert workers
-            label = f"{MLP_STEPS} MLP steps, {processes} hogwild processes"
-            compare(label, bare, lambda: tally.add(workers.do(range(MLP_STEPS)), MLP_STEPS), rounds=7)
+        with clicks.start_workers(learn, processes, model, own_optimizer) as workers:
+
+            def in_workers() -> None:
+                assert workers
+                for table, _ in workers.do(range(MLP_STEPS)):
+                    tally.add_table(table)
+
+            compare(f"{MLP_STEPS} MLP steps, {processes} hogwild processes", bare, in_workers, rounds=7)
 
 
 @torch.no_grad()
 def time_csr() -> None:
     layer = mlp.Pruned(1500, 512)
     layer.prune(layer.w.abs(), np.inf, 0.05)
-    compressed = mlp.Compressed(layer)
+    compressed = Compressed(layer.w, layer.b)
     for rows in (100, 2000):
         x = torch.randn(rows, 1500)
         torch.testing.assert_close(compressed(x), layer(x), rtol=0, atol=1e-4)
@@ -107,32 +119,36 @@ def time_autofis(flags: list[str]) -> None:
     size = 1_178_909
     per_field = size // 39
     ids = per_field ** random.random((2000, 39)) + np.arange(39) * per_field - 1  # long-tailed in each field
-    batch = {
+    arrays = {
         "ids": ids.astype(np.int32),
         "label": random.integers(0, 2, 2000).astype(np.float32),
         "weight": np.ones(2000, np.float32),
     }
     encoder = {"schema": None, "fields": 39, "sizes": [size], "counts": torch.ones(size), "comb_mask": None, "stage": 0}
-    model = autofis.new_model(vars(args), encoder, hardware)
-    learner = autofis.Learner(model, Data(encoder, {}, Rows(batch)), cli.pick(autofis.Recipe, args), hardware)
-    learner.set_rate(args.learning_rate)
+    data = clicks.Data(encoder, {}, Rows(arrays))
+    batch = data.train.batch(np.arange(2000), hardware.device)
+    model = autofis.build_model(args, encoder, sparse=True).to(hardware.device)
+    optimizers = autofis.build_optimizers(model, args, layer_decay=0, search_steps=1)
+    penalty = clicks.Penalty(0, data, 2000, hardware.device)
     plain = PlainAutoFIS(model, 39)
     losses: dict[str, list[float]] = {"plain": [], "tuned": []}
     adam = torch.optim.Adam([p for p in plain.parameters() if p is not plain.model.mask], args.learning_rate)
     grda = autofis.GRDA([plain.model.mask], 1.0, args.grad_c, args.grad_mu)
-    grda.load_state_dict(copy.deepcopy(learner.grda.state_dict()))
+    grda.load_state_dict(copy.deepcopy(optimizers[-1].state_dict()))
 
     def plain_step() -> None:
-        x = torch.from_numpy(batch["ids"]).to(hardware.device)
-        y = torch.from_numpy(batch["label"]).to(hardware.device)
-        loss = F.binary_cross_entropy_with_logits(plain(x), y)
+        loss = F.binary_cross_entropy_with_logits(plain(batch["ids"]), batch["label"])
         plain.zero_grad()
         loss.backward()
         adam.step()
         grda.step()
         losses["plain"].append(loss.item())
 
-    compare("AutoFIS step", plain_step, lambda: losses["tuned"].append(learner.step(batch).loss), rounds=8)
+    def tuned_step() -> None:
+        _, figures = autofis.train_step(model, optimizers, batch, args, hardware, penalty, args.learning_rate)
+        losses["tuned"].append(figures["loss"])
+
+    compare("AutoFIS step", plain_step, tuned_step, rounds=8)
     np.testing.assert_allclose(losses["tuned"][:3], losses["plain"][:3], rtol=0.01)  # later, both are close to 0
 
 
@@ -150,15 +166,20 @@ def write_log(path: Path, rows: int) -> None:
             file.writelines("\t".join(row) + "\n" for row in zip(*(c.tolist() for c in columns), strict=True))
 
 
+def encode(flags: list[str]) -> None:
+    args = mlp.build_parser().resolve([*flags, "--silent", "--restart"])
+    clicks.load(args, Run(args, mlp.TRAINER, __file__), {})
+
+
 def time_encoding() -> None:
     for rows in (200_000, 2_000_000):
         with tempfile.TemporaryDirectory() as folder:
             write_log(Path(folder, "log.tsv"), rows)
-            flags = ["--train_data", f"{folder}/log.tsv", "--silent"]
+            flags = ["--train_data", f"{folder}/log.tsv", "--output_dir", folder]
             started = time.perf_counter()
-            mlp.load_data(mlp.parse_flags(flags), Path(folder, "timed"))
+            encode(flags)
             rate = rows / (time.perf_counter() - started)
-            peak = peak_bytes(f"import train_ads_mlp as t; t.load_data(t.parse_flags(None), t.Path({folder!r}))", flags)
+            peak = peak_bytes("import sys; from benchmarks.speed_clicks import encode; encode(sys.argv[1:])", flags)
             print(f"encoding {rows:,} rows: {rate:,.0f} a second, peak memory {peak / 1e6:,.0f} MB", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Whole commands and single steps, beside those of release 404238c. The two take turns."""
+"""Whole commands with default flags, by the clock. With --beside, they take turns with those of a commit."""
 
 import argparse
 import json
@@ -15,11 +15,13 @@ from benchmarks.contest import ready_split
 from benchmarks.timing import seconds
 
 ROOT = Path(__file__).resolve().parent.parent
-WHOLE_RUNS = {
-    "citeulike": ("train_autoencoder.py", "ndcg"),
-    "bace": ("train_graph.py", "auc"),
-    "cr": ("train_textnas.py", "accuracy"),
-}
+WHOLE_RUNS = [
+    ("train_autoencoder.py", "citeulike", "ndcg"),
+    ("train_ads_mlp.py", "amazon", "auc"),
+    ("train_autofis.py", "amazon", "auc"),
+    ("train_textnas.py", "cr", "accuracy"),
+    ("train_graph.py", "bace", "auc"),
+]
 LINES = 400_000
 READ_LINES = """
 import sys, time, train_ads_mlp
@@ -33,25 +35,19 @@ def run(checkout: Path, *command: str) -> str:
     return subprocess.run([sys.executable, *command], cwd=checkout, capture_output=True, text=True).stdout
 
 
-def report(title: str, then: float, now: float, more: str = "") -> None:
-    print(f"{title}: {then:.3g} s in the release, {now:.3g} s now, {then / now:.2f} times{more}", flush=True)
-
-
-def whole_runs(checkouts: list[Path], data: Path, folder: Path) -> None:
-    for name, (script, metric) in WHOLE_RUNS.items():
+def whole_runs(checkouts: dict[str, Path], data: Path, folder: Path) -> None:
+    for script, name, metric in WHOLE_RUNS:
         train, test = ready_split(data, name)
-        times = []
-        summaries = []
-        for checkout in checkouts:
+        for title, checkout in checkouts.items():
             output = Path(tempfile.mkdtemp(dir=folder))
             flags = [f"--train_data={train}", f"--test_data={test}", f"--output_dir={output}"]
-            times.append(seconds(partial(run, checkout, script, *flags)))
-            summaries.append(json.loads((output / "summary.json").read_text()))
-        report(name, times[0], times[1], f"; {metric} {[round(own['test'][metric], 4) for own in summaries]}")
-        report("  a step", *(own["seconds_per_step"] for own in summaries))
+            taken = seconds(partial(run, checkout, script, *flags))
+            summary = json.loads((output / "summary.json").read_text())
+            details = f"{1e3 * summary['seconds_per_step']:.3g} ms a step, {metric} {summary['test'][metric]:.4f}"
+            print(f"{script} on {name}, {title}: {taken:.3g} s, {details}", flush=True)
 
 
-def libffm(checkouts: list[Path], folder: Path) -> None:
+def libffm(checkouts: dict[str, Path], folder: Path) -> None:
     """From the file to the first step: choosing the layout, reading, encoding and caching."""
     random = np.random.default_rng(0)
     for fields in (15, 39):
@@ -59,21 +55,26 @@ def libffm(checkouts: list[Path], folder: Path) -> None:
         with path.open("w") as file:
             for ids in random.zipf(1.3, (LINES, fields)) % 5000 + 5000 * np.arange(fields):
                 print(ids[0] % 2, *(f"{field}:{index}:1" for field, index in enumerate(ids.tolist())), file=file)
-        flags = [[f"--train_data={path}", f"--output_dir={tempfile.mkdtemp(dir=folder)}"] for _ in checkouts]
-        then, now = (float(run(own, "-c", READ_LINES, *more)) for own, more in zip(checkouts, flags, strict=True))
-        report(f"libffm of {fields} fields", then, now, f"; {LINES / now:,.0f} lines a second")
+        for title, checkout in checkouts.items():
+            flags = [f"--train_data={path}", f"--output_dir={tempfile.mkdtemp(dir=folder)}"]
+            taken = float(run(checkout, "-c", READ_LINES, *flags))
+            print(f"libffm of {fields} fields, {title}: {taken:.3g} s, {LINES / taken:,.0f} lines a second", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder that holds splits/.")
-    data = parser.parse_args().data.resolve()
+    parser.add_argument("--beside", metavar="COMMIT", help="Also time this commit of the clone, such as a release.")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with tarfile.open(ROOT / "tests/released/404238c.tar.gz") as archive:
-            archive.extractall(folder / "release", filter="data")
-        checkouts = [folder / "release", ROOT]
-        whole_runs(checkouts, data, folder)
+        checkouts = {"this code": ROOT}
+        if args.beside:
+            subprocess.run(["git", "archive", f"--output={folder}/code.tar", args.beside], cwd=ROOT, check=True)
+            with tarfile.open(folder / "code.tar") as archive:
+                archive.extractall(folder / "code", filter="data")
+            checkouts[args.beside] = folder / "code"
+        whole_runs(checkouts, args.data.resolve(), folder)
         libffm(checkouts, folder)
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import train_autofis as trainer
-from common.clicks.demo import DEMO_PAIRS
+from common.clicks.data import DEMO_PAIRS
 from common.scores import auc
 from tests.helpers import DEVICES, GOLDEN, column, load, runner, same_weights, table, write
 from tests.trainers import click_rows

@@ -65,7 +65,7 @@ def test_commands_run_and_links_lead_somewhere(page):
         assert not anchor or anchor in re.findall(r"^#+-(.*)", linked.read_text().lower().replace(" ", "-"), re.M)
 
 
-def test_the_guides_new_loss_and_layer():
+def test_the_guides_new_loss_flag_metric_and_layer():
     shutil.copytree(ROOT / "common", "common")
     script = (ROOT / "train_ads_mlp.py").read_text()
     for diff in blocks(ROOT / "docs/adapting.md", "diff"):
@@ -79,6 +79,14 @@ def test_the_guides_new_loss_and_layer():
     Job(copy, "--train_data=a.csv", "--predict=a.csv", "--output_dir=out", "--l2=0", cwd=Path.cwd()).ends(0)
     assert "block.0.weight" in load()["model"]
     assert column()[:2] == pytest.approx([0.05, 0.95], abs=0.035)  # the smoothed labels
+
+    free = column("squared_logit", "out/metrics.csv")
+    flags = ["--train_data=a.csv", "--output_dir=held", "--l2=0", "--z_loss=1"]
+    Job(copy, *flags, "--stop_after_steps=5", cwd=Path.cwd()).ends(75)
+    assert "--z_loss (was 1.0, now 2.0)" in Job(copy, *flags, "--z_loss=2", cwd=Path.cwd()).ends(2).err
+    Job(copy, *flags[:-1], cwd=Path.cwd()).ends(0)
+    held = column("squared_logit", "held/metrics.csv")
+    assert len(held) == len(free) and held[-1] < free[-1] / 10
 
 
 def test_the_guides_graph_network_and_format():

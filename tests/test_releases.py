@@ -60,7 +60,7 @@ def test_a_stopped_run_ends_as_it_did_under_its_release(stored, run, tmp_path):
     else:
         assert_predicts(run, tmp_path, stored / "resumed.csv")
     before = table(stored / "out/metrics.csv")
-    assert rows[: len(before)] == before
+    assert all(then.items() <= now.items() for then, now in zip(before, rows, strict=False))
     places = [row["step"] for row in rows]
     assert len(set(places)) == len(places) > len(before)
 

@@ -14,11 +14,10 @@ from torch import nn
 from common import cli, log
 from common.clicks import columns, libsvm, scores
 from common.clicks.cache import Data
-from common.clicks.closing import blended, close
+from common.clicks.closing import blended, close, end_search
 from common.clicks.data import load
 from common.clicks.encoder import UNKNOWN, Encoder, encode
 from common.clicks.hogwild import start_workers
-from common.clicks.pairs import end_search
 from common.clicks.penalties import Penalty
 from common.clicks.rows import Arrays
 from common.clicks.scores import Tally, evaluate, table

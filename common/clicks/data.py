@@ -5,18 +5,17 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from common import log
+from common import files, log
 from common.clicks import columns
 from common.clicks.cache import PART_TITLES, Data, cached, check_overlap
 from common.clicks.columns import ColumnFlags, Schema
-from common.clicks.demo import write_demo
-from common.clicks.encoder import Encoder, encode, fit, transform
-from common.clicks.parsing import parse
+from common.clicks.encoder import Encoder, encode, fit, parse, transform
 from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
 from common.run import Run
@@ -28,6 +27,12 @@ TIME_SAMPLE_ROWS = 1_000_000
 REPLAYED_ROWS = 300_000  # of the training rows, in catching up; but at least one in MAX_REPLAY_GAP
 MAX_REPLAY_GAP = 10
 DRIFT_RATIO = 1.25
+
+DEMO_FIELDS = ["site", "app", "device", "country", "browser", "banner", "advertiser", "weekday"]
+DEMO_PAIRS = [("site", "banner"), ("device", "advertiser"), ("country", "weekday")]
+DEMO_VALUES = 12  # of each field
+DEMO_ROWS = 25_000
+DEMO_TRAINING_ROWS = 20_000
 
 
 def load(args: Namespace, run: Run, start: Mapping[str, Any], given: Schema | None = None) -> Data:
@@ -171,3 +176,35 @@ def held_out(rows: Rows, sources: Sources) -> HeldOut:
         return (block["time"] > first_time) | ties
 
     return latest
+
+
+def write_demo(folder: Path) -> tuple[str, str]:
+    """Write a training and a test file with a planted signal, and return their paths.
+
+    Each column has an effect of its own, and of the 45 pairs of columns only DEMO_PAIRS act together.
+    """
+    train = folder / "demo_train.csv"
+    test = folder / "demo_test.csv"
+    if not (train.exists() and test.exists()):
+        header = ",".join(["id", "click", "price", "visits", *DEMO_FIELDS]) + "\n"
+        lines = _demo_lines()
+        files.write_text(train, header + "".join(lines[:DEMO_TRAINING_ROWS]))
+        files.write_text(test, header + "".join(lines[DEMO_TRAINING_ROWS:]))
+    return str(train), str(test)
+
+
+def _demo_lines() -> list[str]:
+    random = np.random.default_rng(0)
+    values = {name: random.integers(0, DEMO_VALUES, DEMO_ROWS) for name in DEMO_FIELDS}
+    price = random.lognormal(1, 1, DEMO_ROWS).round(2)
+    visits = random.geometric(0.2, DEMO_ROWS)
+    logits = -1.2 - 0.6 * np.log(price + 0.1) + 0.5 * np.log(visits)
+    logits += sum(random.normal(0, 0.3, DEMO_VALUES)[column] for column in values.values())
+    signs = [-1, 1] * (DEMO_VALUES // 2)
+    for first, second in DEMO_PAIRS:
+        logits += random.permutation(signs)[values[first]] * random.permutation(signs)[values[second]]
+    clicks = (random.logistic(size=DEMO_ROWS) < logits).astype(int)
+    columns = [range(DEMO_ROWS), clicks, price, visits]
+    for name, column in values.items():
+        columns.append([f"{name}{value}" for value in column])
+    return [",".join(map(str, row)) + "\n" for row in zip(*columns, strict=True)]

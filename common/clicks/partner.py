@@ -17,7 +17,7 @@ from torch import Tensor
 
 from common import stop
 from common.clicks.rows import Arrays, Rows
-from common.clicks.scores import ranking_losses
+from common.clicks.scores import BATCH_ROWS, ranking_losses
 from common.closing import Partner
 
 # The partner has "groups"; the sorted "keys" of the combinations, and the "effects" that they add to the logit; the
@@ -75,11 +75,15 @@ def _bent(rows: Arrays) -> np.ndarray:
 def partner_logits(partner: Partner, rows: Arrays) -> Tensor:
     """A combination that training did not have adds nothing."""
     known = partner["keys"].numpy()
-    keys = _keys(rows["ids"], partner["groups"])
-    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-    effects = partner["effects"].numpy()[places] * (known[places] == keys)
-    lines = (_bent(rows) * partner["slopes"].numpy()).sum(1)
-    return torch.from_numpy(effects.sum(1, dtype=np.float64) + lines + partner["bias"]).float()
+    logits = []
+    for start in range(0, len(rows["ids"]), BATCH_ROWS):
+        batch = {name: rows[name][start : start + BATCH_ROWS] for name in rows.keys() & {"ids", "dense"}}
+        keys = _keys(batch["ids"], partner["groups"])
+        places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+        effects = partner["effects"].numpy()[places] * (known[places] == keys)
+        lines = (_bent(batch) * partner["slopes"].numpy()).sum(1)
+        logits.append(effects.sum(1, dtype=np.float64) + lines + partner["bias"])
+    return torch.from_numpy(np.concatenate(logits)).float()
 
 
 def fit(rows: Arrays, plan: Plan) -> Partner:

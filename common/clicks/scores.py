@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from common import log
 from common.clicks.encoder import Encoder, prior_logit
 from common.clicks.rows import Arrays, Batch, Rows
-from common.errors import Diverged
 from common.scores import Scores, auc
 
 LOGIT, LABEL, WEIGHT, YARDSTICK = range(4)  # the rows of a `table`
@@ -148,8 +147,6 @@ class Tally:
 
     def add_table(self, rows: np.ndarray) -> None:
         """A `table` is only put by, since scoring a hundred batches at once costs little more than scoring one."""
-        if not np.isfinite(rows[LOGIT]).all():
-            raise Diverged("the loss is not finite")
         self.state["pending"].append(torch.from_numpy(rows))
         if len(self.state["pending"]) >= PENDING_BATCHES:
             self._absorb()
@@ -161,7 +158,7 @@ class Tally:
         rows = np.concatenate([part.numpy() for part in state["pending"]], axis=1)
         state["pending"] = []
         sums = _sums(rows, self.rate)
-        logits = rows[LOGIT].clip(-REACH, REACH)
+        logits = np.nan_to_num(rows[LOGIT]).clip(-REACH, REACH)
         bins = ((logits / REACH + 1) / 2 * (BINS - 1)).astype(int)
         counts = np.bincount(bins + BINS * rows[LABEL].astype(int), _weights(rows, self.rate), 2 * BINS)
         state["sums"].numpy()[:] += sums
