@@ -24,6 +24,10 @@ BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer stat
 class AutocastParallel(nn.DataParallel[nn.Module]):
     """DataParallel's threads inherit that autocast is on, but not its type, and would compute in float16."""
 
+    def replicate(self, module: Any, device_ids: Sequence[Any]) -> list[Any]:
+        """A batch of one row goes to one device, and torch cannot pass a sparse gradient back from a lone replica."""
+        return super().replicate(module, device_ids) if len(device_ids) > 1 else [module]
+
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
         if torch.is_autocast_enabled("cuda"):
             replicas = [torch.autocast("cuda", torch.get_autocast_dtype("cuda"))(replica) for replica in replicas]

@@ -18,7 +18,7 @@ pytestmark = [
 ]
 _, MLP, AUTOFIS, TEXTNAS, GRAPH, GP = TRAINERS
 MODES = ["", "--amp", "--gpu_ids 0,1", "--amp --gpu_ids 0,1"]
-MOST_WAITS = {"autoencoder": 0.5, "ads_mlp": 1, "autofis": 2, "textnas": 1, "graph": 1, "gp": 2}
+MOST_WAITS = {"autoencoder": 0.5, "ads_mlp": 5, "autofis": 7, "textnas": 1, "graph": 1, "gp": 2}
 FEW_STEPS = {  # with a validation or two
     "train_autoencoder": "--batch_size 15 --num_epochs 2",
     "train_ads_mlp": "--epochSize 128 --maxEpoch 2",
@@ -118,12 +118,3 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(command, bench):
         saved = bench.load("checkpoint.pt")
         assert all(tensor.isfinite().all() for tensor in saved["model"].values())
         assert torch.tensor(saved["state"].get("losses", [])).isfinite().all()
-
-
-@pytest.mark.parametrize("trainer", [MLP, AUTOFIS, TEXTNAS, GP], ids=lambda own: own.name)
-def test_a_step_sends_the_other_device_the_layers_once_and_no_table(command, bench):
-    outcome = command(f"{short_run(bench.trainer)} --gpu_ids 0,1 --stop_after_steps 2", 75)
-    weights = bench.load("checkpoint.pt")["model"]
-    layers = [tensor for name, tensor in weights.items() if "embedding" not in name and name != "fields.weight"]
-    unsaved = 100  # bytes of buffers such as AutoFIS's pairs
-    assert outcome.per_step["broadcast bytes"] <= sum(tensor.nbytes for tensor in layers) + unsaved

@@ -43,7 +43,7 @@ class Workers:
             run.step += count
 
     def do(self, steps: range) -> list[Any]:
-        """Each step's table for scoring, and its figures. A step's remainder by the workers' count says who takes it."""
+        """Each step's table for scoring, and its figures. The workers take the steps in turn."""
         began = time.perf_counter()
         results: dict[int, Any] = {}
         for answer in self._ask(steps):
