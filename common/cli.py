@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from common import log, ranks, stop
-from common.errors import Failure, InputError, Stopped, require
+from common.errors import Failure, InputError, Stopped
 
 MAX_THREADS = 1024
 
@@ -226,8 +226,6 @@ class Parser(argparse.ArgumentParser):
         for name in ("train_data", "valid_data", "test_data", "output_dir", "predict", "checkpoint", "init_from"):
             if getattr(args, name) == "":  # usually an unset shell variable, which must not start a demo
                 self.error(f"{args.typed[name]} is empty")
-        if str(args.predictions_path).lower().endswith(".parquet"):
-            require("pyarrow", "writing Parquet")
         return args
 
     def apply_preset(self, args: Namespace, implied: str | None = None) -> None:

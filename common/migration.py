@@ -32,7 +32,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     """A best.pt, a checkpoint.pt or a snapshot, in today's format."""
     if saved["format_version"] == 1 and "settings" in saved:
         saved["settings"] = {"blend": False} | NEWER_FLAGS.get(saved["trainer"], {}) | saved["settings"]
-        for holder in (saved, saved.get("final", {})):
+        for holder in (saved, saved.setdefault("final", {})):
             if holder.get("partner"):
                 _upgrade_partner(holder["partner"])
         if "optimizers" in saved:

@@ -183,7 +183,7 @@ class Run:
             raise InputError(f"{self.folder} holds a run of a model with other shapes. {folder.WAYS_OUT}") from error
         self.step = saved["step"]
         self.best = saved["best"]
-        self.final = saved.get("final", {}) if self.step == self.steps else {}
+        self.final = saved["final"] if self.step == self.steps else {}
         self.validated = saved["validated"]
         self._sums = saved["sums"]
         torch.set_rng_state(saved["random"])
@@ -223,7 +223,7 @@ class Run:
         """`epochs` for any rising steps at which to validate. The run's last step ends the last stretch."""
         for number, end in enumerate(ends):
             self.stretch_end = min(end, self.steps)
-            if self.validated < self.stretch_end >= self.step:
+            if self.stretch_end > self.validated and self.stretch_end >= self.step:
                 yield number
                 self.validated = self.step
             if self.validated == self.steps:

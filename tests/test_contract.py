@@ -219,6 +219,12 @@ def test_a_missing_extra_is_reported_before_training(bench):
     assert not bench.out.exists()
 
 
+@pytest.mark.parametrize("path, problem", [("p.xlsx", "workbooks are not written"), ("test.csv", "overwrite")])
+def test_a_bad_place_for_predictions_is_refused_before_training(bench, path, problem):
+    assert problem in bench.train(f"{bench.trainer.apply} --predictions_path {path}").ends(2).err
+    assert not bench.out.exists()
+
+
 def test_prediction_needs_only_the_folder(finished, unbroken):
     apply = f"{finished.trainer.apply} --output_dir out --predictions_path"
     if finished.trainer.reads_files:

@@ -31,10 +31,15 @@ def as_array(cells: Sequence[Any]) -> np.ndarray:
     return np.array([str(cell or "") for cell in cells], object)
 
 
-def write(path: Path, blocks: Iterable[Block], header: bool = True) -> None:
-    """There must be a first block, even if it has no rows. Without a header, the file is tab-separated."""
+def check_format(path: Path) -> None:
     if path.suffix.lower() == ".xlsx":
         raise InputError(f"{path}: workbooks are not written. Name a .csv file, which any spreadsheet opens")
+    if path.suffix.lower() == ".parquet":
+        require("pyarrow", "writing Parquet")
+
+
+def write(path: Path, blocks: Iterable[Block], header: bool = True) -> None:
+    """There must be a first block, even if it has no rows. Without a header, the file is tab-separated."""
     with files.atomic(path) as file:
         if header and path.suffix.lower() == ".parquet":
             _write_parquet(file, iter(blocks))

@@ -56,6 +56,8 @@ def train_or_predict(
     load_predictor: Callable[[Namespace, Hardware], Model],
 ) -> None:
     """Do what the flags ask. Given both training data and --predict, that is first to train or resume."""
+    if args.predict:
+        output_path(args)  # which refuses a bad one before any training
     if not args.predict or (args.train_data and not args.checkpoint):
         train(args)
     if args.predict:
@@ -107,6 +109,7 @@ def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
     folder = model.parent if model.is_file() else model
     default_folder = Path(args.output_dir) if "output_dir" in args.typed else folder
     path = Path(args.predictions_path or default_folder / name)
+    predictions.check_format(path)
     if path.is_dir():
         raise InputError(f"--predictions_path {path} is a folder; name a file")
     protected = [args.predict, args.train_data, args.valid_data, args.test_data]
