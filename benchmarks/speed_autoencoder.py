@@ -10,14 +10,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import Optimizer
 
 import train_autoencoder as trainer
 from benchmarks.timing import compare, peak_bytes, seconds
-from common import cli
-from common.hardware import select_hardware
+from common import ratings
+from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
-from common.ratings.matrix import Ratings
-from common.ratings.predictor import Predictor
+from common.ratings import Ratings
+from common.ratings.recommender import Recommender
 
 ITEMS = 17_768
 RATINGS_PER_USER = 125
@@ -56,39 +57,39 @@ def random_ratings(users: int, per_user: int, items: int, seed: int) -> Ratings:
     return Ratings.build(np.repeat(np.arange(users, dtype=np.int32), per_user), columns, stars, (users, items))
 
 
-def published_model(flags: list[str]) -> tuple[trainer.Learner, Plain]:
-    args = trainer.parse_flags(["--preset", "paper", "--silent", *flags])
+def published_model(flags: list[str]) -> tuple[argparse.Namespace, Hardware, trainer.Autoencoder, Optimizer]:
+    args = trainer.build_parser().resolve(["--preset", "paper", "--silent", *flags])
     hardware = select_hardware(args)
-    model = trainer.new_model(vars(args), ITEMS, False, hardware)
-    learner = trainer.Learner(model, cli.pick(trainer.Recipe, args), hardware)
-    return learner, Plain(learner.model.state_dict(), args)
+    encoders = {"learned": range(ITEMS), "schema": {"implicit": False}}
+    return args, hardware, *trainer.set_up(args, encoders, hardware)
 
 
 def time_steps(aug_step: int, flags: list[str]) -> None:
     # The rate does not change the work. At the published one, random ratings drive the weights to infinity.
-    learner, plain = published_model(["--aug_step", str(aug_step), "--lr", "1e-4", *flags])
+    args, hardware, model, optimizer = published_model(["--aug_step", str(aug_step), "--lr", "1e-4", *flags])
+    plain = Plain(model.state_dict(), args)
     start = {name: weight.detach().clone() for name, weight in plain.weights.items()}
-    ratings = random_ratings(128 * 8, RATINGS_PER_USER + 5, ITEMS, 0)  # some draws repeat
+    known = random_ratings(128 * 8, RATINGS_PER_USER + 5, ITEMS, 0)  # some draws repeat
 
     def batches() -> Iterator[Ratings]:
         for step in itertools.count():
             torch.manual_seed(step)  # the same dropout for both
-            yield ratings.take(np.arange(128) + step % 8 * 128)
+            yield known.take(np.arange(128) + step % 8 * 128)
 
     def tuned_step(batch: Ratings) -> None:
-        output = learner.step(batch).outputs
+        output, _ = trainer.train_step(model, optimizer, batch, args, hardware)
         for _ in range(aug_step):
-            output = learner.refeed(output).outputs
+            output, _ = trainer.refeed(model, optimizer, output, args, hardware)
 
     for_plain = batches()
     for_tuned = batches()
     compare(
         f"step with {aug_step} re-feeds",
-        lambda: plain.step(next(for_plain).sparse().to(learner.hardware.device).to_dense()),
+        lambda: plain.step(next(for_plain).sparse().to(hardware.device).to_dense()),
         lambda: tuned_step(next(for_tuned)),
         rounds=25,
     )
-    for name, weight in learner.model.named_parameters():
+    for name, weight in model.named_parameters():
         difference = (weight - plain.weights[name]).norm()
         change = (weight - start[name]).norm()
         assert difference < 0.01 * change, f"{name} differs by {difference}, after moving by {change}"
@@ -96,21 +97,22 @@ def time_steps(aug_step: int, flags: list[str]) -> None:
 
 @torch.no_grad()
 def time_evaluation(flags: list[str]) -> None:
-    learner, plain = published_model(flags)
+    args, hardware, model, _ = published_model(flags)
+    plain = Plain(model.state_dict(), args)
     known = random_ratings(1024, RATINGS_PER_USER + 5, ITEMS, 0)
     wanted = random_ratings(1024, 12, ITEMS, 1)
-    predictor = Predictor(learner.model, "user", known, np.ones(ITEMS, bool))
+    recommender = Recommender(model, args, known, torch.ones(ITEMS, dtype=torch.bool))
     results = {}
 
     def one_at_a_time() -> None:
         outputs = []
         for user in np.arange(1024)[:, None]:
-            x = known.take(user).sparse().to(learner.hardware.device).to_dense()
+            x = known.take(user).sparse().to(hardware.device).to_dense()
             outputs.append(plain.forward(x, training=False)[0, wanted.take(user).columns])
         results["plain"] = torch.cat(outputs).cpu().numpy()
 
     def batched() -> None:
-        results["tuned"] = predictor.predict(wanted.rows(), wanted.columns).values
+        results["tuned"] = recommender.predict(wanted.rows(), wanted.columns)[0]
 
     compare("evaluation of 1,024 users", one_at_a_time, batched, rounds=3)
     np.testing.assert_allclose(results["tuned"], results["plain"], atol=1e-4)
@@ -122,10 +124,10 @@ def write_ratings(path: Path, millions: int, shuffled: bool) -> int:
     total = 0
     with path.open("w") as file:
         for block in range(millions):
-            ratings = random_ratings(6500, 160, 59_000, block)
-            users = ratings.rows() + 6500 * block
+            part = random_ratings(6500, 160, 59_000, block)
+            users = part.rows() + 6500 * block
             users = random.integers(0, 6500 * millions, len(users)) if shuffled else users
-            rows = zip(users.tolist(), ratings.columns.tolist(), ratings.values.tolist(), strict=True)
+            rows = zip(users.tolist(), part.columns.tolist(), part.values.tolist(), strict=True)
             file.writelines(f"{user}\t{item}\t{rating}\n" for user, item, rating in rows)
             total += len(users)
     return total
@@ -133,8 +135,8 @@ def write_ratings(path: Path, millions: int, shuffled: bool) -> int:
 
 def time_loading(path: Path, shuffled: bool) -> None:
     total = write_ratings(path, 5, shuffled)
-    args = trainer.parse_flags(["--path_to_train_data", str(path), "--silent"])
-    taken = sorted(seconds(lambda: trainer.load_data(args)) for _ in range(3))[1]
+    args = trainer.build_parser().resolve(["--path_to_train_data", str(path), "--silent"])
+    taken = sorted(seconds(lambda: ratings.load(args)) for _ in range(3))[1]
     print(f"loading {total:,} ratings, {'shuffled' if shuffled else 'by user'}: {total / taken / 1e6:.2f} million/s")
 
 
@@ -142,7 +144,8 @@ def measure_memory(path: Path, millions: int) -> None:
     total = write_ratings(path, millions, shuffled=False)
     idle = peak_bytes("import train_autoencoder")
     flags = ["--train_data", str(path), "--output_dir", str(path.with_name("run")), "--num_epochs", "1", "--onnx", "no"]
-    for label, statement in (("loading", "t.load_data(t.parse_flags(None))"), ("a tuned run", "assert t.main() == 0")):
+    loading = "t.ratings.load(t.build_parser().resolve(None))"
+    for label, statement in (("loading", loading), ("a tuned run", "assert t.main() == 0")):
         peak = peak_bytes(f"import train_autoencoder as t; {statement}", [*flags, "--silent"])
         print(f"{label}, {total:,} ratings: peak {peak / total:.1f} bytes each, {(peak - idle) / total:.1f} above idle")
 

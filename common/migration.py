@@ -7,7 +7,7 @@ FORMAT_VERSION = 2
 
 # Flags that the first runs of format 1 lack, with the values that give their recipe.
 NEWER_FLAGS: dict[str, dict[str, Any]] = {
-    "train_autoencoder": {"counts": False, "give_up_below": 0.0},
+    "train_autoencoder": {"counts": False, "give_up_below": 0.0, "sparse": True},
     "train_ads_mlp": {"peaks_apart": False, "catch_up": 0},
     "train_autofis": {"peaks_apart": False, "catch_up": 0, "validate_pairs": False},
     "train_textnas": {"encoder": None, "patience": 0},
@@ -69,7 +69,7 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
 
     if trainer == "train_autoencoder":
         losses = state.pop("losses", [])
-        saved["sums"] = {"loss": [sum(losses), len(losses)]} if losses else {}
+        saved["sums"] = {"train_loss": [sum(losses), len(losses)]} if losses else {}
 
     if trainer == "train_textnas":
         loss, right, texts = state.pop("sums", [0, 0, 0])

@@ -16,11 +16,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train_autoencoder as trainer
 from benchmarks.splits import write_movielens
-from common import cli
+from common import ratings
 from common.hardware import CPU
 from common.kernels.dropout import dropout
 from common.ratings.matrix import Ratings, stable_sort
-from common.ratings.network import Network
 from tests.helpers import write
 from tests.trainers import rating_rows
 from train_autoencoder import Autoencoder
@@ -44,11 +43,11 @@ def apply(flags):
 
 
 def load(lines, flags=""):
-    return trainer.load_data(trainer.parse_flags(["--train_data", write("train.csv", lines), *flags.split()]))
+    return ratings.load(parsed(f"--train_data {write('train.csv', lines)} {flags}"))
 
 
-def recipe(flags):
-    return cli.pick(trainer.Recipe, trainer.parse_flags(flags.split()))
+def parsed(flags):
+    return trainer.build_parser().resolve(flags.split())
 
 
 def triples(data, part):
@@ -117,16 +116,17 @@ def test_sparse_matrix_equals_a_dense_one(size):
     rows, columns = random.integers(0, 900, (2, size), np.int32)
     values, dense = random.random(size, np.float32) + 1, np.zeros((1000, 900), np.float32)
     dense[rows, columns] = values
-    ratings = Ratings.build(rows, columns, values, dense.shape)
+    matrix = Ratings.build(rows, columns, values, dense.shape)
     chosen = random.permutation(1000)[:70]
     for ours, expected in [
-        (ratings, dense),
-        (ratings.transposed(), dense.T),
-        (ratings.take(chosen), dense[chosen]),
-        *((ratings.where(ratings.values > cut), dense * (dense > cut)) for cut in (1.1, 1.9)),
+        (matrix, dense),
+        (matrix.transposed(), dense.T),
+        (matrix.take(chosen), dense[chosen]),
+        *((matrix.where(matrix.values > cut), dense * (dense > cut)) for cut in (1.1, 1.9)),
     ]:
         assert np.array_equal(ours.sparse().to_dense(), expected)
-    assert np.array_equal(ratings.column_sums(), (dense > 0).sum(0))
+        assert np.array_equal(ours.dense(), expected)
+    assert np.array_equal(matrix.column_sums(), (dense > 0).sum(0))
     assert stable_sort(np.array([2**62, 1, 2**62, 1]))[1].tolist() == [1, 3, 0, 2]
 
 
@@ -158,27 +158,64 @@ def test_the_sparse_path_equals_plain_autograd_on_a_split_dense_batch(implicit, 
     rated = (torch.rand(6, 5000) < 0.01).float() * (torch.arange(6) > 0)[:, None]
     x, (rows, columns) = rated * torch.randint(-2, 3, rated.shape), rated.nonzero().T.int().numpy()
     batch = Ratings.build(rows, columns, x[rows, columns].numpy(), tuple(x.shape))
-    fast = Autoencoder(5000, [7, 4], "tanh", constrained=constrained, normalise=True, implicit=implicit)
+    fast = Autoencoder(5000, [7, 4], "tanh", constrained=constrained, normalise=True, implicit=implicit, sparse=True)
     if not implicit:
         fast.column_means.normal_(), fast.spread.fill_(2)
     plain = copy.deepcopy(fast).eval()
     expected = torch.cat([plain(*part) for part in zip(x.chunk(2), rated.chunk(2), strict=True)])  # as DataParallel
     expected = (expected.log_softmax(1) if implicit else expected)[rows, columns]
-    network = Network(fast, 5000, CPU)
-    assert network.is_sparse
-    outputs = network(batch, batch).wanted
+    layouts = []
+    fast.register_forward_pre_hook(lambda _, inputs: layouts.append(inputs[0].layout))
+    outputs, _ = ratings.forward(fast, CPU, batch, batch)
+    assert layouts == [torch.sparse_csr]
     torch.testing.assert_close(outputs, expected)
     outputs.square().mean().backward(), expected.square().mean().backward()
     for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
+@pytest.mark.parametrize("flags", ["--major item", "--major user --constrained", "--rating_column none"])
+def test_dense_batches_give_the_same_weights_and_recommendations(flags):
+    found = []
+    for sparse in ("true", "false"):
+        train(ROWS, f"--optimizer momentum --num_epochs 2 --restart --sparse {sparse} {flags}")
+        found.append((torch.load("out/model.last"), [float(row["prediction"]) for row in apply("--recommend 1")]))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+def edit_forward(monkeypatch, edit):
+    forward = Autoencoder.forward
+    monkeypatch.setattr(Autoencoder, "forward", lambda *inputs: edit(forward(*inputs)))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda y: y - y.mean(-1, keepdim=True), lambda y: 5 * torch.nn.functional.softmax(y, -1), lambda y: y / y.norm()],
+    ids=["mean", "softmax", "norm"],
+)
+def test_an_edit_that_needs_all_outputs_fails_loudly_until_the_sparse_path_is_off(edit, monkeypatch):
+    edit_forward(monkeypatch, edit)
+    with pytest.raises(RuntimeError, match="turn --sparse off"):
+        train(ROWS)
+    train(ROWS, "--num_epochs 1 --sparse false --restart")
+    assert len(trainer.load("out").recommend("u1", 2)["item"]) == 2  # the model remembers the flag
+
+
+def test_recommendations_from_item_vectors_go_through_forward(monkeypatch):
+    train(ROWS, "--major item --num_epochs 1 --blend false")
+    edit_forward(monkeypatch, lambda y: y.clamp(2.5, 2.5))
+    model = trainer.load("out")
+    for user in ("u1", "u2"):  # the second uses the hidden states that the first has left
+        assert set(model.recommend(user, 3)["prediction"]) == {2.5}
+
+
 def test_a_batch_with_nothing_to_predict_leaves_no_old_gradient():
-    model = Autoencoder(30, [8, 4])
-    learner, data = trainer.Learner(model, recipe("--preset upstream"), CPU), load(ROWS)
-    learner.step(data.train)
+    model, args, data = Autoencoder(30, [8, 4], sparse=True), parsed("--preset upstream"), load(ROWS)
+    optimizer = trainer.build_optimizer(model, args)
+    trainer.train_step(model, optimizer, data.train, args, CPU)
     assert all(parameter.grad.any() for parameter in model.parameters())
-    assert learner.step(data.train.where(data.train.values > 5))[0] == 0
+    _, figures = trainer.train_step(model, optimizer, data.train.where(data.train.values > 5), args, CPU)
+    assert figures == {"train_loss": 0}
     assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
@@ -187,16 +224,17 @@ def test_noise_is_both_input_and_target_of_refeeding():
     torch.manual_seed(0)
     noisy = dropout(x, 0.5)
     expected = (copy.deepcopy(model).eval()(noisy) - noisy)[noisy != 0].square().mean()
-    learner = trainer.Learner(model, recipe("--preset paper --noise_prob 0.5"), CPU)
+    args = parsed("--preset paper --noise_prob 0.5")
+    optimizer = trainer.build_optimizer(model, args)
     torch.manual_seed(0)
-    assert learner.refeed(x)[0] == pytest.approx(expected.item())
+    assert trainer.refeed(model, optimizer, x, args, CPU)[1] == pytest.approx(expected.item())
 
 
 def test_the_rate_halves_for_momentum_only():
-    momentum = recipe("--preset upstream --lr 32")
+    momentum = parsed("--preset upstream --lr 32")
     rates = [trainer.learning_rate(momentum, step, 10) for step in (0, 239, 240, 360, 480, 659, 660, 720, 9999)]
     assert rates == [32, 32, 16, 8, 4, 4, 2, 1, 1]
-    assert trainer.learning_rate(recipe("--preset upstream --lr 32 --optimizer adam"), 720, 10) == 32
+    assert trainer.learning_rate(parsed("--preset upstream --lr 32 --optimizer adam"), 720, 10) == 32
 
 
 def test_upstreams_command_line_runs_as_typed_with_fewer_users_than_a_batch():
@@ -382,8 +420,8 @@ def test_onnx_predicts_the_same_at_any_batch_size():
     assert json.loads(session.get_modelmeta().custom_metadata_map["columns"]) == data.items
     pairs = write("pairs.csv", [f"{user},{item}" for user in data.users for item in data.items])
     expected = np.reshape([float(row["prediction"]) for row in apply(f"--predict {pairs}")], data.known.shape)
-    x = data.known.sparse().to_dense().numpy()
-    rated = data.known.rated().to_dense().numpy()
+    x = data.known.dense().numpy()
+    rated = data.known.rated().dense().numpy()
     for size in (1, 40):
         outputs = session.run(None, {"ratings": x[:size], "rated": rated[:size]})[0]
         np.testing.assert_allclose(outputs.clip(0, 5), expected[:size], atol=1e-4)

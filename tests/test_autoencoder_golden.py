@@ -2,18 +2,17 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import train_autoencoder as trainer
-from common import cli
+from common import ratings
 from common.hardware import CPU, Hardware
-from common.ratings.predictor import Predictor
-from common.ratings.scores import evaluate
-from tests.helpers import NEEDS_GPU
-from train_autoencoder import Autoencoder, Learner, main
+from tests.helpers import NEEDS_GPU, table
+from train_autoencoder import Autoencoder, main
 
 GOLDEN = Path(__file__).parent / "golden/autoencoder"
 DATA = ["--path_to_train_data", str(GOLDEN / "train"), "--path_to_eval_data", str(GOLDEN / "eval")]
@@ -34,19 +33,33 @@ def starting_model(golden, *arguments, **options):
     return model
 
 
-def learner_and_data(golden, flags="", path="sparse"):
-    args = trainer.parse_flags([*DATA, "--lr", "0.005", "--aug_step", "1", *flags.split()])
-    gpu_ids = {"gpu": [0], "two replicas": [0, 0]}.get(path)
-    hardware = Hardware(torch.device("cuda", 0), gpu_ids) if gpu_ids else CPU
-    learner = Learner(starting_model(golden).to(hardware.device), cli.pick(trainer.Recipe, args), hardware)
-    assert learner.network.is_sparse == (hardware is CPU)
-    if path == "dense":  # the batches that a GPU gets
-        learner.network.is_sparse = False
-    return learner, trainer.load_data(args)
+class Learner:
+    """The script's two kinds of update, on upstream's starting weights and data."""
+
+    def __init__(self, golden, flags="", path="sparse"):
+        self.args = trainer.build_parser().resolve([*DATA, "--lr", "0.005", "--aug_step", "1", *flags.split()])
+        gpu_ids = {"gpu": [0], "two replicas": [0, 0]}.get(path)
+        self.hardware = Hardware(torch.device("cuda", 0), gpu_ids) if gpu_ids else CPU
+        self.model = starting_model(golden, sparse=path != "dense").to(self.hardware.device)
+        self.optimizer = trainer.build_optimizer(self.model, self.args)
+        self.data = ratings.load(self.args)
+
+    def step(self, rows):
+        batch = self.data.train.take(rows)
+        output, figures = trainer.train_step(self.model, self.optimizer, batch, self.args, self.hardware)
+        return figures["train_loss"], output
+
+    def three_batches(self):
+        losses = []
+        for rows in np.arange(12).reshape(3, 4):
+            loss, output = self.step(rows)
+            trainer.refeed(self.model, self.optimizer, output, self.args, self.hardware)
+            losses.append(loss)
+        return losses
 
 
 def test_ids_are_numbered_as_upstream(golden):
-    data = learner_and_data(golden)[1]
+    data = Learner(golden).data
     assert (data.users, data.items) == ([*map(str, golden["user_ids"])], [*map(str, golden["item_ids"])])
     assert_close(data.train.sparse().to_dense()[:12], golden["batches"].reshape(12, 12))
 
@@ -61,41 +74,44 @@ def test_activations(golden, activation, skip):
 
 
 def test_loss_and_gradients(golden):
-    learner, data = learner_and_data(golden)
-    loss, output = learner.step(data.train.take(np.arange(4)))
+    learner = Learner(golden)
+    loss, output = learner.step(np.arange(4))
     assert_close(loss, golden["loss"])
     assert_close(output, golden["output"])
     for name, parameter in learner.model.named_parameters():
         assert_close(parameter.grad, golden[f"grad/{name}"])
 
 
-def three_batches(learner, data):
-    losses = []
-    for rows in np.arange(12).reshape(3, 4):
-        loss, output = learner.step(data.train.take(rows))
-        learner.refeed(output)
-        losses.append(loss)
-    return losses
-
-
 @pytest.mark.parametrize(
     "path", ["sparse", "dense", *(pytest.param(p, marks=NEEDS_GPU) for p in ("gpu", "two replicas"))]
 )
 def test_training_with_refeeding(golden, path):
-    learner, data = learner_and_data(golden, path=path)
-    losses = three_batches(learner, data)
+    learner = Learner(golden, path=path)
+    losses = learner.three_batches()
     assert_close(np.sqrt(losses), golden["step_rmse"])
-    assert_close(trainer.mean_loss(losses, implicit=False)["train_rmse"], golden["epoch_rmse"])
     for name, weight in learner.model.state_dict().items():
         assert_close(weight, golden[f"after3/{name}"])
-    scores = evaluate(Predictor(learner.model, "user", data.train), data.valid, min_ratings=5)
-    assert_close(scores["rmse"], golden["eval_rmse"])
+    encoders = learner.data.encoders("user")
+    judge = ratings.Judge(SimpleNamespace(args=learner.args), learner.model, learner.data, encoders)
+    assert_close(ratings.evaluate(judge)["rmse"], golden["eval_rmse"])
+
+
+def test_the_row_of_an_epoch(golden, tmp_path, monkeypatch):
+    torch.save(starting_model(golden).state_dict(), tmp_path / "model")
+    order = type("InOrder", (), {"per_epoch": 3, "__call__": lambda _, step: 4 * step + np.arange(4)})
+    monkeypatch.setattr(trainer, "Shuffled", lambda *_: order())
+    flags = f"--logdir {tmp_path} --hidden_layers 8,6,5 --lr 0.005 --aug_step 1 --num_epochs 1 --onnx no"
+    assert main([*DATA, *flags.split(), "--constrained", str("init/decode_w.0" not in golden)]) == 0
+    (row,) = table(tmp_path / "metrics.csv")
+    assert list(row) == ["step", "epoch", "lr", "train_rmse", "valid_rmse", "seconds"]
+    assert_close(float(row["train_rmse"]), golden["epoch_rmse"])
+    assert_close(float(row["valid_rmse"]), golden["eval_rmse"])
 
 
 @pytest.mark.parametrize("name", ["wd", "adam", "adagrad", "rmsprop"])
 def test_other_optimizers(golden, name):
-    learner, data = learner_and_data(golden, "--weight_decay 0.01" if name == "wd" else f"--optimizer {name}")
-    three_batches(learner, data)
+    learner = Learner(golden, "--weight_decay 0.01" if name == "wd" else f"--optimizer {name}")
+    learner.three_batches()
     weights = torch.cat([weight.flatten() for _, weight in sorted(learner.model.state_dict().items())])
     assert_close(weights, golden[f"after3_{name}_flat"])
 

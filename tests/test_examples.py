@@ -44,7 +44,7 @@ def test_the_nightly_job(tmp_path):
 
 
 def rated_pairs(flags):
-    data = train_autoencoder.load_data(train_autoencoder.parse_flags(flags))
+    data = train_autoencoder.ratings.load(train_autoencoder.build_parser().resolve(flags))
     return [
         {
             (data.users[u], data.items[i])

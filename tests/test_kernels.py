@@ -13,11 +13,9 @@ from common.kernels import linear
 from common.kernels.compressed import Compressed
 from common.kernels.dropout import dropout
 from common.kernels.linear import LargeLinear
-from common.kernels.masked_mse import masked_mse
 from common.kernels.ranges import ranges
 from common.kernels.row_adam import RowAdam
-from common.kernels.top import top_k
-from common.kernels.wide_linear import KeptGradients, in_memory_order, wide_linear
+from common.kernels.wide_linear import backward_into_kept, wide_linear, wide_optimizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 
@@ -40,18 +38,22 @@ def thinned(*shape):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("form", ["sparse input", "chosen outputs", "wide output"])
+@pytest.mark.parametrize("form", ["sparse input", "chosen outputs", "chosen columns", "wide output"])
 def test_wide_linear(form, transposed):
     weight = nn.Parameter(torch.randn(7, 5000) if transposed else torch.randn(5000, 7))
-    KeptGradients([weight])  # outside its block, gradients are returned as usual
+    wide_optimizer(torch.optim.SGD, [weight])  # outside backward_into_kept, gradients are returned as usual
     x = thinned(6, 7).requires_grad_(form != "sparse input")
     plain = x @ (weight if transposed else weight.T)
     if form == "sparse input":
         assert_same_values_and_gradients(wide_linear(x.to_sparse_csr(), weight, transposed), plain, [weight])
     elif form == "chosen outputs":
         at = thinned(6, 5000)
-        ours = wide_linear(x, weight, transposed, at.to_sparse_csr())
+        ours = wide_linear(x, weight, transposed, at.to_sparse_csr()).as_subclass(torch.Tensor)
         assert_same_values_and_gradients(ours, plain[at != 0], [x, weight])
+    elif form == "chosen columns":
+        at = torch.tensor([4, 0, 4999])
+        ours = wide_linear(x, weight, transposed, at).as_subclass(torch.Tensor)
+        assert_same_values_and_gradients(ours, plain[:, at], [x, weight])
     else:
         assert_same_values_and_gradients(wide_linear(x, weight, transposed), plain, [x, weight])
     assert weight.grad is None
@@ -61,7 +63,7 @@ def test_wide_linear(form, transposed):
 def test_kept_gradients_are_cleared_added_to_and_hooked_like_any_others(with_hook):
     ours = nn.Parameter(torch.randn(4, 9))
     plain = copy.deepcopy(ours)
-    kept = KeptGradients([ours])
+    wide_optimizer(torch.optim.SGD, [ours])
     if with_hook:
         ours.register_hook(torch.sign)
         plain.register_hook(torch.sign)
@@ -71,32 +73,23 @@ def test_kept_gradients_are_cleared_added_to_and_hooked_like_any_others(with_hoo
         if clear:
             ours.grad = plain.grad = None
         tied = wide_linear(wide_linear(x, ours), ours, transposed=True)
-        with kept:
-            (tied.square().sum() + ours.abs().sum()).backward()
+        backward_into_kept(tied.square().sum() + ours.abs().sum())
         ((x @ plain.T @ plain).square().sum() + plain.abs().sum()).backward()
         torch.testing.assert_close(ours.grad, plain.grad, rtol=1e-4, atol=1e-4)
         addresses.add(ours.grad.data_ptr())
-    assert with_hook or addresses == {kept.array_for(ours).data_ptr()}
+    assert with_hook or addresses == {ours.kept_gradient.data_ptr()}
 
 
 def test_an_optimizer_in_memory_order_moves_a_transposed_matrix_as_usual():
     ours = nn.Parameter(torch.randn(3, 5).T)
     plain = nn.Parameter(ours.detach().contiguous())
-    optimizers = [in_memory_order(lambda views: torch.optim.Adam(views, fused=True), [ours]), torch.optim.Adam([plain])]
+    optimizers = [wide_optimizer(lambda views: torch.optim.Adam(views, fused=True), [ours]), torch.optim.Adam([plain])]
     for _ in range(3):
         for weight, optimizer in zip([ours, plain], optimizers, strict=True):
             weight.grad = None
             weight.pow(3).sum().backward()
             optimizer.step()
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-6)
-
-
-def test_masked_mse():
-    y = torch.randn(6, 40, requires_grad=True)
-    target = thinned(6, 40)
-    unit = torch.tensor(1.7)
-    plain = ((y - target) / unit)[target != 0].square().mean()
-    assert_same_values_and_gradients(masked_mse(y, target, unit), plain, [y])
 
 
 @pytest.mark.parametrize("has_operator", [True, False])
@@ -122,13 +115,6 @@ def test_amp_on_a_cpu_takes_large_products_to_bfloat16():
     for own, plain in zip(found, expected, strict=True):
         assert own.dtype == torch.float32
         assert 1e-4 < (own - plain).norm() / plain.norm() < 1e-2
-
-
-@pytest.mark.parametrize("width", [50, 5000, 5056])
-def test_top_k(width):
-    x = torch.randn(7, width, dtype=torch.float64)
-    x[0, -3:] = 9 + torch.arange(3)
-    torch.testing.assert_close(tuple(top_k(x, 10)), tuple(x.topk(10)), rtol=0, atol=0)
 
 
 def test_csr_linear():

@@ -35,6 +35,7 @@ class Copy:
         self.script = importlib.import_module(trainer.name)
         self.model_class = getattr(self.script, MODEL_CLASSES[trainer.name])
         self.flags = f"{trainer.data} {trainer.small} {flags} --silent"
+        self.dense = " --sparse false" * (trainer.name == "train_autoencoder")  # for what needs all outputs
         self.apply = trainer.apply
         self.monkeypatch = monkeypatch
         write("train.csv", trainer.rows(0))
@@ -77,6 +78,7 @@ class Copy:
 
 
 def plain_loop(copy):
+    copy.flags += copy.dense
     built = []
     calls = []
     build = copy.script.build_model
@@ -165,6 +167,7 @@ def added_dropout(copy):
 
 
 def edited_forward(copy):
+    copy.flags += copy.dense
     weights = copy.train()
     predictions = copy.predict()
     copy.edit_forward(lambda _, output: output / 2 + output.mean(-1, keepdim=True) / 4)  # it needs all outputs

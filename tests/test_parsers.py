@@ -50,7 +50,7 @@ TU = {"A": ["1, 2", "2, 1", "3, 4"], "graph_indicator": "1122", "graph_labels": 
 
 
 def ratings(flags):
-    train_autoencoder.load_data(train_autoencoder.parse_flags(flags))
+    train_autoencoder.ratings.load(train_autoencoder.build_parser().resolve(flags))
 
 
 def clicks(flags):

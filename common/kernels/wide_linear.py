@@ -1,51 +1,54 @@
 """A linear layer for very wide inputs or outputs on a CPU: sparse where it can be, with gradient arrays reused."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.optim import Optimizer
 
 from common.kernels.sparse import with_values
+
+_REUSING = ContextVar("reusing the kept gradients", default=False)
+MIXING = "sum mean std var norm normalize layer_norm max min amax amin softmax log_softmax logsumexp cumsum sort topk"
+
+
+class SomeOutputs(Tensor):
+    """A few of a layer's outputs. Each may be changed on its own, but a mean or a softmax of them would be wrong."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *others: Any) -> Any:
+        if function.__name__ in MIXING.split():
+            raise RuntimeError(f"{function.__name__} needs all outputs, but only some were computed; turn --sparse off")
+        return super().__torch_function__(function, *others)
 
 
 def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor | None = None) -> Tensor:
     """x @ weight.T, or x @ weight if `transposed`. `x` may be in CSR form.
 
-    With a CSR tensor `at`, only the outputs at its entries are computed, and they come back as a vector.
+    `at` asks for only some outputs: a CSR tensor for those at its entries, as a vector, or a vector for those columns.
     """
     if x.is_sparse_csr and x.requires_grad:
-        raise NotImplementedError("a sparse input cannot have a gradient")
-    if x.is_sparse_csr or at is not None or hasattr(weight, "kept_by"):
-        return _WideLinear.apply(x, weight, transposed, at)
-    return x @ (weight if transposed else weight.T)
+        raise NotImplementedError("a sparse input cannot have a gradient; turn --sparse off")
+    matrix = weight if transposed else weight.T  # (inputs, outputs)
+    if at is not None:
+        y = _WideLinear.apply(x, weight, transposed, at) if at.is_sparse_csr else x @ matrix.T[at].T
+        return y.as_subclass(SomeOutputs)
+    if x.is_sparse_csr or hasattr(weight, "kept_gradient"):
+        return _WideLinear.apply(x, weight, transposed, None)
+    return x @ matrix
 
 
-class KeptGradients:
-    """Arrays for the gradients of `wide_linear`, kept between steps, since a fresh one costs more than the product.
-
-    Call `backward` inside `with kept:`, and clear the gradients as usual. Any other backward pass is not affected.
-    """
-
-    def __init__(self, parameters: Iterable[Any]) -> None:
-        self.active = False
-        self.arrays: dict[Tensor, Tensor] = {}
-        for parameter in parameters:
-            if parameter.is_cpu:
-                parameter.kept_by = self
-
-    def __enter__(self) -> None:
-        self.active = True
-
-    def __exit__(self, *_: object) -> None:
-        self.active = False
-
-    def array_for(self, weight: Tensor) -> Tensor:
-        if weight not in self.arrays:
-            self.arrays[weight] = torch.empty_like(weight)
-        return self.arrays[weight]
+def backward_into_kept(loss: Tensor) -> None:
+    """loss.backward(), into the arrays of `wide_optimizer`. Any other backward pass is not affected by those."""
+    token = _REUSING.set(True)
+    try:
+        loss.backward()
+    finally:
+        _REUSING.reset(token)
 
 
 class _WideLinear(torch.autograd.Function):
@@ -70,32 +73,26 @@ class _WideLinear(torch.autograd.Function):
         if not ctx.needs_input_grad[1]:
             return dx, None, None, None
 
-        kept = getattr(weight, "kept_by", None)
-        if kept and kept.active and not weight._backward_hooks:  # a hook must be shown the gradient
-            is_first_use = weight.grad is None
-            if is_first_use:
-                weight.grad = kept.array_for(weight)
-            _weight_gradient(weight.grad, x, dy, ctx.transposed, add=not is_first_use)
-            return dx, None, None, None
-        fresh = torch.empty_like(weight)
-        _weight_gradient(fresh, x, dy, ctx.transposed, add=False)
-        return dx, fresh, None, None
+        # A hook must be shown the gradient, and torch has no public way to ask for hooks.
+        is_kept = _REUSING.get() and hasattr(weight, "kept_gradient") and not weight._backward_hooks
+        adds = is_kept and weight.grad is not None
+        if is_kept and not adds:
+            weight.grad = weight.kept_gradient
+        gradient = weight.grad if is_kept else torch.empty_like(weight)
+        _write_product(gradient.T if ctx.transposed else gradient, dy, x, adds)
+        return dx, None if is_kept else gradient, None, None
 
 
-def _weight_gradient(out: Tensor, x: Tensor, dy: Tensor, transposed: bool, add: bool) -> None:
+def _write_product(out: Tensor, dy: Tensor, x: Tensor, adds: bool) -> None:
     """Write or add dy.T @ x to `out`. Only the left factor of a product may be sparse."""
-    if transposed:
-        out = out.T
     if x.is_sparse_csr:
-        out.T.addmm_(x.t().to_sparse_csr(), dy, beta=int(add))
-    elif dy.is_sparse_csr:
-        out.addmm_(dy.t().to_sparse_csr(), x, beta=int(add))
+        _write_product(out.T, x, dy, adds)
     else:
-        out.addmm_(dy.T, x, beta=int(add))
+        out.addmm_(dy.t().to_sparse_csr() if dy.is_sparse_csr else dy.T, x, beta=int(adds))
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b by the quickest CPU kernel for its shape."""
+    """a @ b. For a sparse `a`, embedding_bag is the quickest CPU kernel."""
     if a.is_sparse_csr:
         return F.embedding_bag(
             a.col_indices(),
@@ -105,23 +102,20 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
             per_sample_weights=a.values(),
             include_last_offset=True,
         )
-    if b.shape[1] > 4096 and b.T.is_contiguous():
-        # As a 1 x 1 convolution this goes to oneDNN, which on AMD cores is twice as fast as MKL.
-        image = b.T[None, :, None].permute(0, 3, 1, 2)
-        filters = a[:, :, None, None]
-        return F.conv2d(image, filters)[0, :, :, 0].detach()
     return a @ b
 
 
-def in_memory_order(
-    make: Callable[[list[Tensor]], torch.optim.Optimizer],
-    parameters: Iterable[Tensor],
-) -> torch.optim.Optimizer:
-    """The optimizer `make(parameters)`, except that it sees a matrix stored column by column as its transpose.
+def wide_optimizer(make: Callable[[list[Tensor]], Optimizer], parameters: Iterable[Any]) -> Optimizer:
+    """The optimizer `make(parameters)`, with two savings for wide layers. Clear their gradients as usual.
 
-    A fused optimizer would otherwise copy such a matrix at every step.
+    Arrays are set aside for the gradients of `wide_linear`, since a fresh one costs more than the product. And a matrix
+    that is stored column by column is seen as its transpose, since a fused optimizer would copy it at every step.
     """
-    views = {parameter: parameter if parameter.is_contiguous() else parameter.detach().T for parameter in parameters}
+    views = {}
+    for parameter in parameters:
+        views[parameter] = parameter if parameter.is_contiguous() else parameter.detach().T
+        if parameter.is_cpu:
+            parameter.kept_gradient = torch.empty_like(parameter)
 
     def hand_over_gradients(*_: object) -> None:
         for parameter, view in views.items():

@@ -1,9 +1,9 @@
 """Training, validation and test ratings, from files or generated for the demo."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,10 @@ import torch
 
 from common import folder, log
 from common.ratings.matrix import Ratings
-from common.ratings.reading import USUAL_NAMES, Lines, Reader, Schema, confidences, look_like_counts, usable
-from common.tables import predictions
+from common.ratings.reading import Lines, Reader, Schema, confidences, look_like_counts, usable
 from common.tables.cells import Vocabulary
 from common.tables.checks import check_ids, warn_of_overlap
-from common.tables.columns import name_key
-from common.tables.options import Sources
+from common.tables.options import ReadOptions, pick
 
 DEMO_USERS = 500
 DEMO_ITEMS = 300
@@ -33,74 +31,55 @@ class Data:
     train: Ratings  # less what is held out
     valid: Ratings | None = None
     test: Ratings | None = None
-    is_demo: bool = False
 
     @property
     def implicit(self) -> bool:
         """Whether the rows are interactions, without ratings."""
         return self.schema["implicit"]
 
-    def column_ids(self, major: str) -> list[str]:
-        """What the entries of an input vector stand for."""
-        return self.items if major == "user" else self.users
-
     def validated(self) -> Ratings:
         """The validation ratings between known users and known items."""
         height, width = self.known.shape
-        if self.valid is None:
-            return Ratings.empty(self.known.shape)
-        part = self.valid.where(self.valid.columns < width).take(np.arange(height))
-        return Ratings(part.starts, part.columns, part.values, self.known.shape)
+        valid = self.valid or self.known.where(np.zeros_like(self.known.values, bool))
+        return replace(valid.where(valid.columns < width).take(np.arange(height)), shape=self.known.shape)
 
     def fingerprints(self) -> dict[str, str]:
-        marks = {"training": folder.fingerprint(*_arrays(self.known), self.users, self.items)}
+        marks = {"training": folder.fingerprint(*self.known.arrays(), self.users, self.items)}
         for name, part in (("validation", self.valid), ("test", self.test)):
             if part:
-                marks[name] = folder.fingerprint(*_arrays(part))
+                marks[name] = folder.fingerprint(*part.arrays())
         return marks
 
-    def encoders(self, learned: np.ndarray) -> dict[str, Any]:
+    def encoders(self, major: str) -> dict[str, Any]:
         """All that prediction needs besides the weights. The known ratings are the network's input, so they belong."""
+        counts = self.train.column_sums() if major == "user" else self.train.counts()
         return {
             "users": self.users,
             "items": self.items,
             "schema": self.schema,
-            "learned": torch.tensor(learned),
-            "known": list(map(torch.from_numpy, _arrays(self.known))),
-            "validated": list(map(torch.from_numpy, _arrays(self.validated()))),
+            "learned": torch.tensor(counts > 0),  # for each entry of an input vector, whether training sees it
+            "known": list(map(torch.from_numpy, self.known.arrays())),
+            "validated": list(map(torch.from_numpy, self.validated().arrays())),
         }
 
-    def write_test(self, path: Path) -> None:
-        """The demo's test ratings, as a table to try --predict on."""
-        test = self.test or Ratings.empty(self.known.shape)
-        entries = zip(test.rows(), test.columns, test.values, strict=True)
-        with predictions.writer(path, self.schema["names"]) as write:
-            write((self.users[user], self.items[item], rating) for user, item, rating in entries)
 
-
-def _arrays(ratings: Ratings) -> list[np.ndarray]:
-    return [ratings.starts, ratings.columns, ratings.values]
-
-
-def stored_ratings(encoders: Mapping[str, Any], name: str) -> Ratings:
-    """The "known" or "validated" ratings of `Data.encoders`."""
-    starts, columns, values = (tensor.numpy() for tensor in encoders[name])
-    shape = len(encoders["users"]), len(encoders["items"])
-    return Ratings(starts, columns, values, shape)
-
-
-def load_ratings(sources: Sources, reader: Reader) -> Data:
-    """Without training data, the demo's."""
-    splits_last = sources.holds_out and sources.split == "last"
-    source = sources.train_data or "demo"
-    if sources.train_data:
+def load(args: Namespace) -> Data:
+    """The data that the flags name, or without any, the demo's."""
+    reader = Reader(args, pick(ReadOptions, args))
+    holds_out = args.valid_fraction and not args.valid_data
+    splits_last = holds_out and args.split == "last"
+    source = args.train_data or "demo"
+    if args.train_data:
         users = Vocabulary()
         items = Vocabulary()
         table = reader.open(source)
         schema = reader.choose_columns(table)
         lines = reader.read(table, schema, users, items, is_training=True, with_times=splits_last)
         lines = usable(lines, source, implicit=schema["rating"] is None)
-        if _has_counts(reader, schema, lines):
+        has_counts = args.counts
+        if lines.ratings is not None and has_counts is None and not args.rating_column:  # a named column is believed
+            has_counts = look_like_counts(schema["names"][schema["rating"]], lines.ratings)
+        if has_counts and lines.ratings is not None:
             lines = usable(lines, source, implicit=True)
             schema["count_scale"] = float(np.log1p(np.asarray(lines.ratings)).mean(dtype=np.float64))
             log.info("the ratings are counts, so the rows are interactions, with counts as confidence (see --counts)")
@@ -117,12 +96,12 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
     implicit = schema["implicit"] = implicit or "count_scale" in schema
 
     shape = len(users), len(items)
-    held = _held_last(lines, shape, sources.valid_fraction) if splits_last else None
+    held = _held_last(lines, shape, args.valid_fraction) if splits_last else None
     known = _to_ratings(lines, shape, source, schema)
     del lines  # before the split needs its memory
-    data = Data(users.ids(), items.ids(), schema, known=known, train=known, is_demo=not sources.train_data)
-    if sources.holds_out and not splits_last:
-        held = _held_at_random(data, sources.valid_fraction, sources.split_seed)
+    data = Data(users.ids(), items.ids(), schema, known=known, train=known)
+    if holds_out and not splits_last:
+        held = _held_at_random(data, args.valid_fraction, args.split_seed)
     if held is not None and held.any() and not held.all():
         data.train = known.where(~held)
         data.valid = known.where(held)
@@ -133,11 +112,11 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
         warn_of_overlap(name, _shared_pairs(part, known), len(part.values), "pairs of user and item")
         return part
 
-    if sources.valid_data:
-        data.valid = read_part("validation", sources.valid_data)
-    if sources.test_data:
-        data.test = read_part("test", sources.test_data)
-    if data.is_demo:
+    if args.valid_data:
+        data.valid = read_part("validation", args.valid_data)
+    if args.test_data:
+        data.test = read_part("test", args.test_data)
+    if not args.train_data:
         data.test = _to_ratings(demo_test, shape, source, schema)
     parts = {"train": data.train, "valid": data.valid, "test": data.test}
     sizes = {name: len(part.values) for name, part in parts.items() if part}
@@ -146,19 +125,8 @@ def load_ratings(sources: Sources, reader: Reader) -> Data:
     return data
 
 
-def _has_counts(reader: Reader, schema: Schema, lines: Lines) -> bool:
-    """A column that a flag or its own name calls a rating is believed."""
-    if lines.ratings is None or reader.counts is not None:
-        return lines.ratings is not None and bool(reader.counts)
-    name = schema["names"][schema["rating"]]
-    is_named_rating = reader.typed.get("rating") or name_key(name) in USUAL_NAMES["rating"].split()
-    return not is_named_rating and look_like_counts(name, lines.ratings)
-
-
 def _to_ratings(lines: Lines, shape: tuple[int, int], source: object, schema: Schema) -> Ratings:
-    values = lines.ratings
-    if schema["implicit"] or values is None:
-        values = confidences(values, schema.get("count_scale"), len(lines.users))
+    values = confidences(lines, schema) if schema["implicit"] else np.asarray(lines.ratings)
     ratings = Ratings.build(lines.users, lines.items, values, shape)
     repeats = len(values) - len(ratings.values)
     if repeats:
@@ -167,16 +135,13 @@ def _to_ratings(lines: Lines, shape: tuple[int, int], source: object, schema: Sc
 
 
 def _shared_pairs(part: Ratings, known: Ratings) -> int:
-    width = part.shape[1]
-    pairs = part.rows().astype(np.int64) * width + part.columns
+    def keys(ratings: Ratings) -> np.ndarray:
+        return ratings.rows().astype(np.int64) * part.shape[1] + ratings.columns
+
     shared = 0
-    first_user = 0
-    for piece in known.pieces():
-        end = first_user + piece.shape[0]
-        own = pairs[part.starts[first_user] : part.starts[end]]
-        known_pairs = (first_user + piece.rows().astype(np.int64)) * width + piece.columns
-        shared += int(np.isin(own, known_pairs, assume_unique=True).sum())
-        first_user = end
+    for first, piece in known.pieces():
+        own = part.take(first + np.arange(piece.shape[0]))
+        shared += np.isin(keys(own), keys(piece), assume_unique=True).sum()
     return shared
 
 
@@ -185,13 +150,11 @@ def _held_at_random(data: Data, fraction: float, seed: int) -> np.ndarray:
     user_hashes = _hashes(data.users, 2 * seed)
     item_hashes = _hashes(data.items, 2 * seed + 1) | np.uint64(1)  # odd, so that a product loses no bits
     held = []
-    first_user = 0
-    for piece in data.known.pieces():
-        mixed = user_hashes[first_user + piece.rows()] * item_hashes[piece.columns]
+    for first, piece in data.known.pieces():
+        mixed = user_hashes[first + piece.rows()] * item_hashes[piece.columns]
         mixed ^= mixed >> np.uint64(32)
         mixed *= np.uint64(0x9E3779B97F4A7C15)
         held.append(mixed < fraction * 2.0**64)
-        first_user += piece.shape[0]
     return np.concatenate(held)
 
 

@@ -1,19 +1,20 @@
-"""A sparse matrix of ratings, with operations that need little spare memory."""
+"""A sparse matrix of ratings and its biases, by operations that need little spare memory."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common import stop
+from common import log, stop
 from common.kernels.ranges import ranges
 from common.kernels.sparse import csr
-from common.kernels.transfers import upload
 
 PIECE_ENTRIES = 1 << 20
+PRIOR_RATINGS = 10  # a bias is estimated as if this many average ratings were added
+BIAS_ROUNDS = 5
 
 
 @dataclass
@@ -49,11 +50,6 @@ class Ratings:
         starts = np.append(0, counts.cumsum())
         return Ratings(starts, sorted_columns[:filled], sorted_values[:filled], shape)
 
-    @staticmethod
-    def empty(shape: tuple[int, int]) -> "Ratings":
-        nothing = np.zeros(0, np.int32)
-        return Ratings.build(nothing, nothing, np.zeros(0, np.float32), shape)
-
     def counts(self) -> np.ndarray:
         """The number of entries in each row."""
         return np.diff(self.starts)
@@ -76,43 +72,83 @@ class Ratings:
             starts = self.starts - np.searchsorted(np.flatnonzero(~keep), self.starts)
         return Ratings(starts, self.columns[keep], self.values[keep], self.shape)
 
-    def pieces(self) -> Iterator["Ratings"]:
-        """Views of consecutive rows, with about PIECE_ENTRIES entries each."""
+    def pieces(self) -> Iterator[tuple[int, "Ratings"]]:
+        """Views of consecutive rows, with about PIECE_ENTRIES entries each, after the number of their first row."""
         height, width = self.shape
         cuts = np.searchsorted(self.starts, range(0, len(self.values), PIECE_ENTRIES))
         for low, high in pairwise(np.unique([0, *cuts, height])):
             stop.check()
             entries = slice(self.starts[low], self.starts[high])
             starts = self.starts[low : high + 1] - self.starts[low]
-            yield Ratings(starts, self.columns[entries], self.values[entries], (high - low, width))
+            yield low, Ratings(starts, self.columns[entries], self.values[entries], (high - low, width))
 
     def column_sums(self, term: Callable[["Ratings"], np.ndarray | None] = lambda _: None) -> np.ndarray:
         """For each column, the sum of a term over its entries, or by default their number."""
         sums = np.zeros(self.shape[1])
-        for piece in self.pieces():
+        for _, piece in self.pieces():
             sums += np.bincount(piece.columns, term(piece), len(sums))
         return sums
 
     def transposed(self) -> "Ratings":
-        height, width = self.shape
-        return Ratings.build(self.columns, self.rows(), self.values, (width, height))
+        return Ratings.build(self.columns, self.rows(), self.values, self.shape[::-1])
 
-    def sparse(self, values: Tensor | None = None) -> Tensor:
-        """A CSR tensor of the ratings, or of other `values` in their places."""
-        if values is None:
-            values = torch.from_numpy(self.values)
-        starts = torch.from_numpy(self.starts.astype(np.int32))
-        return csr(starts, torch.from_numpy(self.columns), values, self.shape)
+    def with_values(self, values: np.ndarray) -> "Ratings":
+        return replace(self, values=values.astype(np.float32))
 
-    def rated(self) -> Tensor:
-        """A CSR tensor with a 1 for each rating."""
-        return self.sparse(torch.ones(len(self.values)))
+    def rated(self) -> "Ratings":
+        """A 1 for each rating."""
+        return self.with_values(np.ones_like(self.values))
 
-    def index(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def arrays(self) -> list[np.ndarray]:
+        return [self.starts, self.columns, self.values]
+
+    def index(self) -> tuple[Tensor, Tensor]:
         """What selects the entries from a dense tensor of this shape."""
-        rows = upload(torch.from_numpy(self.rows()), device)
-        columns = upload(torch.from_numpy(self.columns), device)
-        return rows, columns
+        return torch.from_numpy(self.rows()), torch.from_numpy(self.columns)
+
+    def sparse(self) -> Tensor:
+        starts, columns, values = map(torch.from_numpy, self.arrays())
+        return csr(starts.int(), columns, values, self.shape)
+
+    def dense(self, device: torch.device | None = None) -> Tensor:
+        dense = torch.zeros(self.shape, device=device)
+        dense[self.index()] = torch.from_numpy(self.values).to(device)
+        return dense
+
+
+class Biases:
+    """A rating is about mean + rows[row] + columns[column]. They are fitted by alternating least squares."""
+
+    def __init__(self, ratings: Ratings) -> None:
+        self.mean = float(ratings.values.mean(dtype=np.float64))
+        squares = ratings.column_sums(lambda piece: (piece.values - np.float64(self.mean)) ** 2)
+        self.spread = float(np.sqrt(squares.sum() / len(ratings.values))) or 1.0  # the ratings' standard deviation
+        counts = ratings.column_sums()
+        self.columns = np.zeros(ratings.shape[1])
+        for _ in range(BIAS_ROUNDS):
+            self.columns = ratings.column_sums(self.less_row_biases) / (counts + PRIOR_RATINGS)
+        self.rows = np.concatenate([self.of_rows(piece) for _, piece in ratings.pieces()])
+
+    def of_rows(self, ratings: Ratings) -> np.ndarray:
+        """The biases of any rows over the same columns."""
+        residuals = ratings.values - self.mean - self.columns[ratings.columns]
+        return np.bincount(ratings.rows(), residuals, ratings.shape[0]) / (ratings.counts() + PRIOR_RATINGS)
+
+    def less_row_biases(self, ratings: Ratings) -> np.ndarray:
+        """Each entry, less the mean and its row's bias."""
+        return ratings.values - self.mean - np.repeat(self.of_rows(ratings), ratings.counts())
+
+    def gain(self, changes: np.ndarray, residuals: np.ndarray) -> float:
+        """The factor, from 0, by which a model's changes to the biases' predictions fit the residuals best."""
+        prior = self.spread**2  # makes it lean to 1 when there are few rows
+        return float(max((changes @ residuals + prior) / (changes @ changes + prior), 0))
+
+
+def in_batches(rows: np.ndarray, width: int, label: str) -> Iterator[np.ndarray]:
+    """Batches small enough for a dense array `width` wide."""
+    size = int(np.clip(2**22 // width, 16, 1024))
+    for start in log.counted(range(0, len(rows), size), label):
+        yield rows[start : start + size]
 
 
 def stable_sort(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

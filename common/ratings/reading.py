@@ -5,10 +5,10 @@ Counts of plays or purchases say how sure an interaction is, and not how much it
 """
 
 import re
+from argparse import Namespace
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,12 +66,11 @@ class Lines(NamedTuple):
         return Lines._make(None if column is None else column[rows] for column in self)
 
 
-@dataclass(frozen=True)
 class Reader:
-    options: ReadOptions
-    typed: Mapping[str, str | None]  # the value of --ROLE_column, by role
-    as_upstream: bool = False  # it reads only .txt files, and ignores all after the third column
-    counts: bool | None = False  # whether the ratings are counts. None means guess
+    def __init__(self, args: Namespace, options: ReadOptions) -> None:
+        self.options = options
+        self.typed = {role: getattr(args, f"{role}_column") for role in ROLES}
+        self.as_upstream = args.preset == "upstream"  # it reads only .txt files, and ignores all after the third column
 
     def open(self, path: Source, schema: Schema | None = None) -> Table:
         known = [*" ".join(USUAL_NAMES.values()).split(), *self.typed.values()]
@@ -85,7 +84,7 @@ class Reader:
         """Roles come from flags, then from the usual names, then from the order user, item, rating, time."""
         roles = Roles(table.names, table.path, table.cells)
         for role in ROLES:
-            roles.by_flag(role, self.typed.get(role), may_be_none=role in ("rating", "time"))
+            roles.by_flag(role, self.typed[role], may_be_none=role in ("rating", "time"))
         for role, usual in USUAL_NAMES.items():
             roles.by_name(role, usual.split())
 
@@ -131,11 +130,11 @@ class Reader:
         columns = {role: schema[role] for role in ROLES if schema[role] is not None}
         required = [columns["user"], columns["item"]] if needs_items else [columns["user"]]
         optional = [column for column in columns.values() if column not in required]
-        synonyms = {columns[role]: [self.typed.get(role) or "", *USUAL_NAMES[role].split()] for role in columns}
+        synonyms = {columns[role]: [self.typed[role] or "", *USUAL_NAMES[role].split()] for role in columns}
         day_first = self.options.day_first
         if with_times and day_first is None and "time" in columns:
             day_first = is_day_first(table.chunks(schema["names"], required, optional, synonyms), columns["time"])
-        decimals = schema["decimals"] if is_training else dict(schema.get("decimals", {}))
+        decimals = schema["decimals"] if is_training else dict(schema.get("decimals", {}))  # the demo has none
         # These grow in place, where a list of chunks would need the memory twice to be joined.
         user_numbers = array("i")
         item_numbers = array("i")
@@ -145,7 +144,10 @@ class Reader:
             user_numbers.frombytes(users.encode(chunk, schema["user"]).tobytes())
             item_numbers.frombytes(items.encode(chunk, schema["item"]).tobytes())
             if _has_ratings(table, chunk, schema["rating"], is_training):
-                ratings.frombytes(_ratings(chunk, schema["rating"]).tobytes())
+                values = chunk.numbers(schema["rating"])
+                limit = f"ratings are limited to {MAX_RATING:g}. Scale them down"
+                chunk.refuse(abs(values) > MAX_RATING, schema["rating"], limit)
+                ratings.frombytes(values.astype(np.float32).tobytes())
             if with_times and schema["time"] in chunk.places:
                 times.frombytes(chunk.times(schema["time"], day_first).tobytes())
             if carried is not None:
@@ -170,12 +172,6 @@ def _has_ratings(table: Table, chunk: Chunk, column: int, is_training: bool) -> 
         return True
     # Without names, the column where the training data had ratings may hold times.
     return not looks_like_time(table.cells[chunk.places[column]])
-
-
-def _ratings(chunk: Chunk, column: int) -> np.ndarray:
-    values = chunk.numbers(column)
-    chunk.refuse(abs(values) > MAX_RATING, column, f"ratings are limited to {MAX_RATING:g}. Scale them down")
-    return values.astype(np.float32)
 
 
 def usable(lines: Lines, source: object, implicit: bool) -> Lines:
@@ -241,16 +237,17 @@ def _refuse_matrix(path: Path, columns: Sequence[Sequence[str]]) -> None:
 
 
 def look_like_counts(name: str, values: np.ndarray) -> bool:
-    """Whole numbers with a long tail, or in a column with a name such as playcount."""
+    """Whole numbers with a long tail, or in a column with a name such as playcount. One named as ratings has none."""
     sample = values[:: len(values) // 100_000 + 1]
-    if sample.min() < 0 or (sample % 1).any() or (sample == 1).all():
+    if name_key(name) in USUAL_NAMES["rating"].split() or sample.min() < 0 or (sample % 1).any() or (sample == 1).all():
         return False
-    has_long_tail = sample.max() > max(LARGEST_SCALE, 10 * np.median(sample)) and sample.mean() > np.median(sample)
+    median = np.median(sample)
+    has_long_tail = sample.max() > max(LARGEST_SCALE, 10 * median) and sample.mean() > median
     return bool(has_long_tail) or name_key(name).endswith(COUNT_WORDS)
 
 
-def confidences(counts: np.ndarray | None, scale: float | None, rows: int) -> np.ndarray:
-    """The values of interactions. `scale` is the schema's "count_scale", under which those of training average 1."""
-    if counts is None or not scale:
-        return np.broadcast_to(np.float32(1), rows)
-    return (np.log1p(counts.clip(0)) / scale).astype(np.float32)
+def confidences(lines: Lines, schema: Schema) -> np.ndarray:
+    """The values of interactions. Those of the training data average 1."""
+    if lines.ratings is None or "count_scale" not in schema:
+        return np.broadcast_to(np.float32(1), len(lines.users))
+    return (np.log1p(lines.ratings.clip(0)) / schema["count_scale"]).astype(np.float32)

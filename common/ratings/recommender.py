@@ -1,0 +1,254 @@
+"""From an autoencoder to predicted ratings and best items, also for ids that it has not seen.
+
+The model's `forward(x, rated)` maps (B, N) ratings to (B, N) outputs. If it is `sparse` and on a CPU, it gets CSR
+tensors instead, and may get a third one, `at`, with the places of the outputs that are wanted.
+"""
+
+import copy
+import math
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import stop
+from common.closing import Partner
+from common.hardware import Hardware
+from common.ratings.matrix import Biases, Ratings, in_batches
+from common.ratings.partner import Ease
+
+
+def is_sparse(model: Any) -> bool:
+    return model.sparse and model.spread.is_cpu
+
+
+def inputs(model: Any, given: Ratings) -> list[Tensor]:
+    """`x` and `rated` for the model."""
+    return [part.sparse() if is_sparse(model) else part.dense(model.spread.device) for part in (given, given.rated())]
+
+
+def forward(
+    model: Any, hardware: Hardware, given: Ratings, wanted: Ratings, keep_all: bool = False
+) -> tuple[Tensor, Any]:
+    """The model's outputs at the entries of `wanted`, from the ratings that are `given`. With `keep_all`, also all.
+
+    On data without ratings, an output is a log-probability.
+    """
+    x, rated = inputs(model, given)
+    if is_sparse(model) and not model.implicit:
+        everything = None
+        if keep_all:
+            with torch.no_grad(), torch.random.fork_rng([]):  # so that both passes have the same dropout
+                everything = model(x, rated)
+        return model(x, rated, wanted.sparse()).as_subclass(Tensor), everything
+    y = hardware.forward(model, x, rated).float()
+    if model.implicit:
+        if model.training and wanted is not given:  # what the user is known to have need not compete
+            y = y.index_put(given.index(), y.new_full((), -1e4))
+        y = y.log_softmax(1)
+    return y[wanted.index()], y.detach()
+
+
+def evenly(values: np.ndarray, most: int) -> np.ndarray:
+    """An evenly spaced sample."""
+    return values[np.linspace(0, len(values) - 1, min(len(values), most)).astype(int)]
+
+
+def _look_up(values: np.ndarray, numbers: np.ndarray, default: float = 0.0) -> np.ndarray:
+    """values[numbers], with the default for ids beyond the known ones."""
+    return np.append(values, default)[np.minimum(numbers, len(values))]
+
+
+def _at_pairs(
+    rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], compute: Callable[[np.ndarray, Ratings], Tensor]
+) -> np.ndarray:
+    """A value for each pair. `compute` gets some distinct rows and their entries, and gives the values at those."""
+    height, width = shape
+    pairs, index = np.unique(rows.astype(np.int64) * width + columns, return_inverse=True)
+    starts = np.searchsorted(pairs, np.arange(height + 1) * width)
+    wanted = Ratings(starts, (pairs % width).astype(np.int32), np.ones(len(pairs), np.float32), shape)
+    batches = in_batches(np.flatnonzero(wanted.counts()), width, "predicting")
+    return np.concatenate([[], *(compute(batch, wanted.take(batch)).cpu() for batch in batches)])[index]
+
+
+class Recommender:
+    """A model with the ratings that it reads, by user. `learned` marks the columns that training has seen."""
+
+    def __init__(self, model: Any, args: Namespace, known: Ratings, learned: Tensor) -> None:
+        self.model = model
+        self.implicit: bool = model.implicit
+        self.partner: Ease | None = None  # `blend_with` sets it
+        self.by_user = args.major == "user"
+        self.min_ratings = args.min_ratings
+        self.known = known
+        self.vectors = known if self.by_user else known.transposed()
+        self.learned = learned.numpy()
+        self.biases = Biases(self.vectors)
+        self.liked_from = -math.inf if model.implicit else min(self.biases.mean, known.values.max())
+        self.item_counts = known.column_sums()
+        self.item_sums = known.column_sums(lambda piece: piece.values)
+        self.popularity = known.column_sums(lambda piece: piece.values >= self.liked_from)
+        self.extremes = known.values.min(), known.values.max()
+
+    def blend_with(self, partner: Partner | None) -> None:
+        """For interactions, its "damping" is the power of an item's popularity by which its probability is divided."""
+        if partner:
+            self.partner = Ease(self.known, self.implicit, partner)
+            self.share = partner["share"]
+            self.damping = partner["damping"]
+
+    def clip(self, values: Any) -> Any:
+        """To the range of the training ratings. Upstream's network is left unclipped, as it is there."""
+        return values.clip(*self.extremes) if self.model.centred else values
+
+    def fallback(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """The prediction without the network, for ids that it does not know."""
+        biases = self.biases
+        if self.implicit:
+            return _look_up(self.item_counts / self.item_counts.sum(), items)
+        if self.model.centred:
+            rows, columns = (users, items) if self.by_user else (items, users)
+            return biases.mean + _look_up(biases.rows, rows) + _look_up(biases.columns, columns)
+        item_means = self.item_sums / self.item_counts.clip(1)
+        return _look_up(np.where(self.item_counts, item_means, biases.mean), items, biases.mean)
+
+    @torch.no_grad()
+    def predict(self, users: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Unclipped predictions for pairs, and which of them come from the model, and not from the fallback."""
+        model = self.model.eval()
+        hardware = Hardware(model.spread.device)
+        rows, columns = (users, items) if self.by_user else (items, users)
+        is_learned = _look_up(self.learned, columns, False)
+        direct = is_learned & _look_up(self.vectors.counts() > 0, rows, False)
+        # Other pairs are looked up among all of their user's outputs.
+        indirect = _look_up(self.known.counts() > 0, users, False) & (items < self.known.shape[1])
+        if self.partner:
+            direct[:] = False
+        else:  # under item vectors, users whose ratings were all held out have no trained column
+            indirect &= ~(is_learned | self.by_user)
+
+        def from_network(batch: np.ndarray, wanted: Ratings) -> Tensor:
+            return forward(model, hardware, self.vectors.take(batch), wanted)[0]
+
+        def from_all_items(batch: np.ndarray, wanted: Ratings) -> Tensor:
+            return self.all_items(batch, self.known.take(batch))[wanted.index()]
+
+        values = self.fallback(users, items)
+        values[direct] = _at_pairs(rows[direct], columns[direct], self.vectors.shape, from_network)
+        values[indirect] = _at_pairs(users[indirect], items[indirect], self.known.shape, from_all_items)
+        seen = direct | indirect
+        if self.implicit:
+            values[seen] = np.exp(values[seen])
+        return values, seen
+
+    @torch.no_grad()
+    def all_items(self, users: np.ndarray, profiles: Ratings, only_to_rank: bool = False) -> Tensor:
+        """(users, items) outputs, given each user's ratings. User -1 is new, or has ratings that training had not.
+
+        Logits become log-probabilities, unless they are `only_to_rank`.
+        """
+        if not self.partner:
+            y = self._network_outputs(users, profiles)
+        elif self.share == 1:
+            y = self.partner(profiles, users)
+        elif self.implicit:
+            y = self._network_outputs(users, profiles).lerp_(self.partner(profiles, users), self.share)
+        else:
+            y = self.partner(profiles, users)
+            is_trained = torch.from_numpy(self.learned if self.by_user else self.item_counts > 0)
+            y = torch.where(is_trained, self._network_outputs(users, profiles).lerp(y, self.share), y)
+        if self.partner and self.implicit:
+            y = self.damped(y, self.damping)
+            # EASE says nothing of a user without items.
+            y[profiles.counts() == 0] = torch.from_numpy(self.item_counts).float().log1p()
+        return y.log_softmax(1) if self.implicit and not only_to_rank else y
+
+    def damped(self, logits: Tensor, damping: float) -> Tensor:
+        return logits - damping * torch.from_numpy(self.item_counts).float().clamp(min=1).log()
+
+    def _network_outputs(self, users: np.ndarray, profiles: Ratings) -> Tensor:
+        self.model.eval()
+        if self.by_user:
+            return self.model(*inputs(self.model, profiles)).cpu()
+        y = self._columns_of(users.clip(0)).T.contiguous()
+        for row in np.flatnonzero((users < 0) | ~self.learned[users]):
+            y[row] = self._blend_of_known_users(profiles.take(np.array([row])))
+        return y
+
+    def _columns_of(self, users: np.ndarray) -> Tensor:
+        """With item vectors, (items, users) outputs."""
+        if is_sparse(self.model):
+            return self._on_all_items(torch.from_numpy(users)).as_subclass(Tensor)
+        items, width = self.vectors.shape
+        batches = map(self.vectors.take, in_batches(np.arange(items), width, "encoding items"))
+        return torch.cat([self.model(*inputs(self.model, batch))[:, users] for batch in batches]).cpu()
+
+    @cached_property
+    def _on_all_items(self) -> Callable[[Tensor], Tensor]:
+        """The model's `forward`, given all but `at`. Its `hidden` gives the same for any users, so it runs once."""
+        model = copy.copy(self.model)  # which shares the weights
+        model.hidden = lru_cache(1)(torch.inference_mode()(model.hidden))  # so that none may write to what is kept
+        return partial(model, *inputs(model, self.vectors))
+
+    @cached_property
+    def _known_tastes(self) -> tuple[Tensor, Tensor]:
+        """The mean prediction (items,), and the departures from it of a sample of S users (items, S)."""
+        users = evenly(np.flatnonzero(self.learned), 256)
+        y = self._columns_of(users).double()
+        return y.mean(1), (y - y.mean(1, keepdim=True)) / math.sqrt(len(users))
+
+    def _blend_of_known_users(self, profile: Ratings) -> Tensor:
+        """Item vectors have no column for a new user, so fit a ridge regression on the columns of known ones."""
+        stop.check()
+        mean, departures = self._known_tastes
+        rated = departures[profile.columns]
+        residuals = torch.from_numpy(profile.values) - mean[profile.columns]
+        ridge = self.biases.spread**2 / 2 * torch.eye(rated.shape[1])
+        shares = torch.linalg.solve(rated.T @ rated + ridge, rated.T @ residuals)
+        return mean + departures @ shares
+
+    @cached_property
+    def _choice_patterns(self) -> Tensor:
+        """(items, 16): the leading singular vectors of who rated what (PureSVD, Cremonesi et al. 2010)."""
+        sample = self.known.take(evenly(np.arange(self.known.shape[0]), 8000))
+        weights = sample.counts()[sample.rows()] ** -0.5
+        rated = sample.with_values(weights).sparse().to_sparse_coo()
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            _, _, patterns = torch.svd_lowrank(rated, min(24, *rated.shape), niter=3)
+        return patterns[:, :16]
+
+    def choices(self, profiles: Ratings) -> Tensor:
+        """(users, items): the log of how well an item fits a user's other picks, in rating units.
+
+        A predicted rating says how much a user would like an item, but not whether they would pick it. A user with no
+        picks gets everyone's.
+        """
+        if self.implicit:
+            return torch.zeros(())  # picking is what the network itself has learned
+        patterns = self._choice_patterns
+        everyone = torch.from_numpy(self.popularity / self.popularity.sum()).float()
+        taste = profiles.rated().sparse() @ patterns + everyone @ patterns
+        fit = (taste @ patterns.T).clamp(min=0)
+        floor = fit.amax(1, keepdim=True) / 50
+        return self.biases.spread * (fit + floor + 1e-12).log()
+
+    def best_items(self, scores: Tensor, rated: Sequence[Ratings], k: int, barred: Any = ()) -> Tensor:
+        """(users, k) items, best first, without the `rated`; -1 where none is left. Rarely rated items come last.
+
+        It may overwrite `scores`.
+        """
+        if self.min_ratings:
+            counts = self.item_counts * self.learned if self.by_user else self.item_counts
+            shortfall = torch.from_numpy(self.min_ratings - counts).float().relu()
+            span = scores.amax(1, keepdim=True) - scores.amin(1, keepdim=True)
+            scores = scores - shortfall * 2 * span
+        for part in rated:
+            scores[part.index()] = -math.inf
+        scores[:, barred] = -math.inf
+        values, items = scores.topk(min(k, scores.shape[1]))
+        return items.masked_fill(values == -math.inf, -1)
