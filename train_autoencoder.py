@@ -385,7 +385,7 @@ def refeed(
     x = dropout(x, args.noise_prob)
     y = hardware.forward(model, x).float()
     count = max(ranks.total(x.count_nonzero().item()), 1)
-    loss = compute_loss(y.where(x != 0, 0), x, implicit=False) / count
+    loss = compute_loss(y.where(x != 0, 0), x, model.implicit) / count
     update(model, optimizer, loss)
     return y.detach(), ranks.total(loss.item())
 
@@ -484,7 +484,7 @@ def validate(run: Run, judge: ratings.Judge, reports: deep_recommender.Reports, 
     if implicit and is_far_behind(run, judge, epoch):
         run.end_early()
 
-    row = {"epoch": epoch, "lr": rate} | run.means()
+    row: dict[str, Any] = {"epoch": epoch, "lr": rate} | run.means()
     if implicit:
         row |= {"valid_recall": valid.get("recall"), "valid_ndcg": valid.get("ndcg")}
     else:

@@ -184,7 +184,7 @@ class RatingModel(serving.Model):
         barred[self._known_items(_ids(exclude), "excluded")] = True
         return barred
 
-    def _known_items(self, names: Sequence[str], what: str) -> np.ndarray:
+    def _known_items(self, names: list[str], what: str) -> np.ndarray:
         numbers = self.items.numbers(names)
         is_new = numbers >= len(self.items.ids)
         if is_new.any():

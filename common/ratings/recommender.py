@@ -42,8 +42,8 @@ def forward(
     if is_sparse(model) and not model.implicit:
         everything = None
         if keep_all:
-            with torch.no_grad(), torch.random.fork_rng([]):  # so that both passes have the same dropout
-                everything = model(x, rated)
+            with torch.random.fork_rng([]):  # so that both passes have the same dropout
+                everything = model(x, rated).detach()
         return model(x, rated, wanted.sparse()).as_subclass(Tensor), everything
     y = hardware.forward(model, x, rated).float()
     if model.implicit:

@@ -183,7 +183,7 @@ class Reports:
         self.losses.append(loss)
         if not run.args.summary_frequency or batch % run.args.summary_frequency:
             return
-        loss = max(np.mean(self.losses), 0)
+        loss = max(sum(self.losses) / len(self.losses), 0)
         self.losses.clear()
         recent = {"train_loss": loss} if run.model.implicit else {"train_rmse": loss**0.5}
         shown = []
