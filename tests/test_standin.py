@@ -117,7 +117,7 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(command, bench):
     if (bench.out / "checkpoint.pt").exists():
         saved = bench.load("checkpoint.pt")
         assert all(tensor.isfinite().all() for tensor in saved["model"].values())
-        assert torch.tensor(saved["state"].get("losses", [])).isfinite().all()
+        assert torch.tensor(list(saved["sums"].values())).isfinite().all()
 
 
 @pytest.mark.parametrize("trainer", [MLP, AUTOFIS, TEXTNAS, GP], ids=lambda own: own.name)
