@@ -208,7 +208,7 @@ class RatingModel(serving.Model):
         users = [NEW_USER if user is None else user] * len(history)
         columns = {self.users.header: users, self.items.header: list(history)}
         if self.schema["rating"] is not None:
-            unrated = None if self.recommender.implicit else float(self.known.values.max())
+            unrated = None if self.recommender.implicit else self.known.values.max()
             header = self.schema["names"][self.schema["rating"]] or "rating"
             columns[header] = [unrated if rating is None else rating for rating in history.values()]
         return Frame(columns)
@@ -256,7 +256,7 @@ class RatingModel(serving.Model):
 
 def in_blocks(columns: Block) -> Iterator[Block]:
     """Long columns, a few rows at a time."""
-    for start in log.counted(range(0, len(columns["prediction"]) or 1, BLOCK_ROWS), "writing"):
+    for start in log.counted(range(0, len(columns["prediction"]), BLOCK_ROWS), "writing"):
         yield {name: cells[start : start + BLOCK_ROWS] for name, cells in columns.items()}
 
 

@@ -120,7 +120,6 @@ class Recommender:
     def predict(self, users: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Unclipped predictions for pairs, and which of them come from the model, and not from the fallback."""
         model = self.model.eval()
-        hardware = Hardware(model.spread.device)
         rows, columns = (users, items) if self.by_user else (items, users)
         is_learned = _look_up(self.learned, columns, False)
         direct = is_learned & _look_up(self.vectors.counts() > 0, rows, False)
@@ -132,7 +131,7 @@ class Recommender:
             indirect &= ~(is_learned | self.by_user)
 
         def from_network(batch: np.ndarray, wanted: Ratings) -> Tensor:
-            return forward(model, hardware, self.vectors.take(batch), wanted)[0]
+            return forward(model, Hardware(model.spread.device), self.vectors.take(batch), wanted)[0]
 
         def from_all_items(batch: np.ndarray, wanted: Ratings) -> Tensor:
             return self.all_items(batch, self.known.take(batch))[wanted.index()]
