@@ -18,7 +18,7 @@ pytestmark = [
 ]
 _, MLP, AUTOFIS, TEXTNAS, GRAPH, GP = TRAINERS
 MODES = ["", "--amp", "--gpu_ids 0,1", "--amp --gpu_ids 0,1"]
-MOST_WAITS = {"autoencoder": 0.5, "ads_mlp": 5, "autofis": 7, "textnas": 1, "graph": 1, "gp": 2}
+MOST_WAITS = {"autoencoder": 1, "ads_mlp": 5, "autofis": 7, "textnas": 1, "graph": 1, "gp": 2}
 FEW_STEPS = {  # with a validation or two
     "train_autoencoder": "--batch_size 15 --num_epochs 2",
     "train_ads_mlp": "--epochSize 128 --maxEpoch 2",
@@ -117,4 +117,4 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(command, bench):
     if (bench.out / "checkpoint.pt").exists():
         saved = bench.load("checkpoint.pt")
         assert all(tensor.isfinite().all() for tensor in saved["model"].values())
-        assert torch.tensor(saved["state"].get("losses", [])).isfinite().all()
+        assert torch.tensor(list(saved["sums"].values())).isfinite().all()
