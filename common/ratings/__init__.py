@@ -77,6 +77,7 @@ def train_or_predict(
         serving.train_or_predict(args, train, load_predictor)
         return
     if args.train_data and not args.checkpoint:
+        serving.output_path(args)  # which refuses a bad one before any training
         train(args)
     write(args, load_predictor(args, select_hardware(args)))
 
