@@ -65,15 +65,15 @@ def mini_lm(train: Path, test: Path, seed: int) -> dict[str, float]:
 
 def read_binary_trees(path: Path, phrases: bool) -> Examples:
     """The whole sentences, or else the distinct phrases, without the neutral ones."""
-    from common.sentences.labels import BINARY
     from common.sentences.reading import read_trees
+    from common.sentences.texts import BINARY
     from common.tables.text import TextFile
 
     pairs = []
     for tree in read_trees(TextFile(path)):
-        for node in tree.phrases if phrases else tree.phrases[-1:]:
-            if BINARY[node.label]:
-                pairs.append((" ".join(tree.leaves[node.first_word :][: node.length]), BINARY[node.label]))
+        for first_word, length, label in tree.phrases if phrases else tree.phrases[-1:]:
+            if BINARY[label]:
+                pairs.append((" ".join(tree.leaves[first_word:][:length]), BINARY[label]))
     if phrases:
         pairs = list(dict.fromkeys(pairs))
     return Examples([text for text, _ in pairs], np.array([label for _, label in pairs]))

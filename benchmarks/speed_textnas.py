@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import train_textnas as trainer
 from benchmarks.splits import sst_trees
 from benchmarks.timing import compare
-from common import cli
+from common import rates, sentences
 from common.hardware import select_hardware
 
 ROUNDS = 6
@@ -49,23 +49,22 @@ def padded_operation(op: Any, x: Tensor, mask: Tensor) -> Tensor:
         return padded_gru(op, x, mask)
     if isinstance(op, trainer.Attention):
         return padded_attention(op, x, mask)
-    pool = F.max_pool1d if isinstance(op, trainer.MaxPool) else F.avg_pool1d
-    return pool(x, 3, 1, 1) * mask
+    return op.function(x, 3, 1, 1) * mask
 
 
 def padded_forward(model: Any, pieces: Tensor) -> Tensor:
     """The model's forward as upstream computes it, with every text padded to the length limit."""
     ids = pieces[..., 0].long()
-    ids = F.pad(ids, (0, model.limit - ids.shape[1]))
+    ids = F.pad(ids, (0, model.args.max_input_length - ids.shape[1]))
     mask = (ids != 0)[:, None]  # (B, 1, L)
-    embedded = F.dropout(model.embedding(ids), model.dropouts["embed"])
+    embedded = F.dropout(model.embedding(ids), 1 - model.args.embed_keep_prob)
     stem = padded_operation(model.init_conv, embedded.mT, mask)
     outputs: list[Tensor] = []
     for layer, (_, source, skips) in zip(model.layers, model.architecture, strict=True):
         x = padded_operation(layer.op, outputs[source] if outputs else stem, mask)
         x = sum((outputs[skip] for skip in skips), x)
         outputs.append(layer.bn.bn(x) * mask)
-    blend = (model.linear_combine.w.softmax(0) * torch.stack(outputs)).sum(0)
+    blend = (model.linear_combine["w"].softmax(0) * torch.stack(outputs)).sum(0)
     return model.linear_out(blend.sum(2) / mask.sum(2))
 
 
@@ -77,20 +76,20 @@ def main() -> None:
     args = trainer.parse_flags(["--preset", "upstream", "--train_data", str(train), "--silent", *flags])
     hardware = select_hardware(args)
     device = hardware.device
-    data = trainer.load_data(args, {})
+    data = sentences.load(args, hardware)
     encoders = data.encoders | {"architecture": trainer.PUBLISHED}
     order = np.random.default_rng(0).permutation(len(data.train))
     batches = order[: (ROUNDS + 1) * args.batch_size].reshape(ROUNDS + 1, -1)  # the first is not timed
 
     no_dropout = {name: 1.0 for name in vars(args) if name.endswith("_keep_prob")}
-    model = trainer.build_model(vars(args) | no_dropout, encoders).to(device)
-    pieces = data.train.batch(batches[0]).to(device)
+    model = trainer.build_model(argparse.Namespace(**vars(args) | no_dropout), encoders).to(device)
+    pieces = data.train.batch(batches[0], device)["ids"]
     with torch.no_grad():
         torch.testing.assert_close(model(pieces), padded_forward(model, pieces), rtol=1e-3, atol=1e-3)
 
-    model = trainer.build_model(vars(args), encoders).to(device)
-    learner = trainer.Learner(model, cli.pick(trainer.Recipe, args), hardware, per_epoch=1)
-    learner.optimizer.param_groups[0]["lr"] = RATE
+    model = trainer.build_model(args, encoders).to(device)
+    tuned_optimizer = trainer.build_optimizer(model, args)
+    rates.set_rate(tuned_optimizer, RATE)
     plain = copy.deepcopy(model)
     optimizer = torch.optim.Adam(plain.parameters(), RATE, eps=args.adam_eps, weight_decay=args.child_l2_reg)
     plain_batches = iter(batches)
@@ -98,7 +97,7 @@ def main() -> None:
 
     def plain_step() -> None:
         rows = next(plain_batches)
-        logits = padded_forward(plain, data.train.batch(rows).to(device))
+        logits = padded_forward(plain, data.train.batch(rows, device)["ids"])
         optimizer.zero_grad()
         F.cross_entropy(logits, data.train.labels[rows].to(device)).backward()
         for parameter in plain.parameters():
@@ -106,7 +105,7 @@ def main() -> None:
         optimizer.step()
 
     def tuned_step() -> None:
-        learner.step(data.train, next(tuned_batches))
+        trainer.train_step(model, tuned_optimizer, data.train.batch(next(tuned_batches), device), args, hardware)
 
     compare("TextNAS step", plain_step, tuned_step, rounds=ROUNDS)
 

@@ -35,6 +35,10 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
         for holder in (saved, saved.get("final", {})):
             if holder.get("partner"):
                 _upgrade_partner(holder["partner"])
+        if saved["trainer"] == "train_textnas":  # the first runs lack these. Their classes are all real labels
+            schema = saved["encoders"]["schema"]
+            schema.setdefault("label_rules", {"not_missing": schema["classes"], "two_labels": False})
+            schema.setdefault("more_text", [])
         if "optimizers" in saved:
             _upgrade_progress(saved)
     return saved | {"format_version": FORMAT_VERSION}

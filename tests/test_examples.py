@@ -15,6 +15,7 @@ import train_autoencoder
 import train_graph
 import train_textnas
 from benchmarks import gpu
+from common import sentences
 from tests.helpers import click_data, write
 from tests.launch import ROOT
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
@@ -60,7 +61,7 @@ def click_weights(flags):
 
 
 def text_draws(flags):
-    data = train_textnas.load_data(train_textnas.parse_flags(flags), {})
+    data = sentences.load(train_textnas.parse_flags(flags))
     return [set(part.texts.draws) for part in (data.train, data.valid)]
 
 

@@ -18,12 +18,12 @@ import train_autofis
 import train_gp
 import train_graph
 import train_textnas
-from common import cli
+from common import cli, sentences
 from common.errors import InputError
 from common.graphs import npz
 from common.regression.reading import read_table
 from common.regression.sets import SetSource
-from common.sentences.vectors import read_vectors
+from common.sentences.pretrained import read_vectors
 from common.tables.options import ReadOptions
 from common.upstream import ahgp_sets
 from tests.helpers import GOLDEN, write
@@ -63,10 +63,10 @@ def fields(flags):
 
 def texts(flags):
     args = train_textnas.parse_flags(flags)
-    train_textnas.load_data(args, {})
-    train_textnas.read_architecture(args)
+    sentences.load(args)
+    train_textnas.choose_architecture(args)
     if args.embedding_path:
-        read_vectors(Path(args.embedding_path), ["", "", "a", "b"], False)
+        read_vectors(Path(args.embedding_path), {"a": 2, "b": 3}, False)
 
 
 def molecules(flags):

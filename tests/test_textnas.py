@@ -12,13 +12,12 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import train_textnas as trainer
+from common import sentences
 from common.kernels import ragged
 from common.kernels.dropout import dropout
-from common.kernels.padded_norm import padded_batch_norm
-from common.kernels.ragged_gru import summed_gru
 from common.sentences.reading import read_trees
 from common.sentences.scores import score
-from common.sentences.tokens import tokenise
+from common.sentences.texts import tokenise
 from common.tables.text import TextFile
 from tests.helpers import load, runner, table, write
 from tests.trainers import sentence_rows
@@ -30,9 +29,17 @@ PAIRS = [row.split(",")[1:] for row in ROWS[1:]]
 SMALL = "--child_out_filters 16 --child_num_layers 3 --num_epochs 1"
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The flag that names a model of ROWS."""
+    place = tmp_path_factory.mktemp("trained")
+    run(f"--train_data {write(place / 'a.csv', ROWS)} {SMALL} --output_dir {place}/out")
+    return f"--checkpoint {place}/out"
+
+
 def data(name, lines, flags=""):
     args = trainer.parse_flags(["--train_data", write(name, lines), *flags.split()])
-    return trainer.load_data(args, {})
+    return sentences.load(args)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +59,7 @@ def data(name, lines, flags=""):
 )
 def test_every_format_gives_the_same_texts(name, header, line):
     found = data(name, header + [line(*pair) for pair in PAIRS])
-    assert found.fingerprints() == data("plain.csv", ROWS).fingerprints()
+    assert found.fingerprints == data("plain.csv", ROWS).fingerprints
 
 
 @pytest.mark.parametrize(
@@ -145,15 +152,56 @@ def test_new_texts_are_labelled_in_order_whatever_they_hold(capsys):
         (["Great film, loved it"], ""),
     ],
 )
-def test_a_file_to_predict_may_have_other_columns(lines, flags):
-    run(f"--train_data {write('a.csv', ROWS)} {SMALL}")
-    run(f"--predict {write('new.csv', lines)} {flags}")
+def test_a_file_to_predict_may_have_other_columns(trained, lines, flags):
+    run(f"{trained} --predict {write('new.csv', lines)} {flags}")
     assert [row["text"] for row in table()] == ["Great film, loved it"]
 
 
 def test_labels_that_are_binary_already_stay_so():
     found = data("a.csv", ["text,label", *(f"word{n},{n % 2}.0" for n in range(40))], "--is_binary --valid_fraction 0")
     assert found.encoders["counts"] == [20, 20]
+
+
+def test_a_class_of_a_run_without_label_rules_is_never_a_missing_label(capsys):
+    rows = ["text,label", *(f"{text},{'NA' if label == 'ja' else 'EU'}" for text, label in PAIRS)]
+    run(f"--train_data {write('a.csv', rows)} {SMALL}")
+    capsys.readouterr()
+    run("--predict a.csv")
+    expected = capsys.readouterr().out
+    assert "  NA: texts=" in expected
+    saved = load() | {"format_version": 1}
+    del saved["encoders"]["schema"]["label_rules"], saved["encoders"]["schema"]["more_text"]
+    torch.save(saved, "out/best.pt")
+    run("--predict a.csv")
+    assert capsys.readouterr().out == expected
+
+
+def test_cudnn_is_deterministic_only_while_training(monkeypatch):
+    seen = set()
+    compute_loss = trainer.compute_loss
+
+    def noting(*given):
+        seen.add(torch.backends.cudnn.deterministic)
+        return compute_loss(*given)
+
+    monkeypatch.setattr(trainer, "compute_loss", noting)
+    run(f"--train_data {write('a.csv', ROWS)} {SMALL} --blend false")
+    assert seen == {True}
+    assert not torch.backends.cudnn.deterministic
+
+
+@pytest.mark.parametrize(
+    "flags, steps",
+    [
+        ("--evals_per_epoch 2", [2, 3, 5, 6, 8, 9]),
+        ("--evals_per_epoch 7", [1, 2, 3, 4, 5, 6, 7, 8, 9]),
+        ("--evals_per_epoch 2 --eval_every_epochs 2", [5, 6, 8, 9]),
+    ],
+)
+def test_when_validations_are(flags, steps):
+    run(f"--train_data {write('a.csv', ROWS)} {SMALL} --num_epochs 3 --batch_size 70 --blend false {flags}")
+    assert [int(row["step"]) for row in table("out/metrics.csv")] == steps
+    assert load("model.pth")["epoch"] == 3
 
 
 def test_macro_f1():
@@ -200,7 +248,7 @@ def test_a_warm_start_matches_words_and_classes():
 def test_sst_has_its_published_counts(real_data):
     trees = real_data / "sst/trees"
     flags = f"--train_data {trees}/train.txt.gz --valid_data {trees}/dev.txt --test_data {trees}/test.txt"
-    found = trainer.load_data(trainer.parse_flags(["--preset", "paper", *flags.split()]), {})
+    found = sentences.load(trainer.parse_flags(["--preset", "paper", *flags.split()]))
     assert found.train.texts.whole.sum() == 6920
     assert len(found.valid) == 872
     assert len(found.test) == 1821
@@ -214,13 +262,13 @@ LENGTHS = torch.tensor([2, 6, 1, 3, 2, 5])
 REAL = torch.arange(LIMIT) < LENGTHS[:, None]
 
 
-def assert_same_as_plain(kernel, plain, parameters=()):
+def assert_same_as_plain(kernel, plain, parameters=(), limit=LIMIT):
     """`kernel` takes the real tokens (T, C) and their layout, and `plain` the padded batch (B, C, L)."""
     x = torch.randn(int(REAL.sum()), CHANNELS, dtype=torch.float64, requires_grad=True)
     padded = x.new_zeros(*REAL.shape, CHANNELS)
     padded[REAL] = x
-    found = kernel(x, ragged.Layout(REAL, LIMIT, padded=True))
-    expected = plain(padded.mT).mT[REAL]
+    found = kernel(x, ragged.Layout(REAL, limit, padding_in_norm=True))
+    expected = plain(F.pad(padded.mT, (0, limit - LIMIT))).mT[:, :LIMIT][REAL]
     torch.testing.assert_close(found, expected)
     inputs = [x, *parameters]
     direction = torch.randn_like(expected)
@@ -233,16 +281,27 @@ def assert_same_as_plain(kernel, plain, parameters=()):
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @pytest.mark.parametrize(
     "width, options",
-    [(1, {}), (3, {}), (5, {}), (7, {}), (9, {}), (4, {}), (3, {"dilation": 2}), (3, {"groups": 2})],
+    [
+        (1, {}),
+        (3, {}),
+        (5, {}),
+        (7, {}),
+        (9, {}),
+        (4, {}),
+        (3, {"dilation": 2}),
+        (2, {"dilation": 3}),
+        (3, {"groups": 2}),
+    ],
 )
 def test_the_convolution_is_torchs(width, options):
     conv = nn.Conv1d(CHANNELS, CHANNELS, width, padding="same", **options).double()
     assert_same_as_plain(lambda x, layout: ragged.convolve(conv, x, layout), conv, conv.parameters())
 
 
-@pytest.mark.parametrize("kernel, plain", [(ragged.average_pool, F.avg_pool1d), (ragged.max_pool, F.max_pool1d)])
-def test_the_pooling_is_torchs(kernel, plain):
-    assert_same_as_plain(kernel, lambda x: plain(x, 3, stride=1, padding=1))
+@pytest.mark.parametrize("plain", [F.avg_pool1d, F.max_pool1d])
+@pytest.mark.parametrize("limit", [LIMIT, LIMIT + 3])
+def test_the_pooling_is_torchs(plain, limit):
+    assert_same_as_plain(ragged.Pool(plain), lambda x: plain(x, 3, stride=1, padding=1), limit=limit)
 
 
 def test_the_attention_is_torchs():
@@ -267,17 +326,18 @@ def test_the_gru_is_torchs(options):
         states, _ = pad_packed_sequence(packed, batch_first=True)
         return states.unflatten(2, (2, -1)).sum(2).mT
 
-    assert_same_as_plain(lambda x, layout: summed_gru(gru, x, layout), plain, gru.parameters())
+    assert_same_as_plain(lambda x, layout: ragged.summed_gru(gru, x, layout), plain, gru.parameters())
 
 
 @pytest.mark.parametrize("value", [0.0, 1.5])
 def test_the_batch_norm_is_torchs_on_the_padded_batch(value):
-    ours = nn.BatchNorm1d(CHANNELS).double()
+    norm = ragged.Norm(CHANNELS).double()
+    ours = norm.bn
     nn.init.normal_(ours.weight)
     nn.init.normal_(ours.bias)
     theirs = copy.deepcopy(ours)
     assert_same_as_plain(
-        lambda x, layout: padded_batch_norm(ours, x, layout.padding, value).tokens,
+        lambda x, layout: norm(x, layout, value)[0],
         lambda x: theirs(x.masked_fill(~REAL[:, None], value)),
     )
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import train_textnas as trainer
-from common import cli
+from common import sentences
 from common.errors import InputError
 from tests import helpers
 from tests.helpers import DEVICES, load, runner, table, write
@@ -27,16 +27,22 @@ UPSTREAM += " --max_input_length 6 --batch_size=8"
 
 def architecture(path=GOLDEN / "arc.json", flags=""):
     args = trainer.parse_flags(["--child_fixed_arc", str(path), *flags.split()])
-    return trainer.read_architecture(args)
+    return trainer.choose_architecture(args)
 
 
 def golden_json(name):
     return json.loads((GOLDEN / name).read_text())
 
 
-def network(dtype=torch.float64, **options):
-    sizes = {"embedding_size": 6, "channels": 8, "max_input_length": 9}
-    model = trainer.TextNAS(20, 5, architecture(), **sizes | options)
+def build(words, layers, flags):
+    """Without dropout."""
+    args = trainer.parse_flags(f"{UPSTREAM} {flags}".split())
+    vars(args).update({name: 1.0 for name in vars(args) if name.endswith("_keep_prob")})
+    return trainer.TextNAS(args, words, 5, layers)
+
+
+def network(dtype=torch.float64, flags=""):
+    model = build(20, architecture(), f"--embedding_size 6 --max_input_length 9 {flags}")
     keys = [key for key in NETWORK if key.startswith("w/")]
     weights = {key.removeprefix("w/"): torch.tensor(NETWORK[key]) for key in keys}
     assert list(model.state_dict()) == list(weights)  # the order numbers the optimizer's state
@@ -62,17 +68,17 @@ def test_a_training_pass(dtype, tolerance, where):
 
 
 @pytest.mark.parametrize(
-    "key, options",
+    "key, flags",
     [
-        ("eval_logits", {}),
-        ("eval_logits_max", {"output_type": "max"}),
-        ("eval_logits_L12", {"max_input_length": 12}),
-        ("train_logits_L12", {"max_input_length": 12}),
-        ("train_logits_nomask", {"is_mask": False}),
+        ("eval_logits", ""),
+        ("eval_logits_max", "--output_type max"),
+        ("eval_logits_L12", "--max_input_length 12"),
+        ("train_logits_L12", "--max_input_length 12"),
+        ("train_logits_nomask", "--is_mask false"),
     ],
 )
-def test_other_settings(key, options):
-    model = network(**options).train(key.startswith("train"))
+def test_other_settings(key, flags):
+    model = network(flags=flags).train(key.startswith("train"))
     logits = model(torch.tensor(NETWORK["ids"]))
     np.testing.assert_allclose(logits.detach(), NETWORK[key], rtol=0, atol=1e-10)
 
@@ -87,8 +93,8 @@ def test_a_batch_split_as_by_data_parallel_gives_the_same(parts):
 
 @pytest.mark.parametrize("key, flags", [("lr_default", ""), ("lr_short", "--child_lr_T_0 3 --child_lr_min 5e-6")])
 def test_the_schedule(key, flags):
-    recipe = cli.pick(trainer.Recipe, trainer.parse_flags(f"{UPSTREAM} {flags}".split()))
-    rates = [trainer.learning_rate(recipe, epoch) for epoch in range(41)]
+    args = trainer.parse_flags(f"{UPSTREAM} {flags}".split())
+    rates = [trainer.learning_rate(args, epoch) for epoch in range(41)]
     assert rates == pytest.approx(NETWORK[key], abs=1e-9)
 
 
@@ -155,10 +161,10 @@ def test_the_built_in_network_is_the_published_file(real_data):
 
 @pytest.mark.parametrize("variant, flags", [("fine", ""), ("binary", "--is_binary y"), ("min3", "--min_count 3")])
 def test_examples_and_vocabulary(variant, flags):
-    data = trainer.load_data(trainer.parse_flags(f"{UPSTREAM} {flags}".split()), {})
+    data = sentences.load(trainer.parse_flags(f"{UPSTREAM} {flags}".split()))
     assert data.encoders["vocabulary"] == DATA[f"{variant}/vocab"].tolist()
     for name, part in (("train", data.train), ("test", data.test)):
-        ids = part.batch(np.arange(len(part)))[..., 0]
+        ids = part.batch(np.arange(len(part)), "cpu")["ids"][..., 0]
         padded = F.pad(ids, (0, 6 - ids.shape[1]))
         assert padded.tolist() == DATA[f"{variant}/{name}_ids"].tolist()
         assert part.labels.tolist() == DATA[f"{variant}/{name}_labels"].tolist()
@@ -194,7 +200,7 @@ def test_upstreams_checkpoint_is_continued_and_never_lost(capsys):
     weights = load("best_model.pth")["child_model_state_dict"]
     words, width = weights["embedding.weight"].shape
     layers = architecture(GOLDEN / "model_arc.json")
-    model = trainer.TextNAS(words, 5, layers, embedding_size=width, channels=8, max_input_length=6)
+    model = build(words, layers, f"--embedding_size {width}")
     model.load_state_dict(weights)
     ids = torch.tensor([[vocabulary.index(word) for word in ("a", "good", "film")]])
     expected = model.eval()(ids)[0].softmax(0)

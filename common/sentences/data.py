@@ -1,115 +1,168 @@
-"""Training, validation and test texts: `read_corpus` reads and splits them, and `encode` makes them ready for a model.
+"""Training, validation and test texts: their labels and classes, the split, and the vocabulary."""
 
-These are two steps because the length limit and the vocabulary's size may depend on what was read.
-"""
-
+import unicodedata
+from argparse import Namespace
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from common import log
+from common import checkpoint, cli, log
 from common.errors import InputError
-from common.sentences.columns import Schema, is_training
-from common.sentences.encoding import Encoded, Encoding, build_vocabulary
-from common.sentences.labels import BINARY, NEUTRAL, choose_classes, label_rules, to_binary, with_rules
-from common.sentences.pretrained import Pretrained
-from common.sentences.reading import Reader
-from common.sentences.texts import Texts
-from common.tables.checks import warn_of_overlap
-from common.tables.options import Sources
+from common.folder import fingerprint
+from common.hardware import CPU, Hardware
+from common.order import Shuffled
+from common.run import Run
+from common.sentences import reading
+from common.sentences.demo import write_demo
+from common.sentences.encoding import GRADES, Encoded, build_vocabulary, vocabulary_rows
+from common.sentences.pretrained import Pretrained, read_vectors
+from common.sentences.texts import BINARY, Texts
+from common.tables.checks import check_classes, missing_labels, warn_of_overlap
+from common.tables.options import ReadOptions, pick
+from common.tables.values import is_missing
 
+NEUTRAL = "2"
+MAX_WORDS = 50_000
+MAX_NUMBERED_CLASSES = 100_000
 CLASSES_SHOWN = 30
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The flags that decide the examples and the classes. `cli.pick` fills each field from the flag of its name."""
-
-    lowercase: bool
-    is_binary: bool
-    graded: bool
-    class_num: int | None
-    train_ratio: float
-    valid_ratio: float
-    preset: str = "tuned"
-
-
-@dataclass
-class Corpus:
-    """A part that the user does not have is empty."""
-
-    schema: Schema
-    train: Texts
-    valid: Texts
-    test: Texts
-    graded: bool  # the classes are two, but training is on all five grades
 
 
 @dataclass
 class Data:
+    """A part that the user does not have is empty."""
+
     encoders: dict[str, Any]  # all that prediction needs: schema, classes, their counts in training, and vocabulary
+    fingerprints: dict[str, str]
     train: Encoded
     valid: Encoded
     test: Encoded
 
-    def add_vectors(self, pretrained: Pretrained) -> None:
-        log.info(f"encoder: {pretrained.name}")
-        self.encoders["pretrained"] = pretrained.record()
-        for part in (self.train, self.valid, self.test):
-            part.vectors = pretrained.vectors(part.texts, part.limit)
+    def order(self, batch_size: int, seed: int) -> Shuffled:
+        return Shuffled(len(self.train), batch_size, seed)
 
-    def fingerprints(self) -> dict[str, str]:
-        parts = {"training": self.train, "validation": self.valid, "test": self.test}
-        found = {name: part.texts.fingerprint() for name, part in parts.items() if len(part)}
-        if "pretrained" in self.encoders:
-            found["encoder's"] = self.encoders["pretrained"]["fingerprint"]
-        return found
+    def include(self, name: str, value: object) -> None:
+        """Store a plain value with the encoders. A resume refuses another."""
+        self.encoders[name] = value
+        self.fingerprints[name] = fingerprint(repr(value).encode())
+
+    def starting_model(self, run: Run, start: Mapping[str, Any], build_model: Callable[..., Any]) -> Any:
+        """A model with the weights of the checkpoint `start`, or else with the vectors of --embedding_path.
+
+        Those vectors also settle --embedding_size. The rows of `embedding` are matched by word, and those of
+        `linear_out` by class.
+        """
+        args = run.args
+        vocabulary = self.encoders["vocabulary"]
+        run.refuse_changed_file("embedding_path")
+        vectors: dict[int, Tensor] = {}
+        if args.embedding_path and start:
+            args.embedding_size = start["model"]["embedding.weight"].shape[1]
+        elif args.embedding_path and not run.resuming:
+            width, vectors = read_vectors(Path(args.embedding_path), vocabulary_rows(vocabulary), args.lowercase)
+            if "embedding_size" in args.typed and args.embedding_size != width:
+                raise InputError(f"--embedding_size is {args.embedding_size}, but the file's is {width}; drop the flag")
+            args.embedding_size = width
+        model = run.hardware.build(lambda: build_model(args, self.encoders), "Lower --child_out_filters")
+        for row, vector in vectors.items():
+            model.embedding.weight.data[row] = vector
+        ids = {}
+        if before := start.get("encoders"):  # upstream's files have no names, so their shapes must fit
+            ids["embedding.weight"] = vocabulary, before["vocabulary"]
+            ids["linear_out.weight"] = ids["linear_out.bias"] = self.encoders["classes"], before["classes"]
+        if start:
+            checkpoint.copy_weights(model, start["model"], ids)
+        return model
 
 
-def read_corpus(sources: Sources, reader: Reader, selection: Selection) -> Corpus:
-    schema: Schema = {}
-    is_binary = selection.is_binary
-    graded = selection.graded and is_binary
+def load(args: Namespace, hardware: Hardware = CPU) -> Data:
+    """Read and encode the files, or else the demo's. This settles --max_input_length and --min_count."""
+    if not args.train_data:
+        write_demo(args)
+    cli.warn_unused(args, "graded", not args.is_binary, "without --is_binary")
+    schema: reading.Schema = {}
+    train, valid, test = _read_parts(args, schema)
+    long_text = np.quantile(train.lengths, 0.99)
+    cli.settle(args, max_input_length=int(np.clip(1.5 * long_text, 64, 400)))
+    if args.distinct:
+        train = train.without_repeats(args.max_input_length)
+    words = train.word_counts()
+    uses = sorted(words.values(), reverse=True)
+    cli.settle(args, min_count=uses[MAX_WORDS] + 1 if len(uses) > MAX_WORDS else 1)
+    if args.vocabulary_from == "all":
+        words += valid.word_counts() + test.word_counts()
+    vocabulary = build_vocabulary(words, args.min_count, args.subwords)
+    log.info(f"vocabulary={len(vocabulary)}")
 
-    def read_part(path: str, phrases: bool, keep_neutral: bool = False) -> Texts:
-        sentences = reader.read(path, schema)
-        texts = Texts.of(sentences, lowercase=selection.lowercase, split_seed=sources.split_seed, phrases=phrases)
-        if is_training(schema):
-            schema["label_rules"] = label_rules(texts)
-        texts = with_rules(texts, schema["label_rules"], is_binary, path)
-        return _usable(texts, path, is_binary, keep_neutral)
+    classes = schema["classes"]
+    labels = train.labels[train.whole]
+    found = Counter(map(BINARY.get, labels) if args.is_binary else labels)
+    log.info(f"classes: {log.fields({name: found[name] for name in classes[:CLASSES_SHOWN]})}")
+    counts = [found[name] for name in classes]
+    encoders = {"schema": schema, "classes": classes, "vocabulary": vocabulary, "counts": counts}
+    fingerprints = {}
+    pretrained = args.encoder and Pretrained(args.encoder, hardware.device)
+    if pretrained:
+        log.info(f"encoder: {pretrained.record['name']}")
+        encoders["pretrained"] = pretrained.record
+        fingerprints["encoder's"] = pretrained.record["fingerprint"]
 
-    train = read_part(sources.train_data, phrases=True, keep_neutral=graded)
-    schema["classes"] = choose_classes(
-        train.labels,
-        sources.train_data,
-        is_binary=is_binary,
-        from_trees=schema["format"] == "trees",
-        class_num=selection.class_num,
-    )
-    if sources.valid_data:
-        valid = read_part(sources.valid_data, phrases=True)
+    rows = vocabulary_rows(vocabulary)
+    parts = []
+    for name, texts in (("training", train), ("validation", valid[valid.whole]), ("test", test)):
+        unseen = sorted(set(texts.labels) - set(classes))
+        if unseen and not args.is_binary:
+            log.warn(f"{name}: labels that training does not have count as mistakes: {', '.join(unseen[:6])}")
+        cut = (texts.lengths > args.max_input_length).sum()
+        log.info(f"{name}: {len(texts):,} texts, {cut:,} of them cut to {args.max_input_length} tokens")
+        if len(texts):
+            fingerprints[name] = fingerprint(texts.words, texts.tokens, texts.starts, texts.lengths, list(texts.labels))
+        graded = texts is train and args.graded and args.is_binary
+        parts.append(Encoded(texts, args, rows, classes, pretrained, graded))
+    return Data(encoders, fingerprints, *parts)
+
+
+def _read_parts(args: Namespace, schema: reading.Schema) -> tuple[Texts, Texts, Texts]:
+    def read_part(path: str, phrases: bool = True, keep_neutral: bool = False) -> Texts:
+        sentences = reading.read(path, args, pick(ReadOptions, args), schema)
+        texts = Texts.of(sentences, args.lowercase, args.split_seed, phrases)
+        if reading.is_training(schema):
+            found = set(texts.labels)
+            real = found - missing_labels(found)
+            schema["label_rules"] = {  # how the labels of every file are understood
+                "not_missing": sorted(filter(is_missing, real)),  # such as NA beside EU
+                "two_labels": not texts.from_trees and real <= {"0", "1"},  # which --is_binary must not take for grades
+            }
+        apply_rules(texts, schema["label_rules"], args.is_binary, path)
+        return _usable(texts, path, args.is_binary, keep_neutral)
+
+    train = read_part(args.train_data, keep_neutral=args.graded)
+    schema["classes"] = _choose_classes(train, args)
+    if args.valid_data:
+        valid = read_part(args.valid_data)
         _check_overlap("validation", valid, train)
     else:
-        held = _held_out(train, sources)
+        held = _held_out(train, args.split, args.valid_fraction)
         valid = train[held]
         train = train[~held]
-        if graded:  # scores are on the two classes
+        if args.is_binary:  # scores are on the two classes, even under --graded
             valid = valid[valid.labels != NEUTRAL]
-    test = train[np.zeros(0, int)]
-    if sources.test_data:
-        test = read_part(sources.test_data, phrases=False)
-        if selection.preset != "demo":  # whose few words make many texts alike
+    test = train[:0]
+    if args.test_data:
+        test = read_part(args.test_data, phrases=False)
+        if args.preset != "demo":  # whose few words make many texts alike
             _check_overlap("test", test, train)
 
-    random = np.random.default_rng(sources.split_seed)
-    train = train[random.random(len(train)) < selection.train_ratio]
-    valid = valid[random.random(len(valid)) < selection.valid_ratio]
+    random = np.random.default_rng(args.split_seed)
+    train = train[random.random(len(train)) < args.train_ratio]
+    valid = valid[random.random(len(valid)) < args.valid_ratio]
     if not len(train):
         raise InputError("--train_ratio leaves no example")
-    return Corpus(schema, train, valid, test, graded)
+    return train, valid, test
 
 
 def _usable(texts: Texts, path: str, is_binary: bool, keep_neutral: bool) -> Texts:
@@ -135,46 +188,52 @@ def _check_overlap(part: str, texts: Texts, train: Texts) -> None:
     warn_of_overlap(part, int(np.isin(draws, train.draws).sum()), len(draws), "texts")
 
 
-def _held_out(texts: Texts, sources: Sources) -> np.ndarray:
+def _held_out(texts: Texts, split: str, fraction: float) -> np.ndarray:
     """Which examples are for validation. A tree's phrases stay with it, and at random so do repeats of a text."""
-    held = texts.draws < sources.valid_fraction
+    held = texts.draws < fraction
     sentence_starts = texts.starts[texts.whole]
-    if sources.split == "last" and sources.valid_fraction and len(sentence_starts):
-        count = max(1, round(sources.valid_fraction * len(sentence_starts)))
+    if split == "last" and fraction and len(sentence_starts):
+        count = max(1, round(fraction * len(sentence_starts)))
         held = texts.starts >= sentence_starts[-count]
     if held.all():  # nothing would be left to train on
         return np.zeros_like(held)
     return held
 
 
-def encode(corpus: Corpus, encoding: Encoding, min_count: int, vocabulary_from: str) -> Data:
-    counted = [corpus.train]
-    if vocabulary_from == "all":
-        counted += [corpus.valid, corpus.test]
-    vocabulary = build_vocabulary(counted, min_count, encoding.subwords)
+def apply_rules(texts: Texts, rules: dict[str, Any], is_binary: bool, source: object) -> None:
+    """Make a missing label "", and under --is_binary make the labels grades."""
+    found = set(texts.labels)
+    renamed = {label: "" for label in found if is_missing(label) and label not in rules["not_missing"]}
+    real = found - {"", *renamed}
+    if is_binary and rules["two_labels"]:
+        if real & {"2", "3", "4"}:
+            raise InputError(f"{source} has labels up to 4, but the training data's were 0 and 1. Give it those two")
+        renamed["1"] = "4"
+    elif is_binary and real == {"0", "1"} and not texts.from_trees:
+        log.warn(f"{source}: both 0 and 1 count as negative, as in the training data. Write a positive label as 4")
+    for label, name in renamed.items():
+        texts.labels[texts.labels == label] = name
 
-    classes = corpus.schema["classes"]
-    sentence_labels = corpus.train.labels[corpus.train.whole]
-    found = Counter(to_binary(sentence_labels) if encoding.is_binary else sentence_labels)
-    log.info(f"classes: {log.fields({name: found[name] for name in classes[:CLASSES_SHOWN]})}")
-    encoders = {
-        "schema": corpus.schema,
-        "classes": classes,
-        "vocabulary": vocabulary,
-        "counts": [found[name] for name in classes],
-    }
 
-    def encode_part(name: str, texts: Texts, graded: bool = False) -> Encoded:
-        unseen = sorted(set(texts.labels) - set(classes))
-        if unseen and not encoding.is_binary:
-            log.warn(f"{name}: labels that training does not have count as mistakes: {', '.join(unseen[:6])}")
-        cut = (texts.lengths > encoding.max_input_length).sum()
-        log.info(f"{name}: {len(texts):,} texts, {cut:,} of them cut to {encoding.max_input_length} tokens")
-        return Encoded(texts, encoders, encoding, graded)
+def _choose_classes(train: Texts, args: Namespace) -> list[str]:
+    """The classes, in the order of the model's outputs."""
+    found = {"0", "1"} if args.is_binary else set(train.labels)
+    has_five_grades = train.from_trees and not args.is_binary and found <= set(GRADES)  # a small file may lack one
+    if args.class_num or has_five_grades:
+        count = min(args.class_num or len(GRADES), MAX_NUMBERED_CLASSES)
+        numbered = set(map(str, range(count)))
+        if found <= numbered:
+            found = numbered
+        elif len(found) != args.class_num:
+            raise InputError(f"--class_num is {args.class_num}, but the data has {len(found)} labels; drop the flag")
+    classes = sorted(found, key=lambda name: (name.zfill(9) if name.isdigit() else name, name))  # 9 comes before 10
+    spellings = Counter(map(_plain, classes))
+    alike = [name for name in classes if spellings[_plain(name)] > 1]
+    if alike:
+        log.warn(f"these labels look alike, but count as different classes: {', '.join(alike[:6])}")
+    check_classes(args.train_data, classes, len(train), "--label_column")
+    return classes
 
-    return Data(
-        encoders,
-        train=encode_part("train", corpus.train, corpus.graded),
-        valid=encode_part("valid", corpus.valid[corpus.valid.whole]),
-        test=encode_part("test", corpus.test),
-    )
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")

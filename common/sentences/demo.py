@@ -1,5 +1,6 @@
 """Generated reviews for the demo. The verdict is in the last clause, and "not" reverses it, so word order decides."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,17 @@ from common import files
 THINGS = ["film", "plot", "cast", "music", "ending", "script"]
 LABELS = ["negative", "positive"]
 ADJECTIVES = [["dull", "weak", "awful", "flat"], ["great", "fine", "moving", "clever"]]  # for each label
-TRAINING_REVIEWS = 2000
-TEST_REVIEWS = 500
+REVIEWS = {"train": 2000, "test": 500}
 
 
-def write_demo(train_path: Path, test_path: Path) -> None:
+def write_demo(args: Namespace) -> None:
+    """Write the files into the run's folder, and name them in the flags."""
     random = np.random.default_rng(0)
-    for path, count in ((train_path, TRAINING_REVIEWS), (test_path, TEST_REVIEWS)):
-        rows = [_review(random) for _ in range(count)]
-        files.write_text(path, "text,label\n" + "".join(rows))
+    for part, count in REVIEWS.items():
+        path = Path(args.output_dir, f"demo_{part}.csv")
+        files.write_text(path, "text,label\n" + "".join(_review(random) for _ in range(count)))
+        setattr(args, f"{part}_data", str(path))
+    args.distinct = False
 
 
 def _review(random: np.random.Generator) -> str:

@@ -1,12 +1,15 @@
 """The shallow partner of TextNAS: logistic regression on TF-IDF of words, pairs of words and character n-grams.
 
 A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too.
+A partner has the sorted "keys" of the features, with their "rarity" and their "weights"; the "centre" of the mean
+vectors and their "slopes"; and the "bias".
 N texts, W distinct words, F features, C classes.
 """
 
 import zlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import stop
+from common.closing import Partner
 from common.kernels.ranges import ranges
 from common.sentences.encoding import Encoded
-from common.sentences.tokens import MAX_WORD_LENGTH
-
-# A dict, since it is stored in checkpoints: the sorted "keys" of the features, with their "rarity" and their
-# "weights"; the "centre" of the mean vectors and their "slopes"; and the "bias".
-Partner = dict[str, Any]
+from common.sentences.texts import ngrams
 
 MAX_TOKENS = 6_000_000  # which take a few minutes
 MAX_WEIGHTS = 10_000_000  # features times classes
@@ -68,44 +68,43 @@ class Counted(NamedTuple):
     grams: Bags  # (W, keys)
 
 
-def _hashes(texts: Sequence[str]) -> np.ndarray:
+def _hashes(texts: Iterable[str]) -> np.ndarray:
     return np.array([zlib.crc32(text.encode(errors="replace")) for text in texts], np.int64)
 
 
-def _counted(size: int, rows: np.ndarray, columns: np.ndarray) -> Bags:
-    """An entry that occurs n times gets the value 1 + log n."""
+def _counted(lengths: list[int] | np.ndarray, columns: np.ndarray) -> Bags:
+    """Each row takes the next `lengths` of the `columns`. An entry that occurs n times gets the value 1 + log n."""
+    rows = np.repeat(np.arange(len(lengths)), lengths)
     distinct, numbers = np.unique(columns, return_inverse=True)
     width = max(len(distinct), 1)
     cells, counts = np.unique(rows * width + numbers, return_counts=True)
-    return Bags(size, cells // width, distinct[cells % width], 1 + np.log(counts))
+    return Bags(len(lengths), cells // width, distinct[cells % width], 1 + np.log(counts))
 
 
 def _count(parts: Sequence[Encoded]) -> Counted:
-    words: dict[str, int] = {}
-    each_tokens = []
-    for part in parts:
-        texts = part.texts
-        numbers = np.array([words.setdefault(word, len(words)) for word in texts.words], np.int64)
-        each_tokens.append(numbers[texts.tokens[ranges(texts.starts, texts.lengths)]])
-    tokens = np.concatenate(each_tokens)
+    """The parts are of one file, so they share its words and tokens."""
+    words = parts[0].texts.words
+    starts = np.concatenate([part.texts.starts for part in parts])
     lengths = np.concatenate([part.texts.lengths for part in parts])
-    rows = np.repeat(np.arange(len(lengths)), lengths)
+    places = ranges(starts, lengths)
+    tokens = parts[0].texts.tokens[places].astype(np.int64)
 
-    singles = _hashes(list(words))[tokens]
-    starts_text = np.diff(rows, prepend=-1) > 0
-    before = np.where(starts_text, -1, np.roll(singles, 1))
-    pairs = before * MIXER + singles
-    terms = _counted(len(lengths), np.concatenate([rows, rows]), np.concatenate([singles, pairs]))
+    singles = _hashes(words)[tokens]
+    starts_text = places == starts.repeat(lengths)
+    pairs = np.where(starts_text, -1, np.roll(singles, 1)) * MIXER + singles
+    terms = _counted(2 * lengths, np.column_stack([singles, pairs]).ravel())
 
-    each_grams = [_grams(word) for word in words]
-    gram_rows = np.repeat(np.arange(len(words)), [len(own) for own in each_grams])
-    gram_keys = ~_hashes([gram for own in each_grams for gram in own])  # negative, unlike those of words
-    return Counted(terms, _counted(len(lengths), rows, tokens), _counted(len(words), gram_rows, gram_keys))
+    each_grams = [ngrams(word, GRAM_SIZES, "  ") for word in words]
+    gram_keys = ~_hashes(chain.from_iterable(each_grams))  # negative, unlike those of words
+    return Counted(terms, _counted(lengths, tokens), _counted(list(map(len, each_grams)), gram_keys))
 
 
-def _grams(word: str) -> list[str]:
-    marked = f" {word[:MAX_WORD_LENGTH]} "
-    return [marked[start : start + size] for size in GRAM_SIZES for start in range(len(marked) - size + 1)]
+def _mean_vectors(texts: Encoded) -> Tensor:
+    """(N, width), where the width is 0 without a pretrained encoder."""
+    if texts.vectors is None:
+        return torch.zeros(len(texts), 0)
+    every_token = torch.arange(len(texts.vectors))
+    return F.embedding_bag(every_token, texts.vectors, torch.from_numpy(texts.vector_starts)).float()
 
 
 def _choose_features(counted: Counted, classes: int) -> Partner:
@@ -157,14 +156,14 @@ def _logits(inputs: Counted, means: Tensor, partner: Partner) -> Tensor:
 
 def partner_logits(partner: Partner, texts: Encoded) -> Tensor:
     """(N, C)."""
-    return _logits(_weighted(_count([texts]), partner), texts.mean_vectors(), partner)
+    return _logits(_weighted(_count([texts]), partner), _mean_vectors(texts), partner)
 
 
 def fit(parts: Sequence[Encoded]) -> Partner:
-    """Learn from the texts of all these parts."""
+    """Learn from the texts of all these parts of one file."""
     classes = len(parts[0].classes)
     counted = _count(parts)
-    means = torch.cat([part.mean_vectors() for part in parts])
+    means = torch.cat([_mean_vectors(part) for part in parts])
     targets = torch.cat([part.targets() for part in parts])
     partner = _choose_features(counted, classes) | {"centre": means.mean(0)}
     partner["rarity"] *= _telling(_weighted(counted, partner), targets, len(partner["keys"]))

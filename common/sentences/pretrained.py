@@ -1,8 +1,10 @@
-"""A frozen pretrained encoder from the transformers library, which gives each word a vector in its context."""
+"""Pretrained vectors for words: those of a frozen encoder from the transformers library, or those of a text file."""
 
 import hashlib
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,88 +15,81 @@ from torch import Tensor
 
 from common import log
 from common.errors import InputError, require
-from common.hardware import CPU, Hardware
-from common.sentences.texts import Texts
-from common.sentences.tokens import BRACKETS
+from common.hardware import CPU
+from common.sentences.texts import BRACKETS, Texts
+from common.tables.text import TextFile
+from common.tables.values import is_number
 
 BATCH_TEXTS = 64
 MAX_PIECES = 512
 VECTOR_SCALE = 0.25  # about the size that trained word vectors reach, so that neither kind drowns the other
 UNBRACKETED = {name: bracket for bracket, upper in BRACKETS.items() for name in (upper, upper.lower())}
 CLITICS = {"n't", "'s", "'re", "'ve", "'ll", "'d", "'m"}
+COUNT_AND_WIDTH = re.compile(r"\d+ \d+")  # word2vec's first line
 
 
 class Pretrained:
-    """`name` is a folder, or a model on the Hugging Face hub, which is downloaded only if it is not in the cache."""
+    """Gives each word a vector in its context.
 
-    def __init__(self, name: str, hardware: Hardware) -> None:
-        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        self.hardware = hardware
-        with torch.random.fork_rng(devices=[]):  # parts that the files lack start at random
-            self.tokenizer, model, missing = _load(self.name)
+    `name` is a folder, or a model on the Hugging Face hub, which is downloaded only if it is not in the cache.
+    """
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        place = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.tokenizer, model, missing = _load(place)
         if not self.tokenizer.is_fast or self.tokenizer.pad_token is None or model.config.is_encoder_decoder:
             raise InputError(f"--encoder {name} is not an encoder like BERT, with a fast tokenizer that can pad")
         digest = hashlib.sha256()
         for key, weight in sorted(model.named_parameters()):
             if key not in missing:
                 digest.update(weight.detach().contiguous().numpy())
-        self.fingerprint = digest.hexdigest()[:16]
         self.width: int = model.config.hidden_size
-        self.model = model.to(hardware.device).eval()
-
-    def record(self) -> dict[str, Any]:
-        """What a checkpoint stores."""
-        return {"name": self.name, "fingerprint": self.fingerprint, "width": self.width}
+        self.record = {"name": place, "fingerprint": digest.hexdigest()[:16], "width": self.width}  # for checkpoints
+        self.model = model.to(device).eval()
 
     @torch.no_grad()
-    def vectors(self, texts: Texts, limit: int) -> Tensor:
-        """(tokens, width) in float16: those of the first `limit` words of each example, one example after another."""
-        lengths = texts.lengths.clip(max=limit)
+    def vectors(self, texts: Texts, lengths: np.ndarray) -> Tensor:
+        """(tokens, width) in float16: those of the first `lengths` words of each example, one after another."""
+        tokens = int(lengths.sum())
+        CPU.require_memory(4 * tokens * self.width, "keeping the vectors of --encoder", "Give fewer texts")
+        found = torch.zeros(tokens, self.width, dtype=torch.float16)
         ends = lengths.cumsum()
-        size = 2 * self.width * int(lengths.sum())
-        CPU.require_memory(2 * size, "keeping the vectors of --encoder", "Give fewer texts")
-        found = torch.zeros(int(lengths.sum()), self.width, dtype=torch.float16)
+        most = min(MAX_PIECES, self.tokenizer.model_max_length, self.model.config.max_position_embeddings)
         order = np.argsort(lengths, kind="stable")  # so that a batch has little padding
         order = order[lengths[order] > 0]
         for first in log.counted(range(0, len(order), BATCH_TEXTS), "encoding"):
             rows = order[first : first + BATCH_TEXTS]
-            tokens = [texts.tokens[texts.starts[row] :][: lengths[row]] for row in rows]
-            batch = [[texts.words[token] for token in own] for own in tokens]
-            for row, own in zip(rows, self._encode(batch), strict=True):
-                found[ends[row] - lengths[row] : ends[row]] = own
+            words = [[texts.words[token] for token in texts.tokens_of(row)[: lengths[row]]] for row in rows]
+            batch, starts = zip(*map(_joined, words), strict=True)
+            pieces = self.tokenizer(list(batch), padding=True, truncation=True, max_length=most, return_tensors="pt")
+            states = self.model(**pieces.to(self.model.device)).last_hidden_state  # (B, pieces, width)
+            states = VECTOR_SCALE * F.layer_norm(states, [self.width]).cpu()
+            for index, row in enumerate(rows):
+                # A word gets the vector of its first piece. One that is cut off gets that of the text's start.
+                places = [pieces.char_to_token(index, start) or 0 for start in starts[index]]
+                found[ends[row] - lengths[row] : ends[row]] = states[index, places]
         return found
-
-    def _encode(self, batch: Sequence[Sequence[str]]) -> list[Tensor]:
-        """A word gets the vector of its first piece. One that is cut off gets that of the text's start."""
-        texts, starts = zip(*map(_joined, batch), strict=True)
-        most = min(MAX_PIECES, self.tokenizer.model_max_length, self.model.config.max_position_embeddings)
-        pieces = self.tokenizer(list(texts), padding=True, truncation=True, max_length=most, return_tensors="pt")
-        inputs = {name: tensor.to(self.hardware.device) for name, tensor in pieces.items()}
-        states = self.model(**inputs).last_hidden_state  # (B, pieces, width)
-        states = VECTOR_SCALE * F.layer_norm(states, [self.width]).cpu()
-        places = [[pieces.char_to_token(row, start) or 0 for start in own] for row, own in enumerate(starts)]
-        return [states[row, own] for row, own in enumerate(places)]
 
 
 def _load(name: str) -> tuple[Any, Any, set[str]]:
     """The tokenizer, the model, and the names of the weights that its files lack. No code of theirs is run."""
     transformers = require("transformers", "--encoder")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-
-    def attempt(offline: bool) -> tuple[Any, Any, set[str]]:
-        options = {"local_files_only": offline, "trust_remote_code": False}
-        from_files = transformers.AutoModel.from_pretrained
-        model, report = from_files(name, dtype=torch.float32, output_loading_info=True, **options)
-        return transformers.AutoTokenizer.from_pretrained(name, **options), model, set(report["missing_keys"])
-
-    with suppress(Exception):
-        return attempt(offline=True)
-    try:
-        return attempt(offline=False)
-    except Exception as error:  # the hub, the tokenizers and the weights' readers each have types of their own
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load --encoder {name}: {cause}") from error
+    logging = transformers.logging
+    with ExitStack() as undo, torch.random.fork_rng([]):  # parts that the files lack start at random
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        for offline in (True, False):
+            options = {"local_files_only": offline, "trust_remote_code": False}
+            try:
+                from_files = transformers.AutoModel.from_pretrained
+                model, report = from_files(name, dtype=torch.float32, output_loading_info=True, **options)
+                return transformers.AutoTokenizer.from_pretrained(name, **options), model, report["missing_keys"]
+            except Exception as error:  # the hub, the tokenizers and the weights' readers each have types of their own
+                cause = str(error).strip().partition("\n")[0]
+    raise InputError(f"cannot load --encoder {name}: {cause}")
 
 
 def _joined(words: Sequence[str]) -> tuple[str, list[int]]:
@@ -107,3 +102,43 @@ def _joined(words: Sequence[str]) -> tuple[str, list[int]]:
         starts.append(len(text))
         text += UNBRACKETED.get(word, word)
     return text, starts
+
+
+def read_vectors(path: Path, rows: Mapping[str, int], lowercase: bool) -> tuple[int, dict[int, Tensor]]:
+    """The width of a GloVe, word2vec or fastText text file, which is streamed, and the vectors for the words' `rows`.
+
+    A repeated word's last line wins. With `lowercase` the first spelling does, since these files put common ones first.
+    """
+    width = 0
+    skipped = 0
+    vectors: dict[int, Tensor] = {}
+    try:
+        for number, raw in TextFile(path, "latin-1").lines():  # as bytes, since word2vec cuts words inside a letter
+            line = raw.encode("latin-1").decode("utf-8-sig", errors="replace").rstrip(" ")
+            if not line:
+                continue
+            if number == 1 and COUNT_AND_WIDTH.fullmatch(line):
+                width = int(line.split()[1])
+                continue
+            if not width:  # count the numbers at the line's end. The first word is never one of them
+                width = len(list(takewhile(is_number, reversed(line.split(" ")[1:]))))
+            spaces = line.count(" ")  # most lines are never split, which saves most of the time
+            if not 0 < width <= spaces:
+                raise ValueError
+            word = line[: line.find(" ")]
+            if spaces > width or "\N{REPLACEMENT CHARACTER}" in word:
+                skipped += 1
+                continue
+            row = rows.get(word.lower() if lowercase else word)
+            if row is None or (lowercase and row in vectors):
+                continue
+            vectors[row] = torch.from_numpy(np.asarray_chkfinite(line.split(" ")[1:], np.float32))
+    except ValueError:
+        raise InputError(f"{path}, line {number}: expected a word and {width or 'its'} numbers, as text") from None
+    if skipped:
+        log.info(f"{path}: skipped {skipped:,} entries that are phrases or are not UTF-8")
+    if not vectors:
+        raise InputError(f"{path} has no vector for any word of the data")
+    words = sum(not piece.startswith(" ") for piece in rows)  # as n-grams do
+    log.info(f"{path}: {width}-wide vectors for {len(vectors):,} of {words:,} words ({len(vectors) / words:.1%})")
+    return width, vectors

@@ -1,30 +1,36 @@
-"""Reading a file or folder of texts in any format, and guessing which format it has.
-
-The formats without columns are read here: sentiment trees, and lines that start with their label.
-"""
+"""Reading a file or folder of texts: which format it has, and which fields are the text, the label and the id."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from common import log
 from common.errors import InputError
-from common.sentences.columns import ALL_USUAL_NAMES, USUAL_NAMES, Schema, Typed, is_training, read_json, read_table
-from common.sentences.labels import BINARY
-from common.sentences.texts import Phrase, Sentence
-from common.sentences.tokens import BRACKETS
-from common.tables import table
-from common.tables.columns import name_key
+from common.sentences.texts import BINARY, BRACKETS, Phrase, Sentence
+from common.tables.checks import warn_of_unused
+from common.tables.columns import Roles, listed_names, name_key
 from common.tables.options import ReadOptions
+from common.tables.table import SUFFIXES as TABLE_SUFFIXES
+from common.tables.table import Table
 from common.tables.text import TextFile, parts
-from common.tables.typed import Frame, Source, first_text
+from common.tables.typed import Frame, Source, first_text, json_objects
+from common.tables.values import looks_like_time
 
-FORMATS = ["trees", "table", "jsonl", "labelled", "lines"]
-SUFFIXES = (*table.SUFFIXES, ".jsonl", ".ndjson", ".json")
+SUFFIXES = (*TABLE_SUFFIXES, ".jsonl", ".ndjson", ".json")
 SAMPLE_LINES = 200
+
+USUAL_NAMES = {  # the likeliest first
+    "text": "text sentence phrase review tweet message question comment content body utterance description",
+    "label": "label class category sentiment target intent topic tag y",
+    "id": "id idx index rowid guid uid docid textid sentenceid phraseid reviewid tweetid messageid questionid "
+    "commentid contentid bodyid utteranceid descriptionid",
+}
+ALL_USUAL_NAMES = " ".join(USUAL_NAMES.values()).split()
 
 JSON_DOCUMENT = re.compile(r'\[|\{|\[\s*[\[{"].*')  # the first line of an array, or of an indented object
 JSON_OBJECT = re.compile(r'\{\s*"')
@@ -33,90 +39,104 @@ NOT_PROSE = re.compile(r'[,;](?! )|^"')  # prose has a space after each comma
 CELL_END = re.compile("[,;\t|]")
 FIRST_CELL = re.compile(r"^[^ ,;|]+[,;|](?! )")
 LAST_CELL = re.compile(r"[,;|][^ ,;|]+$")
-
+WORD_AND_MORE = re.compile(r"[^\W\d]\W*\s\S")
 LABEL_PREFIX = "__label__"  # fastText's
 TREE_TOKEN = re.compile(r"\([^ ()]*|\)|[^ ()]+")  # an opening bracket with its label, a closing one, or a word
-
 LABEL_AND_COMMA = re.compile(rf"({LABEL_PREFIX}[^\s,]+) ?,")
 
+# A dict, since it is stored in checkpoints. The training data fills it in, and later files follow it. "classes" are its
+# labels. A table adds its "names", in "columns" each role's index into them, in "more_text" the columns that are joined
+# to the text, and in "typed" the flags that chose them. JSON adds each role's key in "keys". "bare_labels" says whether
+# the training lines started with an unmarked label. For "label_rules" see data.py.
+Schema = dict[str, Any]
+Typed = Mapping[str, str | None]  # the value of --ROLE_column, by role
 
-@dataclass(frozen=True)
-class Reader:
-    options: ReadOptions
-    typed: Typed
-    format: str | None = None  # guessed unless given
-    is_binary: bool = False  # then the files' labels are 0 to 4, whatever the classes are
 
-    def read(self, path: Source, schema: Schema, needs_labels: bool = True) -> Iterator[Sentence]:
-        """The first file that is read, the training data, fills in `schema`, which later files follow."""
-        options = replace(self.options, keep_empty=not needs_labels)
-        paths = [] if isinstance(path, Frame) else parts(Path(path), SUFFIXES)
-        if {"train", "test"} <= {part.name.partition(".")[0] for part in paths}:
-            raise InputError(f"{path} holds both training and test files; name each with its own flag")
-        first = first_text(path, SUFFIXES, options.encoding)
-        form = "table"
-        if first and self._is_one_column(first, schema):
-            options = replace(options, delimiter="\t", header=True)
-        elif first:
-            form = self.format or self._guess_format(first, schema, needs_labels)
-        schema.setdefault("format", form)
-        if form == "table":
-            yield from read_table(path, options, self.typed, schema)
-            return
-        log.info(f"{path}: read as {form}")
-        for part in paths:
-            file = TextFile(part, options.encoding)
-            if form == "trees":
-                yield from read_trees(file)
-            elif form == "jsonl":
-                yield from read_json(file, self.typed, schema)
-            elif form == "labelled":
-                yield from _read_labelled(file)
-            else:
-                yield from (Sentence("", line.strip()) for _, line in file.lines())
+def is_training(schema: Schema) -> bool:
+    """Whether the file being read is the training data, after which the classes are known."""
+    return "classes" not in schema
 
-    def _is_one_column(self, file: TextFile, schema: Schema) -> bool:
-        """Whether a later file's header is only the text's name, so that the spaces and commas below it are text."""
-        options = self.options
-        layout_is_given = options.delimiter or options.skip_rows or options.header is False
-        if is_training(schema) or layout_is_given or self.format not in (None, "table"):
-            return False
-        names = {*USUAL_NAMES["text"].split(), name_key(self.typed.get("text") or "text")}
-        if schema.get("names"):
-            names.add(name_key(schema["names"][schema["columns"]["text"]]))
-        names.discard("")  # a training table without a header
-        filled = (line for _, line in file.lines() if line.strip())
-        first = CELL_END.split(next(filled, ""))
-        second = CELL_END.split(next(filled, ""))
-        is_title = len(second) > 1 and not names.isdisjoint(map(name_key, second))  # of a table that has its own header
-        return len(first) == 1 and name_key(first[0]) in names and not is_title
 
-    def _guess_format(self, file: TextFile, schema: Schema, needs_labels: bool) -> str:
-        path = file.path
-        filled = (line.strip(" ") for _, line in file.lines() if line.strip())
-        sample = list(islice(filled, SAMPLE_LINES))
-        if not sample:
-            raise InputError(f"{path} is empty")
-        first = sample[0]
-        if JSON_DOCUMENT.fullmatch(first):
-            raise InputError(f"{path} is JSON, but not one object a line")
-        if TREE.match(first):
-            return "trees"
-        if JSON_OBJECT.match(first):
-            return "jsonl"
-        if any(word.startswith(LABEL_PREFIX) for word in first.split()):
-            return "labelled"
-        if self.options.delimiter or _is_table(path, sample, schema, needs_labels):
-            return "table"
+def read(path: Source, args: Namespace, options: ReadOptions, schema: Schema) -> Iterator[Sentence]:
+    """The first file that is read, the training data, fills in `schema`, which later files follow.
 
-        first_words = {line.split()[0] for line in sample}
-        if is_training(schema) and len(first_words) > max(10, 0.8 * len(sample)):
-            raise InputError(f"{path}: its lines do not seem to start with labels. If they do, set --format labelled")
-        schema.setdefault("bare_labels", is_training(schema))
-        known_labels = BINARY if self.is_binary else schema.get("classes", ())
-        if needs_labels or (schema["bare_labels"] and first_words <= set(known_labels)):
-            return "labelled"
-        return "lines"
+    A file to predict has `options.keep_empty`, and needs no labels.
+    """
+    typed = {"text": args.text_column, "label": args.label_column}
+    paths = [] if isinstance(path, Frame) else parts(Path(path), SUFFIXES)
+    if {"train", "test"} <= {part.name.partition(".")[0] for part in paths}:
+        raise InputError(f"{path} holds both training and test files; name each with its own flag")
+    first = first_text(path, SUFFIXES, options.encoding)
+    form = "table"
+    if first and _is_one_column(first, args, options, schema):
+        options = replace(options, delimiter="\t", header=True)
+    elif first:
+        form = args.format or _guess_format(first, args.is_binary, options, schema)
+    if form == "table":
+        yield from _read_table(path, options, typed, schema)
+        return
+    log.info(f"{path}: read as {form}")
+    for part in paths:
+        file = TextFile(part, options.encoding)
+        if form == "trees":
+            yield from read_trees(file)
+        elif form == "jsonl":
+            yield from _read_json(file, typed, schema)
+        elif form == "labelled":
+            yield from _read_labelled(file)
+        else:
+            yield from (Sentence("", line.strip()) for _, line in file.lines())
+
+
+# -------------------------------------------------------------------------------------------------- guessing the format
+
+
+def _is_one_column(file: TextFile, args: Namespace, options: ReadOptions, schema: Schema) -> bool:
+    """Whether a later file's header is only the text's name, so that the spaces and commas below it are text."""
+    layout_is_given = options.delimiter or options.skip_rows or options.header is False
+    if is_training(schema) or layout_is_given or args.format not in (None, "table"):
+        return False
+    names = {*USUAL_NAMES["text"].split(), name_key(args.text_column or "text")}
+    if schema.get("names"):
+        names.add(name_key(schema["names"][schema["columns"]["text"]]))
+    names.discard("")  # a training table without a header
+    filled = _filled_lines(file)
+    first = CELL_END.split(next(filled, ""))
+    second = CELL_END.split(next(filled, ""))
+    is_title = len(second) > 1 and not names.isdisjoint(map(name_key, second))  # of a table that has its own header
+    return len(first) == 1 and name_key(first[0]) in names and not is_title
+
+
+def _guess_format(file: TextFile, is_binary: bool, options: ReadOptions, schema: Schema) -> str:
+    path = file.path
+    needs_labels = not options.keep_empty
+    sample = list(islice(_filled_lines(file), SAMPLE_LINES))
+    if not sample:
+        raise InputError(f"{path} is empty")
+    first = sample[0]
+    if JSON_DOCUMENT.fullmatch(first):
+        raise InputError(f"{path} is JSON, but not one object a line")
+    if TREE.match(first):
+        return "trees"
+    if JSON_OBJECT.match(first):
+        return "jsonl"
+    if any(word.startswith(LABEL_PREFIX) for word in first.split()):
+        return "labelled"
+    if options.delimiter or _is_table(path, sample, schema, needs_labels):
+        return "table"
+
+    first_words = {line.split()[0] for line in sample}
+    if is_training(schema) and len(first_words) > max(10, 0.8 * len(sample)):
+        raise InputError(f"{path}: its lines do not seem to start with labels. If they do, set --format labelled")
+    schema.setdefault("bare_labels", is_training(schema))
+    known_labels = BINARY if is_binary else schema.get("classes", ())
+    if needs_labels or (schema["bare_labels"] and first_words <= set(known_labels)):
+        return "labelled"
+    return "lines"
+
+
+def _filled_lines(file: TextFile) -> Iterator[str]:
+    return (line.strip(" ") for _, line in file.lines() if line.strip())
 
 
 def _is_table(path: Path, sample: list[str], schema: Schema, needs_labels: bool) -> bool:
@@ -144,28 +164,25 @@ def _holds_labels(cell: re.Pattern[str], sample: list[str]) -> bool:
     return all(found) and len(values) <= max(2, len(sample) / 2)
 
 
-class _OpenNode(NamedTuple):
-    first_word: int
-    label: str
-    line_number: int
+# --------------------------------------------------------------------------------------------- trees and labelled lines
 
 
 def read_trees(file: TextFile) -> Iterator[Sentence]:
     """Nodes such as (3 (2 It) (4 works)). Only a plain space separates: some words hold a no-break space."""
     leaves: list[str] = []
     phrases: list[Phrase] = []
-    unclosed: list[_OpenNode] = []
+    unclosed: list[tuple[int, str, int]] = []  # each node's first word, label and line number
     for number, line in file.lines():
         for token in TREE_TOKEN.findall(line.strip(" \t")):
             if token.startswith("(") and token != "(":
-                unclosed.append(_OpenNode(len(leaves), token[1:], number))
+                unclosed.append((len(leaves), token[1:], number))
             elif unclosed and token not in ("(", ")"):
                 leaves.append(BRACKETS.get(token, token))
-            elif unclosed and token == ")" and unclosed[-1].first_word < len(leaves):
-                node = unclosed.pop()
-                phrases.append(Phrase(node.first_word, len(leaves) - node.first_word, node.label))
+            elif unclosed and token == ")" and unclosed[-1][0] < len(leaves):
+                first_word, label, _ = unclosed.pop()
+                phrases.append((first_word, len(leaves) - first_word, label))
                 if not unclosed:
-                    yield Sentence(node.label, " ".join(leaves), leaves=leaves, phrases=phrases)
+                    yield Sentence(label, " ".join(leaves), leaves=leaves, phrases=phrases)
                     leaves = []
                     phrases = []
             else:
@@ -173,12 +190,12 @@ def read_trees(file: TextFile) -> Iterator[Sentence]:
                     f"{file.path}, line {number}: expected (label word) or (label (...) ...) at {token[:40]!r}"
                 )
     if unclosed:
-        raise InputError(f"{file.path}, line {unclosed[0].line_number}: a bracket is never closed")
+        raise InputError(f"{file.path}, line {unclosed[0][2]}: a bracket is never closed")
 
 
 def _read_labelled(file: TextFile) -> Iterator[Sentence]:
     """The first word is the label, unless the file marks its labels with fastText's prefix."""
-    has_commas = _commas_end_labels(line for _, line in islice(file.lines(), SAMPLE_LINES))
+    has_commas = _commas_end_labels(file)
     marks_labels = False
     for number, line in file.lines():
         if has_commas:
@@ -200,8 +217,154 @@ def _read_labelled(file: TextFile) -> Iterator[Sentence]:
         yield Sentence(label, " ".join(words))
 
 
-def _commas_end_labels(sample: Iterable[str]) -> bool:
+def _commas_end_labels(file: TextFile) -> bool:
     """As in `__label__pos,the film`, which a CSV writer makes. `__label__1, text` has the right classes as it is."""
-    marked = [word for line in sample for word in line.split() if word.startswith(LABEL_PREFIX)]
+    sample = " ".join(islice(_filled_lines(file), SAMPLE_LINES))
+    marked = [word for word in sample.split() if word.startswith(LABEL_PREFIX)]
     with_text = [word for word in marked if word.partition(",")[2]]
     return all("," in word for word in marked) and len(with_text) > len(marked) / 2
+
+
+# ------------------------------------------------------------------------------------------------ tables and JSON Lines
+
+
+def _read_table(path: Source, options: ReadOptions, typed: Typed, schema: Schema) -> Iterator[Sentence]:
+    """By the training table's columns, unless there was none, or a header or a new flag says otherwise."""
+    table = Table(path, options, [*ALL_USUAL_NAMES, *schema.get("names", []), *typed.values()])
+    if options.header is None and _has_other_names(table, schema):
+        table = Table(path, options, known=table.sample[0])
+    has_new_flags = any(typed.values()) and typed != schema.get("typed")
+    layout = schema
+    if has_new_flags or not _fits(table, schema):
+        layout = _choose_columns(table, typed, needs_label=is_training(schema))
+        if options.header is None and _has_unusual_header(table, layout["columns"]):
+            table = Table(path, options, known=table.sample[0])
+        layout["names"] = table.names
+        shown = {role: table.names[column] or column + 1 for role, column in layout["columns"].items()}
+        log.info(f"columns: {log.fields(shown)}")
+        if is_training(schema):
+            schema.update(layout, typed=typed)
+
+    names = layout["names"]
+    columns = layout["columns"]
+    text_columns = [columns["text"], *layout["more_text"]]
+    optional = [columns[role] for role in ("label", "id") if role in columns]
+    synonyms = {columns.get("label"): USUAL_NAMES["label"].split()}
+    for chunk in table.chunks(names, text_columns, optional, synonyms):
+        pieces = zip(*map(chunk.texts, text_columns), strict=True)
+        labels = chunk.texts(columns.get("label"))
+        ids = chunk.carried()
+        if columns.get("id") in chunk.places:
+            ids = {names[columns["id"]]: chunk.texts(columns["id"])} | ids
+        for row, own_pieces in enumerate(pieces):
+            own_ids = {name: cells[row] for name, cells in ids.items()}
+            yield Sentence(labels[row], " ".join(filter(None, own_pieces)), own_ids)
+
+
+def _has_other_names(table: Table, schema: Schema) -> bool:
+    """After a training table with a header, single words above prose are a header, unless one of them is a class."""
+    if any(table.names) or not any(schema.get("names", [])):
+        return False
+    are_words = all(cell.isidentifier() and cell not in schema["classes"] for cell in table.sample[0])
+    return are_words and len(table.names) > 1 and any(_is_prose(cells[1:]) for cells in table.cells)
+
+
+def _fits(table: Table, schema: Schema) -> bool:
+    """Whether the training data was a table, and this one can be matched to it, by name or else by width."""
+    if not schema.get("names"):
+        return False
+    keys = set(map(name_key, table.names))
+    text_name = schema["names"][schema["columns"]["text"]]
+    if not any(table.names) or name_key(text_name) in keys:
+        return True
+    same_width = len(table.names) == len(schema["names"])
+    return same_width and keys.isdisjoint([*ALL_USUAL_NAMES, *map(name_key, schema["names"])])
+
+
+def _choose_columns(table: Table, typed: Typed, needs_label: bool) -> Schema:
+    """By flag, then by name. Failing those, the text is the longest column, and the label the only one that repeats."""
+    roles = Roles(table.names, table.path, table.cells)
+    for name in listed_names(typed["text"], table.names):
+        roles.by_flag("text", name)
+    try:
+        roles.by_flag("label", typed["label"])
+    except InputError:
+        if needs_label:
+            raise
+        roles.give("label", [])  # a file to predict need not have the label
+    for role, usual in USUAL_NAMES.items():
+        roles.by_name(role, usual.split())
+
+    if needs_label:
+        longest_first = sorted(roles.free(any), key=lambda column: -len("".join(table.cells[column])))
+        roles.by_content("text", longest_first[:1])
+        # A spreadsheet makes a nearly empty column of the few texts that spill over.
+        filled = roles.free(lambda cells: cells.count("") <= 0.9 * len(cells)) or roles.free(any)
+        repeating = [column for column in filled if len(set(table.cells[column])) < len(table.sample)]
+        roles.by_content("label", repeating or filled)
+        if not typed["text"]:
+            unused = roles.free(_is_prose)
+            every = roles.shown(sorted([*roles.columns["text"], *unused])).replace(", ", ",")
+            remedy = f"To join it to the text, set --text_column {shlex.quote(every)}"
+            warn_of_unused(table.path, [roles.shown([column]) for column in unused], remedy)
+    else:
+        roles.by_content("text", roles.free(_is_prose) or roles.free(any))
+    return {"columns": roles.firsts(), "more_text": roles.columns["text"][1:]}
+
+
+def _is_prose(cells: Sequence[str]) -> bool:
+    """Whether most cells that are filled differ, and have several words."""
+    filled = list(filter(None, cells))
+    phrases = set(filter(WORD_AND_MORE.search, filled))
+    return len(phrases) > len(filled) / 2 and not looks_like_time(filled)
+
+
+def _has_unusual_header(table: Table, columns: Mapping[str, int]) -> bool:
+    """A first label that never recurs, beside a very short text, is a column's name."""
+    if any(table.names) or "label" not in columns:
+        return False
+    labels = table.cells[columns["label"]]
+    labels_recur = len(labels) > 10 * len(set(labels))
+    first_text = table.sample[0][columns["text"]]
+    return labels_recur and labels.count(labels[0]) == 1 and len(first_text.split()) < 3
+
+
+def _read_json(file: TextFile, typed: Typed, schema: Schema) -> Iterator[Sentence]:
+    """The first object decides which keys are read."""
+    keys: dict[str, str] = {}
+    for number, record in json_objects(file):
+        if not keys:
+            keys = _choose_keys(file.path, list(record), typed, schema)
+            schema.setdefault("keys", keys)
+        cells = {}
+        for role, key in keys.items():
+            value = record.get(key)
+            if isinstance(value, list) and len(value) == 1:
+                value = value[0]
+            if isinstance(value, list | dict):
+                problem = f"the {role} must be one value, but has several"
+                remedy = "A text can have one label: keep one, or join them with _" if role == "label" else "Mend it"
+                raise InputError(f"{file.path}, line {number}: {problem}. {remedy}")
+            text = "" if value is None else str(value).strip()
+            cells[role] = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+        ids = {keys["id"]: cells["id"]} if "id" in keys else {}
+        yield Sentence(cells.get("label", ""), cells["text"], ids)
+
+
+def _choose_keys(path: Path, present: list[str], typed: Typed, schema: Schema) -> dict[str, str]:
+    """By flag, then as in the training data, then by the usual names."""
+    last_of_alike = {name_key(key): key for key in present}  # such as _id and id
+    roles = Roles(list(last_of_alike.values()), path)
+    for role, name in typed.items():
+        if name:
+            roles.by_name(role, [name])  # keys have no numbers
+            roles.give(role, [])  # if the typed key is absent, no other stands in for it
+    for role, usual in USUAL_NAMES.items():
+        trained_on = schema.get("keys", {}).get(role, "")
+        roles.by_name(role, [trained_on, *usual.split()])
+    keys = {role: roles.names[column] for role, column in roles.firsts().items()}
+    required = ["text", "label"] if is_training(schema) else ["text"]
+    for role in required:
+        if role not in keys:
+            raise InputError(f"{path}: which key is the {role}? Set --{role}_column to one of {', '.join(present)}")
+    return keys

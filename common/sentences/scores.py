@@ -1,128 +1,155 @@
-"""Applying a classifier to texts, and scoring it: accuracy, macro-F1, the loss, and a table by class."""
+"""Scoring a classifier, alone in validation and with its partner as the run closes: accuracy, macro-F1 and the loss."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import log
-from common.sentences.encoding import NO_LABEL, UNSEEN_LABEL, Encoded
+from common import closing, log
+from common.closing import Partner, outputs_by_part
+from common.run import Run
+from common.scores import Scores, first_as_good_as_best
+from common.sentences.data import CLASSES_SHOWN, Data
+from common.sentences.encoding import UNSEEN_LABEL, Encoded
+from common.sentences.partner import MAX_TOKENS, fit, partner_logits
 from common.tables import predictions
 
-BASELINE_NAME = "commonest class"
-CLASSES_SHOWN = 30
 CONFUSIONS_SHOWN = 5
+SHARPNESSES = sorted(2 ** np.linspace(-2, 1, 13), key=lambda factor: abs(np.log(factor)))  # 1 is preferred
 
 
 @torch.no_grad()
-def logits_of(model: nn.Module, texts: Encoded, batch_size: int) -> Tensor:
-    """(N, classes), on the CPU. An empty text gets NaN. The model is left in eval mode."""
+def logits_by_part(
+    model: nn.Module, texts: Encoded, batch_size: int, partner: Partner | None = None
+) -> dict[str, Tensor]:
+    """(N, classes) on the CPU, for the "blend" and any parts of it. An empty text gets NaN."""
     model.eval()
     device = next(model.parameters()).device
     logits = torch.full((len(texts), len(texts.classes)), math.nan)
-    filled = np.flatnonzero(texts.texts.lengths)
+    filled = np.flatnonzero(texts.lengths)
     for start in log.counted(range(0, len(filled), batch_size), "scoring"):
         rows = filled[start : start + batch_size]
-        logits[rows] = model(*(tensor.to(device) for tensor in texts.inputs(rows))).cpu()
-    return logits
+        batch = texts.batch(rows, device)
+        logits[rows] = model(batch["ids"], batch.get("vectors")).cpu()
+    return outputs_by_part(logits, partner, partial(partner_logits, texts=texts))
 
 
-def evaluate(model: nn.Module, texts: Encoded, batch_size: int) -> dict[str, float]:
-    """The scores on texts of which none is empty. A model that has diverged gets an accuracy of NaN."""
-    logits = logits_of(model, texts, batch_size)
-    if not logits.isfinite().all():
-        return {"accuracy": math.nan}
-    return score(logits, texts.labels)
+def evaluate(model: nn.Module, texts: Encoded, batch_size: int) -> Scores:
+    """The model is left in eval mode."""
+    return score(logits_by_part(model, texts, batch_size)["blend"], texts.labels)
 
 
-def score(logits: Tensor, labels: Tensor) -> dict[str, float]:
+def score(logits: Tensor, labels: Tensor) -> Scores:
     """A label that training never saw counts as a mistake, and is left out of the loss.
 
-    Macro-F1 is over the classes that occur or are predicted. Without any label there are no scores.
+    Macro-F1 is over the classes that occur or are predicted. Without any text there are no scores.
     """
-    scored = _can_be_scored(logits, labels)
-    if not scored.any():
+    if not len(labels):
         return {}
-    logits = logits[scored]
-    labels = labels[scored]
+    if not logits.isfinite().all():  # the model has diverged
+        return {"accuracy": math.nan}
     scores = {
-        "accuracy": (logits.argmax(1) == labels).double().mean(),
-        "macro_f1": _by_class(logits, labels).f1.nanmean(),
+        "accuracy": (logits.argmax(1) == labels).double().mean().item(),
+        "macro_f1": _by_class(logits, labels)["f1"].nanmean().item(),
     }
-    seen = labels != UNSEEN_LABEL
-    if seen.any():
-        scores["loss"] = F.cross_entropy(logits[seen].double(), labels[seen])
-    return {name: float(value) for name, value in scores.items()}
+    if (labels != UNSEEN_LABEL).any():
+        scores["loss"] = F.cross_entropy(logits.double(), labels, ignore_index=UNSEEN_LABEL).item()
+    return scores
 
 
-def baseline(labels: Tensor, counts: Sequence[int]) -> dict[str, float]:
+def baseline(labels: Tensor, counts: Sequence[int]) -> Scores:
     """The scores of always predicting the commonest class. `counts` are the classes' sizes in the training data."""
     logits = torch.tensor(counts).add(0.5).log()  # smoothed, so that an absent class has a finite loss
     return score(logits.expand(len(labels), -1), labels)
 
 
-def _can_be_scored(logits: Tensor, labels: Tensor) -> Tensor:
-    return (labels != NO_LABEL) & ~logits[:, 0].isnan()
-
-
-class _ByClass(NamedTuple):
+def _by_class(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """The columns of the table by class, each (classes,). A score that is not defined is NaN."""
-
-    texts: Tensor
-    predicted: Tensor
-    precision: Tensor
-    recall: Tensor
-    f1: Tensor
-
-
-def _by_class(logits: Tensor, labels: Tensor) -> _ByClass:
     classes = logits.shape[1]
     guesses = logits.argmax(1)
     actual = labels[labels != UNSEEN_LABEL].bincount(minlength=classes)
     guessed = guesses.bincount(minlength=classes)
     right = labels[guesses == labels].bincount(minlength=classes)
-    return _ByClass(
-        texts=actual,
-        predicted=guessed,
-        precision=right / guessed,
-        recall=right / actual,
-        f1=2 * right / (actual + guessed),
-    )
+    return {
+        "texts": actual,
+        "predicted": guessed,
+        "precision": right / guessed,
+        "recall": right / actual,
+        "f1": 2 * right / (actual + guessed),
+    }
 
 
-def report_classes(logits: Tensor, labels: Tensor, classes: Sequence[str], path: Path | None = None) -> None:
-    """Log the table by class, and write it if there is a `path`."""
-    scored = _can_be_scored(logits, labels)
-    columns = _by_class(logits[scored], labels[scored])._asdict()
-    table = []
-    for index, name in enumerate(classes):
-        cells = {title: _rounded(column[index].item()) for title, column in columns.items()}
-        table.append([name, *cells.values()])
-        if index < CLASSES_SHOWN:
-            log.info(f"  {name}: {log.fields(cells)}")
-    _report_confusions(logits[scored].argmax(1), labels[scored], classes)
+def report_classes(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> predictions.Block:
+    """Log the table by class and the commonest confusions. Returns that table."""
+    table = {}
+    for title, column in _by_class(logits, labels).items():
+        table[title] = [None if math.isnan(value) else round(value, 4) for value in column.tolist()]
+    for index, name in enumerate(classes[:CLASSES_SHOWN]):
+        log.info(f"  {name}: {log.fields({title: cells[index] for title, cells in table.items()})}")
+
+    pairs = zip(labels.tolist(), logits.argmax(1).tolist(), strict=True)
+    confusions = Counter((label, guess) for label, guess in pairs if label not in (guess, UNSEEN_LABEL))
+    if confusions:
+        log.info("most often confused:")
+    for (label, guess), count in confusions.most_common(CONFUSIONS_SHOWN):
+        log.info(f"  {classes[label]} was taken for {classes[guess]}: {count:,} texts")
     unseen = int((labels == UNSEEN_LABEL).sum())
     if unseen:
         log.warn(f"{unseen:,} texts have a label that training never saw, and count as mistakes")
-    if path:
-        with predictions.writer(path, ["class", *columns]) as write:
-            write(table)
+    return {"class": classes, **table}
 
 
-def _report_confusions(guesses: Tensor, labels: Tensor, classes: Sequence[str]) -> None:
-    wrong = (guesses != labels) & (labels != UNSEEN_LABEL)
-    pairs = Counter(zip(labels[wrong].tolist(), guesses[wrong].tolist(), strict=True))
-    if pairs:
-        log.info("most often confused:")
-    for (label, guess), count in pairs.most_common(CONFUSIONS_SHOWN):
-        log.info(f"  {classes[label]} was taken for {classes[guess]}: {count:,} texts")
+def close(run: Run, data: Data) -> None:
+    """Finish the run. If the validation texts were held out of the training data, the partner ends up with them too."""
+    closing.close(run, _Judge(run, data))
 
 
-def _rounded(value: float) -> float | None:
-    return None if math.isnan(value) else round(value, 4)
+class _Judge:
+    def __init__(self, run: Run, data: Data) -> None:
+        self.run = run
+        self.data = data
+        self.logits = partial(logits_by_part, run.best_model(), batch_size=run.args.eval_batch_size)
+
+    def fit_partner(self) -> Partner | None:
+        data = self.data
+        if data.train.texts.lengths.sum() > MAX_TOKENS:
+            log.info(f"the partner is left out: it takes up to {MAX_TOKENS:,} tokens")
+            return None
+        log.info("partner: logistic regression on words, pairs of words and character n-grams")
+        partner = fit([data.train])
+        self.deep = self.logits(data.valid)["blend"]
+        self.shallow = partner_logits(partner, data.valid)
+        return partner | {"sharpnesses": [self._sharpness(self.deep), self._sharpness(self.shallow)]}
+
+    def _sharpness(self, logits: Tensor) -> float:
+        losses = np.array([self._losses(factor * logits) for factor in SHARPNESSES])
+        return float(SHARPNESSES[first_as_good_as_best(losses)])
+
+    def _losses(self, logits: Tensor) -> np.ndarray:
+        return F.cross_entropy(logits, self.data.valid.labels, ignore_index=UNSEEN_LABEL, reduction="none").numpy()
+
+    def losses(self, partner: Partner) -> np.ndarray:
+        return self._losses(outputs_by_part(self.deep, partner, lambda _: self.shallow)["blend"])
+
+    def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
+        texts = getattr(self.data, part)
+        logits = self.logits(texts, partner=partner)
+        if texts and texts is (self.data.test or self.data.valid):
+            log.info(f"by class, on the {part} data:")
+            table = report_classes(logits["blend"], texts.labels, texts.classes)
+            predictions.write(self.run.workspace() / "classes.csv", [table])
+        return {name: score(own, texts.labels) for name, own in logits.items()}
+
+    def complete(self, partner: Partner | None) -> dict[str, Any]:
+        if partner and self.data.valid and not self.run.args.valid_data:
+            partner = partner | fit([self.data.train, self.data.valid])
+        return {"partner": partner} if partner else {}
+
+    def baseline(self, part: str) -> Scores:
+        return baseline(getattr(self.data, part).labels, self.data.encoders["counts"])

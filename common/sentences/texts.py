@@ -1,26 +1,50 @@
-"""Tokenised texts and their labels, as arrays."""
+"""Splitting texts into words, and keeping them with their labels as arrays."""
 
 import hashlib
+import re
 import sys
+import unicodedata
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from common import folder
-from common.sentences.tokens import tokenise
+BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them
+# Thai and Lao, Burmese, Khmer, kana, and two blocks of Chinese characters.
+UNSPACED_SCRIPTS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
+MAX_WORD_LENGTH = 30  # the rest of a word has no n-grams
+BINARY = {"0": "0", "1": "0", "2": "", "3": "1", "4": "1", "": ""}  # the class of each grade. "" is no label
 
 
-class Phrase(NamedTuple):
-    """A node of a tree."""
+@cache
+def _token_pattern() -> re.Pattern[str]:
+    """Words as the treebank has them: does n't, it 's, well-made, 3.5. Scripts without spaces go by characters."""
+    characters = map(chr, range(0x300, 0x10000))
+    marks = "".join(c for c in characters if unicodedata.category(c).startswith("M"))  # accents and vowel signs
+    letter = rf"(?:[^\W{UNSPACED_SCRIPTS}]|[{marks}])"
+    clitics = r"n't\b|'(?:s|re|ve|ll|d|m)\b"
+    words = rf"\d+(?:[.,]\d+)+|{letter}+?(?=n't\b)|{letter}+(?:-{letter}+)*"
+    return re.compile(rf"{clitics}|{words}|\.\.\.|--|\S[{marks}]*", re.IGNORECASE)
 
-    first_word: int
-    length: int
-    label: str
+
+def tokenise(raw: str) -> list[str]:
+    plain = unicodedata.normalize("NFKC", raw).replace("\u2019", "'")
+    plain = re.sub(r"<br ?/?>", " ", plain)
+    return [BRACKETS.get(token, token) for token in _token_pattern().findall(plain)]
+
+
+def ngrams(word: str, sizes: Iterable[int], around: str) -> list[str]:
+    """Its character n-grams. The two characters `around` it mark its start and its end."""
+    marked = word[:MAX_WORD_LENGTH].join(around)
+    return [marked[start : start + size] for size in sizes for start in range(len(marked) - size + 1)]
+
+
+Phrase = tuple[int, int, str]  # a node of a tree: its first word, its length and its label
 
 
 class Sentence(NamedTuple):
@@ -47,13 +71,7 @@ class Texts:
     from_trees: bool
 
     @staticmethod
-    def of(
-        sentences: Iterable[Sentence],
-        *,
-        lowercase: bool,
-        split_seed: int = 0,
-        phrases: bool = False,
-    ) -> "Texts":
+    def of(sentences: Iterable[Sentence], lowercase: bool, split_seed: int = 0, phrases: bool = False) -> "Texts":
         """With `phrases`, each node of a tree is an example too."""
         numbers: dict[str, int] = defaultdict(count().__next__)  # a new word gets the next number
         tokens = array("i")
@@ -68,14 +86,15 @@ class Texts:
             words = sentence.leaves or tokenise(sentence.text)
             if lowercase:
                 words = [word.lower() for word in words]
-            draw = _draw(words, split_seed)
-            examples = [Phrase(0, len(words), sentence.label)]
+            digest = hashlib.blake2b(f"{split_seed} {' '.join(words)}".encode(), digest_size=6).digest()
+            draw = int.from_bytes(digest) / 2**48
+            examples = [(0, len(words), sentence.label)]
             if phrases:
                 examples += sentence.phrases
-            for place, example in enumerate(examples):
-                starts.append(len(tokens) + example.first_word)
-                lengths.append(example.length)
-                labels.append(_tidy(example.label))
+            for place, (first_word, length, label) in enumerate(examples):
+                starts.append(len(tokens) + first_word)
+                lengths.append(length)
+                labels.append(_tidy(label))
                 whole.append(place == 0)
                 draws.append(draw)
             tokens.extend(map(numbers.__getitem__, words))
@@ -93,7 +112,7 @@ class Texts:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, rows: np.ndarray) -> "Texts":
+    def __getitem__(self, rows: np.ndarray | slice) -> "Texts":
         return replace(
             self,
             starts=self.starts[rows],
@@ -103,33 +122,24 @@ class Texts:
             draws=self.draws[rows],
         )
 
+    def tokens_of(self, row: int) -> np.ndarray:
+        return self.tokens[self.starts[row] :][: self.lengths[row]]
+
     def word_counts(self) -> Counter[str]:
         """How often each word occurs in the examples. A token counts once for every phrase that it is in."""
         size = len(self.tokens) + 1
         opened = np.bincount(self.starts, minlength=size)
         closed = np.bincount(self.starts + self.lengths, minlength=size)
         uses = np.cumsum(opened - closed)[:-1]  # of each token
-        counts = np.bincount(self.tokens, uses, len(self.words)).astype(int)
-        by_word = zip(self.words, counts.tolist(), strict=True)
-        return Counter({word: number for word, number in by_word if number})
+        counts = np.bincount(self.tokens, uses)
+        return Counter({self.words[word]: int(counts[word]) for word in counts.nonzero()[0]})
 
     def without_repeats(self, limit: int) -> "Texts":
         """The first of the examples that have the same label and the same first `limit` tokens."""
-        starts = self.starts.tolist()
-        ends = (self.starts + self.lengths.clip(max=limit)).tolist()
         first_rows: dict[tuple[bytes, str], int] = {}
-        for row, label in enumerate(self.labels):
-            tokens = self.tokens[starts[row] : ends[row]]
-            first_rows.setdefault((tokens.tobytes(), label), row)  # a sentence comes before its tree's root
+        for row, label in enumerate(self.labels):  # a sentence comes before its tree's root
+            first_rows.setdefault((self.tokens_of(row)[:limit].tobytes(), label), row)
         return self[np.array(list(first_rows.values()))]
-
-    def fingerprint(self) -> str:
-        return folder.fingerprint(self.words, self.tokens, self.starts, self.lengths, self.labels.tolist())
-
-
-def _draw(words: Iterable[str], seed: int) -> float:
-    digest = hashlib.blake2b(f"{seed} {' '.join(words)}".encode(), digest_size=6).digest()
-    return int.from_bytes(digest) / 2**48
 
 
 def _tidy(label: str) -> str:
