@@ -34,12 +34,11 @@ def scores(train: np.ndarray, test: np.ndarray, mean: np.ndarray, deviation: np.
 
 def ours(table: Path, _: Path, seed: int) -> dict[str, float]:
     import train_gp
-    from common.regression import shipped
+    from common.regression.fitted import METHOD, Regression
 
     train, test = split(table, seed)
-    network = train_gp.model_of(shipped.load(train_gp.TRAINER)["model"])
-    method = {name: train_gp.PRESETS["tuned"][name] for name in ("refine", "seasons", "blend")}
-    parts = train_gp.Regression(network, train[:, :-1], train[:, -1], **method).predict_parts(test[:, :-1])
+    method = {name: train_gp.PRESETS["tuned"][name] for name in METHOD}
+    parts = Regression(train_gp.load().network, train[:, :-1], train[:, -1], **method).predict(test[:, :-1])
     alone = {f"{name} rmse": scores(train, test, *parts[name])["rmse"] for name in parts if name != "blend"}
     return scores(train, test, *parts["blend"]) | alone
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 import train_gp as trainer
 from benchmarks.timing import compare
-from common import cli
-from common.hardware import select_hardware
-from common.regression.sets import SEEDS, DataSet
-from common.upstream import ahgp_sets
+from common.hardware import Hardware, select_hardware
+from common.rates import set_rate
+from common.regression.sets import SEEDS, DataSet, Sets
+from common.upstream import ahgp
 
 NOISE = 0.01
 CHECKED_SETS = 8
@@ -97,13 +97,15 @@ def padded_loss(model: Any, sets: Sequence[DataSet]) -> Tensor:
     return per_point.mean() + math.log(2 * math.pi) / 2
 
 
-def check_gradients(learner: trainer.Learner, sets: Sequence[DataSet]) -> None:
+def check_gradients(args: argparse.Namespace, hardware: Hardware, sets: Sets) -> None:
     """Without dropout, both ways give the same gradients."""
-    plain = copy.deepcopy(learner.model)
-    learner.step(sets, rate=0)
+    args = argparse.Namespace(**vars(args) | {"dropout": 0, "block_dropout": 0})
+    model = trainer.build_model(args).to(hardware.device)
+    plain = copy.deepcopy(model)
+    trainer.train_step(model, torch.optim.SGD(model.parameters(), lr=0), sets, args, hardware)
     padded_loss(plain, sets).backward()
     torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
-    for ours, theirs in zip(learner.model.parameters(), plain.parameters(), strict=True):
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-2, atol=1e-4)
 
 
@@ -112,15 +114,13 @@ def main() -> None:
     _, trainer_flags = parser.parse_known_args()
     args = trainer.parse_flags(["--preset", "paper", "--silent", *trainer_flags])
     hardware = select_hardware(args)
-    sets = list(ahgp_sets.generate(SEEDS["train"], args.batch_size))
+    sets = [one | {"noise": torch.tensor([NOISE])} for one in ahgp.generate(SEEDS["train"], args.batch_size)]
 
-    def new_learner(**changes: float) -> trainer.Learner:
-        model = trainer.build_model(vars(args) | changes).to(hardware.device)
-        return trainer.Learner(model, cli.pick(trainer.Recipe, args), hardware)
-
-    check_gradients(new_learner(dropout=0, block_dropout=0), sets[:CHECKED_SETS])
-    learner = new_learner()
-    plain = copy.deepcopy(learner.model)
+    check_gradients(args, hardware, sets[:CHECKED_SETS])
+    model = trainer.build_model(args).to(hardware.device)
+    own_optimizer = trainer.build_optimizer(model, args)
+    set_rate(own_optimizer, args.lr)
+    plain = copy.deepcopy(model)
     optimizer = torch.optim.Adam(plain.parameters(), args.lr)
 
     def plain_step() -> None:
@@ -129,7 +129,10 @@ def main() -> None:
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
         optimizer.step()
 
-    compare("GP network step", plain_step, lambda: learner.step(sets, args.lr), rounds=3)
+    def tuned_step() -> None:
+        trainer.train_step(model, own_optimizer, sets, args, hardware)
+
+    compare("GP network step", plain_step, tuned_step, rounds=3)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,10 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
         losses = state.pop("losses", [])
         saved["sums"] = {"loss": [sum(losses), len(losses)]} if losses else {}
 
+    if trainer == "train_gp":
+        losses = state.get("stats", {}).get("train_loss", [])[state.get("validated", 0) :]
+        saved["sums"] = {"train_nmll": [sum(losses), len(losses)]} if losses else {}
+
     if trainer == "train_textnas":
         loss, right, texts = state.pop("sums", [0, 0, 0])
         saved["sums"] = {"train_loss": [loss, texts], "train_accuracy": [right, texts]} if texts else {}

@@ -12,16 +12,16 @@ from torch import nn
 
 import train_gp as trainer
 from benchmarks.timing import peak_bytes
-from common.hardware import CPU
-from common.regression import kernel as kernels
-from common.regression import shipped
-from common.regression.kernel import Kernel
-from common.regression.process import cholesky, nmll
+from common import checkpoint, regression
+from common.regression import process
+from common.regression.fitted import Regression, plain_kernel, plain_matrix
+from common.regression.process import Kernel, cholesky, nmll
 from common.regression.seasons import find_seasons
-from tests.helpers import column, load, runner, table, write
+from tests.helpers import GOLDEN, QUICK_FLAGS, column, load, runner, same_weights, table, write
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "network")
 run = runner(trainer)
+SNAPSHOT = GOLDEN / "gp/model_snapshot_final.pth"
 
 
 @pytest.fixture(scope="module")
@@ -96,15 +96,17 @@ def test_equal_outcomes_at_the_same_inputs_are_separate_observations():
 
 def test_refining_raises_the_likelihood_and_learns_the_noise():
     x, y = arrays(rows(200, noise=0.3, columns=4))
-    model = trainer.model_of(load()["model"])
+    model = trainer.load("out").network
 
     def nmll_of(gp):
-        targets = gp.tensor((y - gp.y_mean) / gp.y_deviation)
-        return nmll(gp.posterior.kernel, gp.scaled(x)[None], targets[None], gp.noise, free_scale=True)
+        part = gp.parts["network"]
+        inputs = gp.scaled(x)
+        targets = inputs.new_tensor((y - gp.y_mean) / gp.y_deviation)
+        return nmll(part.kernel, inputs[None], targets[None], part.noise, free_scale=True)
 
-    refined = trainer.Regression(model, x, y, refine=30)
-    assert nmll_of(refined) < nmll_of(trainer.Regression(model, x, y))
-    assert refined.y_deviation * refined.amplitude * refined.noise**0.5 == pytest.approx(3, rel=0.25)
+    refined = Regression(model, x, y, refine=30)
+    assert nmll_of(refined) < nmll_of(Regression(model, x, y))
+    assert refined.amplitude * refined.parts["network"].noise ** 0.5 == pytest.approx(3, rel=0.25)
 
 
 def test_the_report_finds_the_column_that_matters_and_leaves_the_run_alone(capsys):
@@ -181,14 +183,14 @@ class EditedNet(trainer.KernelNet):
 
 
 def test_fit_applies_the_network_that_build_model_makes(monkeypatch):
-    monkeypatch.setattr(trainer, "build_model", lambda settings: EditedNet(settings["num_mix"]))
+    monkeypatch.setattr(trainer, "build_model", lambda args: EditedNet(args.num_mix))
     run("--restart --max_epoch 1 --num_sets 4 --subsample_size 4 --num_mix 3")
     model = EditedNet(3)
     model.load_state_dict(load()["model"])
     train = rows(40)
     new = rows(5, 1)
-    expected = trainer.Regression(model, *arrays(train), 25, True, True).predict(arrays(new)[0])
-    assert predict(train, new) == pytest.approx(np.array(expected), rel=1e-6)
+    expected = Regression(model, *arrays(train), 25, True, True).predict(arrays(new)[0])["blend"]
+    assert predict(train, new) == pytest.approx(expected, rel=1e-6)
 
 
 def test_fitting_has_no_dropout_and_leaves_each_module_in_its_mode():
@@ -196,14 +198,13 @@ def test_fitting_has_no_dropout_and_leaves_each_module_in_its_mode():
     model.self_attentions1.eval()
     modes = [module.training for module in model.modules()]
     x, y = arrays(rows(40))
-    first = trainer.Regression(model, x, y).posterior.kernel
-    second = trainer.Regression(model, x, y).posterior.kernel
+    first = Regression(model, x, y).parts["network"].kernel
+    second = Regression(model, x, y).parts["network"].kernel
     assert torch.equal(first.var, second.var)
     assert [module.training for module in model.modules()] == modes
 
-    loaded, _ = trainer.load_model(trainer.parse_flags(["--output_dir", "out", "--fit", "a.csv"]), CPU)
-    assert not loaded.training
-    assert not trainer.model_of(load()["model"]).training
+    assert not trainer.load("out").network.training
+    assert not trainer.load(SNAPSHOT).network.training
 
 
 def test_a_failed_cholesky_is_retried():
@@ -220,9 +221,8 @@ def plain_factors(kernel, a, b):
     return (weights * terms).sum(4).permute(0, 3, 1, 2)
 
 
-@pytest.mark.parametrize("scale", [0.1, 5, 1e12], ids=["none clamped", "many clamped", "huge distances"])
+@pytest.mark.parametrize("scale", [0.1, 5, 1e12], ids=["near", "far", "huge distances"])
 def test_the_factors_and_their_gradients_are_those_of_the_plain_formula(scale):
-    """At huge distances, a clamp that autograd does not see would give gradients of about 0.01 in place of 0."""
     torch.manual_seed(0)
     kernel = Kernel(*torch.rand(3, 2, 3, 4, dtype=torch.float64))
     a = scale * torch.rand(2, 5, 3, dtype=torch.float64)
@@ -240,6 +240,16 @@ def test_the_factors_and_their_gradients_are_those_of_the_plain_formula(scale):
     )
 
 
+def test_the_matrix_of_a_plain_kernel_is_that_of_the_general_form():
+    x = torch.rand(30, 3, dtype=torch.float64)
+    kernel = plain_kernel(x)
+    kernel.var.requires_grad_()
+    found = plain_matrix(kernel, x)
+    expected = kernel.matrix(x[None])[0]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(matrix.sum(), kernel.var) for matrix in (found, expected)))
+
+
 def test_blocks_that_are_computed_again_give_the_same_gradient(monkeypatch):
     x = torch.rand(1, 40, 3)
     kernel = Kernel(torch.rand(1, 3, 2, requires_grad=True), torch.full((1, 3, 2), 0.5))
@@ -248,7 +258,7 @@ def test_blocks_that_are_computed_again_give_the_same_gradient(monkeypatch):
         return torch.autograd.grad(nmll(kernel, x, x[..., 0], 0.1), kernel.var)
 
     with_kept_blocks = gradient()
-    monkeypatch.setattr(kernels, "BLOCK_VALUES", 300)
+    monkeypatch.setattr(process, "BLOCK_VALUES", 300)
     torch.testing.assert_close(gradient(), with_kept_blocks)
 
 
@@ -307,7 +317,7 @@ def fit_with_no_folder(flags, capsys):
     return capsys.readouterr().out
 
 
-def test_the_included_network_answers_until_the_user_has_one(capsys):
+def test_the_included_network_answers_unless_another_is_named(capsys):
     write("a.csv", rows(60))
     out = fit_with_no_folder("--fit a.csv", capsys)
     assert "the network that comes with" in out
@@ -315,11 +325,37 @@ def test_the_included_network_answers_until_the_user_has_one(capsys):
     assert Path("a.fit.png").read_bytes().startswith(b"\x89PNG")
     assert not Path("runs").exists()
     shutil.copytree("out", "runs/train_gp")
-    assert "model: runs/train_gp/best.pt" in fit_with_no_folder("--fit a.csv", capsys)
+    assert fit_with_no_folder("--fit a.csv", capsys) == out
+    for naming in ("--output_dir runs/train_gp", "--checkpoint runs/train_gp/best.pt", "--preset tuned"):
+        assert "model: runs/train_gp/best.pt" in fit_with_no_folder(f"--fit a.csv --refine 0 {naming}", capsys)
+    included = checkpoint.load(regression.NETWORK, trainer.TRAINER)["model"]
+    assert same_weights(trainer.load().network.state_dict(), included)
+
+
+def test_the_closing_line_applies_the_network_that_was_trained(capsys):
+    out = fit_with_no_folder(f"--preset tuned {QUICK_FLAGS['train_gp']}", capsys)
+    flags = re.search("next: python train_gp.py (.*)", out)[1]
+    assert flags == "--output_dir runs/train_gp --fit TABLE"
+    write("TABLE", rows(9))
+    assert "model: runs/train_gp/best.pt" in fit_with_no_folder(f"{flags} --refine 0 --blend false", capsys)
+
+
+def test_the_method_is_that_of_the_run_and_the_table_flags_are_not(capsys):
+    flags = f"{QUICK_FLAGS['train_gp']} --num_sets 32 --target x0 --valid_fraction 0.5"
+    run(f"{flags} --restart --refine 1 --seasons false --stop_after_steps 1", 75)
+    run(f"{flags} --refine 2")  # a resume may change one, and keeps the other
+    write("a.csv", rows(20))
+    capsys.readouterr()
+    run("--fit a.csv --blend false")
+    out = capsys.readouterr().out
+    for words in ("refine=2 seasons=False blend=False", "target: y", "in 10 folds"):
+        assert words in out
+    run(f"--fit a.csv --checkpoint {SNAPSHOT}")
+    assert "refine=0 seasons=False blend=False" in capsys.readouterr().out
 
 
 def test_the_included_network_is_that_of_the_tuned_preset():
-    settings = shipped.load(trainer.TRAINER)["settings"]
+    settings = checkpoint.load(regression.NETWORK, trainer.TRAINER)["settings"]
     assert {name: settings[name] for name in trainer.TUNED} == trainer.TUNED
 
 

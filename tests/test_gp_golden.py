@@ -10,14 +10,11 @@ import pytest
 import torch
 
 import train_gp as trainer
-from common import cli
+from common import regression
 from common.hardware import Hardware
-from common.regression.batches import pieces
-from common.regression.kernel import Kernel
-from common.regression.process import Posterior, nmll
-from common.regression.sets import SEEDS
-from common.tables.options import ReadOptions
-from common.upstream import ahgp_protocol, ahgp_sets
+from common.regression.process import Kernel, Posterior, nmll
+from common.regression.sets import SEEDS, pieces
+from common.upstream import ahgp, ahgp_protocol
 from tests import helpers
 from tests.helpers import DEVICES, load, runner, table
 
@@ -39,6 +36,14 @@ def golden_set(number, where="cpu", dtype=torch.float32):
     return {key: value.to(where, dtype) for key, value in under(f"set{number}/").items()}
 
 
+def model_of(weights):
+    args = trainer.parse_flags(["--preset", "paper", "--dropout=0", "--block_dropout=0"])
+    vars(args).update(ahgp.settings_of(weights))
+    model = trainer.build_model(args)
+    model.load_state_dict(weights)
+    return model.eval()
+
+
 def unpickled(path):
     return pickle.loads(Path(path).read_bytes())
 
@@ -49,7 +54,7 @@ def outputs_for(model, one):
     found = {name: value[0].T for name, value in kernel._asdict().items() if value is not None}
     found["K"] = kernel.matrix(one["X"][None])[0]
     posterior = Posterior(kernel, one["X"], one["f"], NOISE)
-    found["post_mean"], found["post_var"] = posterior(one["X_2"])
+    found["post_mean"], found["post_var"] = torch.tensor(posterior(one["X_2"]))
     return found
 
 
@@ -63,7 +68,7 @@ def test_kernels_posteriors_losses_and_gradients(kind, dtype, tolerance, where):
         assert (errors <= tolerance * expected.abs().clamp(min=1)).all(), name
 
     weights = under(f"{kind}/w/")
-    model = trainer.model_of(weights).to(where, dtype)
+    model = model_of(weights).to(where, dtype)
     assert list(model.state_dict()) == list(weights)
     sets = [golden_set(k, where, dtype) for k in range(3)]
     unseen_losses = []
@@ -74,12 +79,14 @@ def test_kernels_posteriors_losses_and_gradients(kind, dtype, tolerance, where):
         unseen_losses.append(nmll(kernel, one["X_2"][None], one["f_2"][None], NOISE))
     check("nmll_test", torch.cat(unseen_losses))
 
-    recipe = cli.pick(trainer.Recipe, trainer.parse_flags(["--preset", "paper"]))
-    learner = trainer.Learner(model.train(), recipe, Hardware(torch.device(where)))
-    stepped = learner.step([one | {"nmll": torch.zeros(())} for one in sets], rate=0)
-    assert stepped.loss == pytest.approx(MODELS[f"{kind}/nmll"].mean().item(), rel=tolerance)
-    assert stepped.grad_norm == pytest.approx(MODELS[f"{kind}/grad_norm"].item(), rel=tolerance)
-    clipped_by = max(1, stepped.grad_norm + 1e-6)
+    args = trainer.parse_flags(["--preset", "paper"])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    noise = torch.tensor([NOISE], dtype=dtype)
+    batch = [{"X": one["X"].cpu(), "f": one["f"].cpu(), "noise": noise} for one in sets]
+    _, grad_norm, figures = trainer.train_step(model.train(), optimizer, batch, args, Hardware(torch.device(where)))
+    assert figures["train_nmll"] == pytest.approx(MODELS[f"{kind}/nmll"].mean().item(), rel=tolerance)
+    assert grad_norm == pytest.approx(MODELS[f"{kind}/grad_norm"].item(), rel=tolerance)
+    clipped_by = max(1, grad_norm + 1e-6)
     stored_gradients = under(f"{kind}/grad/")
     assert stored_gradients
     for name in stored_gradients:
@@ -87,20 +94,20 @@ def test_kernels_posteriors_losses_and_gradients(kind, dtype, tolerance, where):
 
 
 def test_padded_columns_and_data_parallels_split_change_nothing():
-    model = trainer.model_of(under("mu/w/"))
+    model = model_of(under("mu/w/"))
     whole = golden_set(0)
     sets = [{"X": whole["X"][:, :width], "f": whole["f"]} for width in (3, 1, 2)]
     (piece,) = pieces(sets, torch.device("cpu"))
-    x = piece.stacked["X"]
-    y = piece.stacked["f"]
-    kernel = Kernel(**model(x, y, piece.columns))
+    x = piece["X"]
+    y = piece["f"]
+    kernel = Kernel(**model(x, y, piece["columns"]))
     alone = []
     for one in sets:
         own_kernel = model.kernel(one["X"], one["f"])
         alone.append(nmll(own_kernel, one["X"][None], one["f"][None], NOISE))
     torch.testing.assert_close(nmll(kernel, x, y, NOISE), torch.cat(alone), rtol=1e-4, atol=1e-4)
 
-    halves = zip(x.chunk(2), y.chunk(2), piece.columns.chunk(2), strict=True)
+    halves = zip(x.chunk(2), y.chunk(2), piece["columns"].chunk(2), strict=True)
     split = [model(*half)["var"] for half in halves]
     torch.testing.assert_close(torch.cat(split), kernel.var)
 
@@ -113,13 +120,17 @@ def test_the_attention_with_dropout_is_the_fused_one_when_nothing_drops():
 
 def test_the_default_model_has_the_published_size():
     with torch.device("meta"):
-        model = trainer.build_model(vars(trainer.parse_flags(["--preset", "paper"])))
+        model = trainer.build_model(trainer.parse_flags(["--preset", "paper"]))
     assert sum(parameter.numel() for parameter in model.parameters()) == 5_455_636
+
+
+def as_upstreams(one):
+    return {"nmll_test" if key == "nmll_2" else key: value for key, value in one.items()}
 
 
 def test_the_generator():
     golden = np.load(GOLDEN / "generator.npz")
-    sets = list(ahgp_sets.generate(5, 3, (2, 5), 9))
+    sets = list(map(as_upstreams, ahgp.generate(5, 3, (2, 5), 9)))
     for k in range(3):
         for key in ("X", "f", "nmll", "X_2", "f_2", "nmll_test"):
             expected = golden[f"{k}/{key}"].squeeze()
@@ -129,8 +140,7 @@ def test_the_generator():
 def test_the_regression_protocol():
     golden = np.load(GOLDEN / "regression.npz")
     rows = np.loadtxt(GOLDEN / "table.data")
-    protocol = cli.pick(ahgp_protocol.Protocol, trainer.parse_flags(PROTOCOL.split()))
-    train, test = zip(*ahgp_protocol.splits(protocol, ReadOptions()), strict=True)
+    train, test = zip(*ahgp_protocol.splits(trainer.parse_flags(PROTOCOL.split())), strict=True)
     np.testing.assert_array_equal(train, rows[golden["train_rows"]])
     np.testing.assert_array_equal(test, rows[golden["test_rows"]])
 
@@ -153,6 +163,11 @@ def test_the_baseline_and_the_warm_start_raise_the_likelihood(flags, name):
     assert (results["nmll_warm_train"] < results["nmll_ai"]).all()
 
 
+def test_a_config_file_serves_a_network_of_other_sizes():
+    run(f"{PROTOCOL} --test_model {regression.NETWORK}")
+    assert len(unpickled("exp/results/table33False_Adam_results.p")["rmse_ai"]) == 2
+
+
 @pytest.fixture
 def stored(monkeypatch):
     """A folder in upstream's layout, whose pickles name a package that is not installed."""
@@ -163,8 +178,8 @@ def stored(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "easydict", module)
         for split, seed in SEEDS.items():
-            for k, one in enumerate(ahgp_sets.generate(seed, 3, (2, 5), 9)):
-                content = {key: np.atleast_1d(value.double().numpy()) for key, value in one.items()}
+            for k, one in enumerate(ahgp.generate(seed, 3, (2, 5), 9)):
+                content = {key: np.atleast_1d(value.double().numpy()) for key, value in as_upstreams(one).items()}
                 content |= {"nmll_opt_sm": content["nmll"], "nmll_opt_sm_test": content["nmll_test"]}
                 content["sm_params_orig"] = module.EasyDict(var=torch.ones(2))
                 content["sm_params_orig"].var = torch.ones(2)

@@ -18,14 +18,12 @@ import train_autofis
 import train_gp
 import train_graph
 import train_textnas
-from common import cli
 from common.errors import InputError
 from common.graphs import npz
 from common.regression.reading import read_table
-from common.regression.sets import SetSource
 from common.sentences.vectors import read_vectors
 from common.tables.options import ReadOptions
-from common.upstream import ahgp_sets
+from common.upstream import ahgp
 from tests.helpers import GOLDEN, write
 from tests.trainers import click_rows, molecule_rows, rating_rows, regression_rows, sentence_rows
 
@@ -76,9 +74,9 @@ def molecules(flags):
 def sets(flags):
     args = train_gp.parse_flags(flags)
     if args.fit:
-        read_table(args.fit, cli.pick(ReadOptions, args), args.target, args.ignore)
+        read_table(args.fit, ReadOptions(), args.target, args.ignore)
     else:
-        train_gp.load_sets(cli.pick(SetSource, args), "train")
+        ahgp.load_sets(args, "train")
 
 
 CASES = {  # the file to damage: its lines, or the file to copy; who reads it; flags
@@ -116,7 +114,8 @@ def write_sound_files():
     write("sound.txt", ["x a", "y b"])
     shutil.copytree(GOLDEN / "graph/preprocessed", "pickles")
     prepare_graphs.main(["graphs.jsonl", "prepared.npz"])
-    one = {key: value.numpy() for key, value in next(ahgp_sets.generate(0, 1, (2, 2), 3)).items()}
+    one = {key: value.numpy() for key, value in next(ahgp.generate(0, 1, (2, 2), 3)).items()}
+    one["nmll_test"] = one.pop("nmll_2")
     Path(write("sets/a_train_0.p", [])).write_bytes(pickle.dumps(one))
 
 

@@ -1,20 +1,99 @@
-"""A Gaussian process with a given kernel: its marginal likelihood, its posterior, and fitting the kernel by steps."""
+"""The spectral-mixture kernel, and a Gaussian process with it: its marginal likelihood and its posterior.
+
+B data sets of N points and D columns; M mixture components.
+"""
 
 import math
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint as recomputed
 
-from common import log, stop
-from common.kernels.transfers import upload
-from common.regression.kernel import Kernel
+from common import stop
 
+X_SCALE = 0.1  # inputs are standardised and then multiplied by this
+BLOCK_VALUES = 1 << 20  # a kernel matrix is built in blocks of rows whose terms stay within the cache
+MAX_KEPT_BLOCKS = 16  # beyond this, the backward pass computes each block again instead of keeping it
+# Only a user's table has more rows. Training sets must not check for a stop, since all ranks must check equally often.
+UNINTERRUPTED_ROWS = 1200
 JITTERS = (0, 1e-8, 1e-6, 1e-4, 1e-2)
 PREDICTED_TOGETHER = 1000  # rows
-LOG_PARAMETER_RANGE = (-20, 20)
-LOG_NOISE_RANGE = (-11.5, 5)  # from about 1e-5 to 150
+LOG_2_PI = math.log(2 * math.pi)
+TWO_PI_SQUARED = 2 * math.pi**2
+
+
+class Kernel(NamedTuple):
+    """k(x, x') = prod_d sum_m weights exp(-2 pi^2 var t^2) cos(2 pi mu t), with t = x_d - x'_d. Each is (B, D, M)."""
+
+    var: Tensor
+    weights: Tensor
+    mu: Tensor | None = None
+
+    def double(self) -> "Kernel":
+        """The weights are normalised again in float64, since `matrix` relies on their summing to 1."""
+        var, weights, *mu = (field.double() for field in self if field is not None)
+        return Kernel(var, weights / weights.sum(2, keepdim=True), *mu)
+
+    def factors(self, a: Tensor, b: Tensor) -> Tensor:
+        """(B, rows, D), (B, others, D) -> (B, D, rows, others), the kernel of each column."""
+        differences = a.mT[..., None] - b.mT[:, :, None]  # (B, D, rows, others)
+        t = differences.flatten(2)[:, :, None]  # (B, D, 1, pairs)
+        rates = TWO_PI_SQUARED * self.var[..., None]
+        terms = (t.square() * -rates).exp_()  # (B, D, M, pairs)
+        if self.mu is not None:
+            frequencies = 2 * math.pi * self.mu[..., None]
+            terms = terms * (t * frequencies).cos()
+        mixed = self.weights[:, :, None] @ terms  # (B, D, 1, pairs)
+        return mixed.view_as(differences)
+
+    def between(self, a: Tensor, b: Tensor) -> Tensor:
+        """(B, rows, D), (B, others, D) -> (B, rows, others)."""
+        result = a.new_empty(*a.shape[:2], b.shape[1])
+        size = self._rows_per_block(b)
+        for start in range(0, a.shape[1], size):
+            rows = slice(start, start + size)
+            result[:, rows] = self._block(a[:, rows], b)
+        return result
+
+    def matrix(self, x: Tensor) -> Tensor:
+        """(B, N, D) -> (B, N, N). It is computed from its lower half, and the weights are taken to sum to 1."""
+        n = x.shape[1]
+        block = self._block
+        if self.var.requires_grad and self.var.numel() * n * n > MAX_KEPT_BLOCKS * BLOCK_VALUES:
+            block = partial(recomputed, block, use_reentrant=False)
+        lower = x.new_zeros(len(x), n, n)
+        size = min(self._rows_per_block(x), max(16, n // 3))  # with three blocks, most of the upper half is skipped
+        for start in range(0, n, size):
+            if n > UNINTERRUPTED_ROWS:
+                stop.check()
+            end = start + size
+            lower[:, start:end, :end] = block(x[:, start:end], x[:, :end])
+        lower = lower.tril(-1)
+        matrix = lower + lower.mT
+        matrix.diagonal(0, 1, 2).add_(1)
+        return matrix
+
+    def _block(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.factors(a, b).prod(1)
+
+    def _rows_per_block(self, others: Tensor) -> int:
+        return max(1, BLOCK_VALUES // (self.var.numel() * others.shape[1]))
+
+
+def variances_of(lengths: np.ndarray) -> Tensor:
+    """The `var` of components exp(-(t / length)^2)."""
+    return torch.tensor(1 / (TWO_PI_SQUARED * lengths**2))
+
+
+def standardiser(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the deviation of each column, such that a constant column becomes exactly 0."""
+    varies = np.ptp(values, axis=0) > 0
+    mean = np.where(varies, values.mean(0), values[0])
+    deviation = np.where(varies, values.std(0), 1)
+    return mean, deviation
 
 
 def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
@@ -22,9 +101,6 @@ def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
 
     Rounding may leave the sum indefinite. It is then tried again in float64, with growing jitter.
     """
-    noise = upload(torch.as_tensor(noise, dtype=matrix.dtype), matrix.device)
-    if matrix.requires_grad and not matrix.is_cpu:
-        return _cholesky_without_waiting(matrix, noise)
     for jitter in JITTERS:
         noisy = matrix.to(torch.float64 if jitter else matrix.dtype, copy=True)
         noisy.diagonal(0, -2, -1).add_(noise + jitter)
@@ -32,18 +108,6 @@ def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
         if not failures.any():
             return factor.to(matrix.dtype)
     return matrix * math.nan
-
-
-def _cholesky_without_waiting(matrix: Tensor, noise: Tensor) -> Tensor:
-    """For training on a GPU, which tries all the jitters and picks the least that works, unseen by the host."""
-    identity = torch.eye(matrix.shape[-1], dtype=torch.float64, device=matrix.device)
-    noisy = matrix.double() + noise.expand(matrix.shape[:-1]).diag_embed()
-    least = noisy.new_full(matrix.shape[:-2], math.nan)
-    for jitter in reversed(JITTERS):
-        failures = torch.linalg.cholesky_ex(noisy.detach() + jitter * identity).info
-        least = least.masked_fill(failures == 0, jitter)
-    factor, _ = torch.linalg.cholesky_ex(noisy + least[..., None, None] * identity)
-    return factor.to(matrix.dtype)
 
 
 def nmll(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float, free_scale: bool = False) -> Tensor:
@@ -60,14 +124,7 @@ def nmll_by_factor(factor: Tensor, y: Tensor, free_scale: bool) -> Tensor:
     misfit = whitened.square().mean((1, 2))
     if free_scale:  # the best amplitude is the misfit itself
         misfit = 1 + (misfit + 1e-9).log()
-    data_term = (misfit + math.log(2 * math.pi)) / 2
-    return data_term + factor.diagonal(0, 1, 2).log().mean(1)
-
-
-def log_density(y: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """The log density of each y under a normal distribution."""
-    misfit = np.square(y - mean) / variance
-    return -(misfit + np.log(2 * math.pi * variance)) / 2
+    return (misfit + LOG_2_PI) / 2 + factor.diagonal(0, 1, 2).log().mean(1)
 
 
 class Posterior:
@@ -78,63 +135,20 @@ class Posterior:
 
     def __init__(self, kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float) -> None:
         self.kernel = kernel
-        self.x = x
-        self.factor = cholesky(kernel.matrix(x[None])[0].double(), noise)
+        self.x = x[None]
+        self.factor = cholesky(kernel.matrix(self.x)[0].double(), noise)
         self.alpha = torch.cholesky_solve(y.double()[:, None], self.factor)[:, 0]
 
     def whitened_squares(self, columns: Tensor) -> Tensor:
         """c^T A^-1 c for each column c."""
         return torch.linalg.solve_triangular(self.factor, columns, upper=False).square().sum(0)
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the variance of the function at each row, without the noise."""
-        means = []
-        variances = []
-        for part in x.split(PREDICTED_TOGETHER):
+    def __call__(self, x: Tensor) -> np.ndarray:
+        """(2, rows): the mean and the variance of the function at each row, without the noise."""
+        found = []
+        for rows in x.split(PREDICTED_TOGETHER):
             stop.check()
-            k = self.kernel.between(part[None], self.x[None])[0].double()
-            means.append(k @ self.alpha)
-            variances.append((1 - self.whitened_squares(k.T)).clamp(min=0))
-        return torch.cat(means), torch.cat(variances)
-
-
-def optimise(
-    start: Kernel,
-    x: Tensor,
-    y: Tensor,
-    noise: float,
-    *,
-    steps: int,
-    rate: float,
-    lbfgs: bool = False,
-) -> Kernel:
-    """Upstream's baseline: the kernel after steps on one data set's NMLL, in the logarithms of the parameters."""
-    logs = {}
-    for name, value in start._asdict().items():
-        if value is not None:
-            logs[name] = value.detach().clamp(min=1e-8).log().contiguous().requires_grad_()
-    optimizer: torch.optim.Optimizer
-    if lbfgs:
-        optimizer = torch.optim.LBFGS(logs.values(), rate, max_iter=10, tolerance_grad=2e-4)
-    else:
-        optimizer = torch.optim.Adam(logs.values(), rate)
-    bounded_noise = x.new_tensor(math.log(noise)).clamp(*LOG_NOISE_RANGE).exp()
-
-    def current_kernel() -> Kernel:
-        fields = {}
-        for name, value in logs.items():
-            bounded = value.clamp(*LOG_PARAMETER_RANGE)
-            fields[name] = bounded.softmax(2) if name == "weights" else bounded.exp()
-        return Kernel(**fields)
-
-    @torch.enable_grad()
-    def closure() -> Any:
-        optimizer.zero_grad()
-        loss = nmll(current_kernel(), x[None], y[None], bounded_noise)[0]
-        loss.backward()
-        return loss
-
-    for _ in log.counted(range(steps), "optimising", "steps"):
-        optimizer.step(closure)
-    with torch.no_grad():
-        return current_kernel()
+            k = self.kernel.between(rows[None], self.x)[0].double()
+            variance = (1 - self.whitened_squares(k.T)).clamp(min=0)
+            found.append(torch.stack([k @ self.alpha, variance]))
+        return torch.hstack(found).numpy(force=True)

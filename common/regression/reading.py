@@ -1,9 +1,7 @@
 """From the table of --fit to arrays: which column is the target, and how the others become inputs."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +74,7 @@ class Columns:
         return np.array(inputs, float).T, numbers(chunk, self.target)
 
 
-class Data(NamedTuple):
+class Rows(NamedTuple):
     columns: Columns
     x: np.ndarray  # (rows, inputs)
     y: np.ndarray  # (rows,)
@@ -98,9 +96,8 @@ def report_counts(tally: Counter[str], path: object) -> None:
             log.warn(f"{path}: {count:,} {what}")
 
 
-def read_table(path: Source, options: ReadOptions, target: str | None = None, ignore: str | None = None) -> Data:
+def read_table(path: Source, options: ReadOptions, target: str | None = None, ignore: str | None = None) -> Rows:
     """The rows that have a target. `target` and `ignore` are the values of the flags of those names."""
-    ignored = listed_names(ignore)
     table = Table(path, options, [*ID_NAMES, target, ignore])
     if len(table.names) > MAX_COLUMNS:
         problem = f"has {len(table.names):,} columns, and the limit is {MAX_COLUMNS:,}"
@@ -110,7 +107,7 @@ def read_table(path: Source, options: ReadOptions, target: str | None = None, ig
         chunks.append(chunk)
         if sum(map(len, chunks)) > MAX_ROWS:
             raise InputError(f"{table.path} has more than {MAX_ROWS:,} rows, the limit of an exact GP; give a sample")
-    columns = _choose_columns(table, chunks, target, ignored)
+    columns = _choose_columns(table, chunks, target, listed_names(ignore))
     columns.decimals = chunks[0].decimals  # which all the chunks share
 
     tally = Counter[str]()
@@ -123,10 +120,10 @@ def read_table(path: Source, options: ReadOptions, target: str | None = None, ig
         raise InputError(f"{path} needs at least {MIN_ROWS} rows with a target")
     if not np.ptp(y[known]):
         log.warn("the target is constant, so every prediction is that value, with a deviation of 0")
-    return Data(columns, x[known], y[known])
+    return Rows(columns, x[known], y[known])
 
 
-def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, ignored: Sequence[str]) -> Columns:
+def _choose_columns(table: Table, chunks: list[Chunk], target: str | None, ignored: list[str]) -> Columns:
     """Decide, and log, how each column is treated. Each role is named as the log calls it."""
     names = table.names
     cells = [cells_of(chunks, column) for column in range(len(names))]
@@ -160,7 +157,7 @@ def _choose_columns(table: Table, chunks: Sequence[Chunk], target: str | None, i
     return columns
 
 
-def _add_input(columns: Columns, chunks: Sequence[Chunk], column: int, day_first: bool | None) -> str:
+def _add_input(columns: Columns, chunks: list[Chunk], column: int, day_first: bool | None) -> str:
     """Add the column to `columns` if something can be learnt from it, and return its role."""
     cells = cells_of(chunks, column)
     distinct = sorted(set(cells))
@@ -186,7 +183,7 @@ def _add_input(columns: Columns, chunks: Sequence[Chunk], column: int, day_first
     return role
 
 
-def _holds_dates(cells: Sequence[str]) -> bool:
-    present = list(filterfalse(is_missing, cells))
+def _holds_dates(cells: list[str]) -> bool:
+    present = [cell for cell in cells if not is_missing(cell)]
     dates = [cell for cell in present if MOMENT.fullmatch(cell) and not is_number(cell)]
     return len(dates) > len(present) / 2

@@ -4,14 +4,13 @@ Within this file a column runs from 0 to 1, so a frequency is the number of cycl
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.regression.kernel import Kernel, variances_of
+from common.regression.process import Kernel, variances_of
 
 LEAST_VALUES = 20  # distinct ones, in a column
 LEAST_CYCLES = 3
@@ -21,28 +20,19 @@ HARMONICS = 4
 OVERSAMPLING = 8  # of the periodogram's frequencies, and of the grid that the rows are put on
 SURPRISE = 9  # white noise gives a peak as high with a chance of about exp(-9)
 
-
-class Season(NamedTuple):
-    column: int
-    frequencies: list[float]  # in the column's own unit: the season's, and then its harmonics
-
-
-class Peak(NamedTuple):
-    power: float
-    column: int
-    cycles: float
+Season = tuple[int, np.ndarray]  # a column, and the frequencies of the season and its harmonics in the column's unit
 
 
 def find_seasons(x: np.ndarray, y: np.ndarray) -> list[Season]:
     """The strongest first. Each is looked for in what a smooth trend and the earlier ones leave unexplained."""
     spans = np.ptp(x, axis=0)
     unit = (x - x.min(0)) / np.where(spans > 0, spans, 1)
-    limits = {column: _most_cycles(unit[:, column]) for column in range(x.shape[1])}
+    limits = list(map(_most_cycles, unit.T))
     explained = np.column_stack([np.ones(len(y)), unit, unit**2, unit**3])
     seasons: list[Season] = []
     while len(seasons) < MAX_SEASONS and 2 * explained.shape[1] < len(y):
-        residuals = y - explained @ np.linalg.lstsq(explained, y, rcond=None)[0]
-        peaks = [peak for column in limits for peak in _peaks(unit, column, residuals, limits[column])]
+        residuals = _unexplained(y, explained)
+        peaks = [peak for column, most in enumerate(limits) for peak in _peaks(unit, column, residuals, most)]
         if not peaks or residuals.std() < 1e-6 * y.std():
             break
         _, column, cycles = max(peaks)
@@ -50,8 +40,13 @@ def find_seasons(x: np.ndarray, y: np.ndarray) -> list[Season]:
         multiples = multiples[multiples * cycles <= limits[column] + 1]
         cycles = _sharpened(unit[:, column], residuals, explained, cycles, multiples)
         explained = np.column_stack([explained, _waves(unit[:, column], cycles * multiples)])
-        seasons.append(Season(column, (cycles * multiples / spans[column]).tolist()))
+        seasons.append((column, cycles * multiples / spans[column]))
     return seasons
+
+
+def _unexplained(y: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """The residuals of a least-squares fit."""
+    return y - terms @ np.linalg.lstsq(terms, y, rcond=None)[0]
 
 
 def _most_cycles(t: np.ndarray) -> float:
@@ -60,8 +55,13 @@ def _most_cycles(t: np.ndarray) -> float:
     return min(0.5 / np.median(gaps), MAX_CYCLES) if len(gaps) >= LEAST_VALUES else 0.0
 
 
-def _peaks(unit: np.ndarray, column: int, residuals: np.ndarray, most_cycles: float) -> Iterator[Peak]:
-    """The highest of each octave, if it stands out from its neighbours. A trend gives all slow waves much power."""
+def _peaks(
+    unit: np.ndarray, column: int, residuals: np.ndarray, most_cycles: float
+) -> Iterator[tuple[float, int, float]]:
+    """The power, the column and the cycles of the highest peak of each octave, if it stands out from its neighbours.
+
+    A trend gives all slow waves much power.
+    """
     if most_cycles <= LEAST_CYCLES:
         return
     cells = 2 ** math.ceil(math.log2(2 * most_cycles * OVERSAMPLING))
@@ -75,7 +75,7 @@ def _peaks(unit: np.ndarray, column: int, residuals: np.ndarray, most_cycles: fl
         around = power[place // 2 : 2 * place]
         usual = max(np.median(around), residuals @ residuals)  # the second is that of white noise
         if power[place] == around.max() > needed * usual:
-            yield Peak(power[place], column, place / OVERSAMPLING)
+            yield power[place], column, place / OVERSAMPLING
         low *= 2
 
 
@@ -93,33 +93,25 @@ def _sharpened(
     def misfit(candidate: float) -> float:
         waves = _waves(t, candidate * multiples)
         waves -= basis @ (basis.T @ waves)  # the trend has taken up a little of them
-        return np.square(residuals - waves @ np.linalg.lstsq(waves, residuals, rcond=None)[0]).sum()
+        return np.square(_unexplained(residuals, waves)).sum()
 
     return float(min(cycles + np.linspace(-1, 1, 41) / OVERSAMPLING, key=misfit))
 
 
-class Component(NamedTuple):
-    column: int
-    frequency: float
-    weight: float
-    spans: float  # its length scale, as a multiple of the column's span
-
-
-def with_seasons(kernel: Kernel, seasons: Sequence[Season], x: Tensor) -> Kernel:
+def with_seasons(kernel: Kernel, seasons: list[Season], x: Tensor) -> Kernel:
     """The kernel with a component for each harmonic, and two for a trend: a curve, and what is nearly a line."""
-    added = []
-    for column in sorted({season.column for season in seasons}):
-        added += [Component(column, 0.0, 0.3, spans=1), Component(column, 0.0, 100.0, spans=15)]
+    added = []  # each has a column, a frequency, a weight, and a length scale as a multiple of the column's span
+    for column in sorted(dict(seasons)):
+        added += [(column, 0.0, 0.3, 1), (column, 0.0, 100.0, 15)]
     for column, frequencies in seasons:
-        added += [Component(column, frequency, 0.2 / k**2, spans=2) for k, frequency in enumerate(frequencies, 1)]
-    spans = (x.amax(0) - x.amin(0)).clamp(min=1e-6).cpu().numpy()
-    lengths = np.outer(spans, [component.spans for component in added])
-    var = x.new_tensor(variances_of(lengths))[None]
-    weights = torch.zeros_like(var)
-    mu = torch.zeros_like(var)
-    for place, component in enumerate(added):
-        weights[0, component.column, place] = component.weight
-        mu[0, component.column, place] = component.frequency
-    own_mu = torch.zeros_like(kernel.var) if kernel.mu is None else kernel.mu
-    weights = torch.cat([kernel.weights, weights], 2)
-    return Kernel(torch.cat([kernel.var, var], 2), weights / weights.sum(2, keepdim=True), torch.cat([own_mu, mu], 2))
+        added += [(column, frequency, 0.2 / k**2, 2) for k, frequency in enumerate(frequencies, 1)]
+    columns, frequencies, weights, lengths = np.transpose(added)
+    is_own = np.arange(x.shape[1])[:, None] == columns  # (D, components)
+    spans = np.ptp(x.numpy(force=True), axis=0).clip(min=1e-6)
+
+    def extended(old: Tensor, new: np.ndarray | Tensor) -> Tensor:
+        return torch.cat([old, torch.as_tensor(new).to(old)[None]], 2)
+
+    var = extended(kernel.var, variances_of(np.outer(spans, lengths)))
+    mu = extended(torch.zeros_like(kernel.var) if kernel.mu is None else kernel.mu, is_own * frequencies)
+    return Kernel(var, extended(kernel.weights, is_own * weights), mu).double()  # which normalises the weights

@@ -1,113 +1,76 @@
-"""The generated data sets that the network learns from, and the demo's table.
+"""The generated data sets that the network learns from, how they are stacked into tensors, and their scores.
 
-A data set is a dict with upstream's keys. It holds two functions that were drawn from one kernel, each under the keys
-that SEEN and UNSEEN name. The network is shown only the first. A set may also have a `noise` variance of its own.
+A data set is a dict of tensors. It has (N, D) inputs "X", a function's (N,) values "f" there, the (1,) variance of
+their "noise", and their "nmll" under the kernel that generated them. Upstream's pickles add the NMLL under an
+"optimised" kernel. A set that is scored has a second function from the same kernel, which the network is not shown.
+Its keys end in "_2".
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from common import files, folder
-from common.regression.kernel import X_SCALE, Kernel, standardiser, variances_of
-from common.regression.process import cholesky, nmll_by_factor
+from common import log
+from common.regression.process import X_SCALE, Kernel, cholesky, nmll, nmll_by_factor, standardiser, variances_of
 
 DataSet = dict[str, Tensor]
+Sets = list[DataSet]
 SEEDS = {"train": 123, "dev": 456, "test": 789}
+FUNCTIONS = ("", "_2")  # how the keys of each function end
 IRRELEVANT_LENGTH = 1000  # a length scale so long that the function does not depend on the column
 SETS_PER_SHAPE = 4
 COMPONENTS = 3  # in the mixture of each column of a varied set
-DEMO_ROWS = 300
+SETS_PER_PIECE = 8  # so that the activations of a piece stay within the cache
+WIN_MARGIN = 0.01
 
 
-class Keys(NamedTuple):
-    """Where a data set keeps one of its functions."""
-
-    x: str  # (N, D) inputs
-    f: str  # (N,) values
-    nmll: str  # their NMLL under the kernel that generated them
-    optimised: str  # their NMLL under a fitted kernel, which only upstream's pickles have
-
-
-SEEN = Keys("X", "f", "nmll", "nmll_opt_sm")
-UNSEEN = Keys("X_2", "f_2", "nmll_test", "nmll_opt_sm_test")
-FUNCTIONS = (SEEN, UNSEEN)
+class Data(NamedTuple):
+    train: Sets
+    dev: Sets
+    test: Sets
+    batch: Callable[[int], Sets]  # a step's sets follow from its number, so a resume needs no state
+    per_epoch: int
+    fingerprints: dict[str, str]  # generated sets follow from the flags, and have none
 
 
-@dataclass(frozen=True)
-class SetSource:
-    """Where the data sets come from. `cli.pick(SetSource, args)` fills these from the flags."""
-
-    data_path: str | None
-    generator: str
-    num_sets: int
-    subsample_size: int
-    free_scale: bool
-
-    @property
-    def is_fresh(self) -> bool:
-        """Whether each training step draws new sets."""
-        return self.generator == "varied" and not self.data_path
-
-
-def fingerprint(sets: Sequence[DataSet]) -> str:
-    arrays = []
-    for one in sets:
-        arrays += [one[SEEN.x].numpy(), one[SEEN.f].numpy()]
-    return folder.fingerprint(*arrays)
-
-
-def draw_function(
-    kernel: Kernel,
-    x: Tensor,
-    noise: Tensor | float,
-    random: Any,
-    keys: Keys,
-    free_scale: bool = False,
-) -> dict[str, Tensor]:
+def draw_function(kernel: Kernel, x: Tensor, noise: Any, random: Any, ending: str, free_scale: bool = False) -> DataSet:
     """For B data sets at once: the inputs (B, N, D), a standardised draw at them (B, N), and its NMLL (B,)."""
     factor = cholesky(kernel.matrix(x).double(), noise)
     white = random.standard_normal((*x.shape[:2], 1))
     f = (factor @ torch.from_numpy(white))[..., 0]
     deviation = f.std(1, correction=0, keepdim=True).clamp(min=1e-12)
     f = (f - f.mean(1, keepdim=True)) / deviation
-    return {
-        keys.x: x.float(),
-        keys.f: f.float(),
-        keys.nmll: nmll_by_factor(factor, f, free_scale).float(),
-    }
+    drawn = {"X": x, "f": f, "nmll": nmll_by_factor(factor, f, free_scale)}
+    return {key + ending: value.float() for key, value in drawn.items()}
 
 
-def varied_sets(
-    seed: Sequence[int],
-    count: int,
-    free_scale: bool,
-    functions: Sequence[Keys] = FUNCTIONS,
-) -> Iterator[DataSet]:
+def varied_sets(seed: list[int], count: int, free_scale: bool, endings: Sequence[str] = FUNCTIONS) -> Sets:
     """Sets of 20 to 200 points and 1 to 20 columns, from smooth to rough, and from exact to mostly noise.
 
     A few sets in a row have the same shape, so that they can be computed together.
     """
     random = np.random.default_rng(seed)
-    for start in range(0, count, SETS_PER_SHAPE):
-        size = min(SETS_PER_SHAPE, count - start)
+    sets: Sets = []
+    while len(sets) < count:
+        size = min(SETS_PER_SHAPE, count - len(sets))
         n = int(20 * 10 ** random.random())
         d = int(21 ** random.random() ** 0.7)
-        inputs = [_varied_inputs(random, len(functions) * n, d) for _ in range(size)]
+        inputs = [_varied_inputs(random, len(endings) * n, d) for _ in range(size)]
         x = torch.from_numpy(np.array(inputs, np.float32))
         kernel = _varied_kernel(random, size, d)
         log_noise = random.uniform(-3.3, -0.3, (size, 1))
-        noise = torch.tensor(10**log_noise, dtype=torch.float32)
+        noise = torch.tensor(10**log_noise).float()
         made = {"noise": noise}
-        for own_x, keys in zip(x.split(n, 1), functions, strict=True):
-            made |= draw_function(kernel, own_x, noise, random, keys, free_scale)
+        for own_x, ending in zip(x.split(n, 1), endings, strict=True):
+            made |= draw_function(kernel, own_x, noise, random, ending, free_scale)
         for k in range(size):
-            yield {key: value[k] for key, value in made.items()}
+            sets.append({key: value[k] for key, value in made.items()})
+    return sets
 
 
 def _varied_inputs(random: np.random.Generator, n: int, d: int) -> np.ndarray:
@@ -139,21 +102,63 @@ def _varied_kernel(random: np.random.Generator, size: int, d: int) -> Kernel:
     lengths[irrelevant] = IRRELEVANT_LENGTH
 
     weights = random.dirichlet(np.ones(COMPONENTS), (size, d))
-    weights = weights * lengths.clip(max=1)  # the rough components are the weak ones
-    weights = weights / weights.sum(2, keepdims=True)
-    return Kernel(
-        torch.tensor(variances_of(lengths), dtype=torch.float32),
-        torch.tensor(weights, dtype=torch.float32),
-    )
+    weights *= lengths.clip(max=1)  # the rough components are the weak ones
+    weights /= weights.sum(2, keepdims=True)
+    return Kernel(variances_of(lengths).float(), torch.tensor(weights).float())
 
 
-def write_demo_table(path: Path) -> None:
-    """A table to try --fit on. The effect depends on the dose and the hours, but not on the room."""
-    random = np.random.default_rng(0)
-    dose, hours, room = random.random((3, DEMO_ROWS)).round(3)
-    noise = random.normal(0, 1, DEMO_ROWS)
-    effect = 10 * np.sin(5 * dose) + 8 * hours**2 + noise
-    lines = ["dose,hours,room,effect"]
-    for row in zip(dose, hours, room, effect.round(2), strict=True):
-        lines.append(",".join(map(str, row)))
-    files.write_text(path, "\n".join(lines) + "\n")
+def pieces(sets: Sets, device: torch.device) -> Iterator[DataSet]:
+    """B sets at a time, stacked. They have equally many points, so that the points need no mask.
+
+    The (B, D) "columns" say which columns are real. The others are zeros, which leave a kernel as it is. "place" has
+    each set's place in `sets`.
+    """
+    by_length = defaultdict(list)
+    for place, one in enumerate(sets):
+        n, d = one["X"].shape
+        by_length[n].append(one | {"columns": torch.ones(d, dtype=torch.bool), "place": torch.tensor(place)})
+    for group in by_length.values():
+        for start in range(0, len(group), SETS_PER_PIECE):
+            chosen = group[start : start + SETS_PER_PIECE]
+            yield {key: _stack([one[key] for one in chosen]).to(device) for key in chosen[0]}
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    """The last dimension is padded with zeros."""
+    if not tensors[0].dim():
+        return torch.stack(tensors)
+    return pad_sequence([tensor.t() for tensor in tensors], batch_first=True).movedim(1, -1)
+
+
+def is_win(found: Tensor, reference: Tensor) -> Tensor:
+    """For each set, whether the NMLL that was found is about as low as the reference, or lower."""
+    return found < reference + WIN_MARGIN
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, sets: Sets, free_scale: bool) -> dict[str, float]:
+    """Means over the sets, with the model put in eval mode.
+
+    `nmll` is under the predicted kernel, `orig` under the generating one, and `reference` under the optimised one if
+    there is one, else again the generating one. `wins` is against the reference, and `orig_wins` against `orig`. Names
+    that end in _2 are the same for the second function.
+    """
+    model.eval()
+    device = next(model.parameters()).device
+    sums: dict[str, float] = defaultdict(float)
+    for piece in log.counted(list(pieces(sets, device)), "scoring"):
+        kernel = Kernel(**model(piece["X"], piece["f"], piece["columns"]))
+        for ending in FUNCTIONS:
+            found = nmll(kernel, piece["X" + ending], piece["f" + ending], piece["noise"], free_scale)
+            generating = piece["nmll" + ending]
+            reference = piece.get("optimised" + ending, generating)
+            by_set = {
+                "nmll": found,
+                "orig": generating,
+                "reference": reference,
+                "wins": is_win(found, reference),
+                "orig_wins": is_win(found, generating),
+            }
+            for name, values in by_set.items():
+                sums[name + ending] += float(values.double().sum())
+    return {name: total / len(sets) for name, total in sums.items()}

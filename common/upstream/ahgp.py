@@ -1,19 +1,320 @@
-"""What AHGP does around its training loop: its log lines, its train_stats.p, and starting from a snapshot."""
+"""AHGP's ways of training: its flags and config files, its data sets, its log lines, statistics and snapshots."""
 
+from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from common import checkpoint, log
+from common import checkpoint, cli, folder, log
 from common.errors import InputError
-from common.regression.scores import Scorer
-from common.regression.sets import DataSet
+from common.hardware import Hardware
+from common.order import Shuffled
+from common.regression.answers import load_trained
+from common.regression.fitted import METHOD
+from common.regression.process import X_SCALE, Kernel, standardiser, variances_of
+from common.regression.sets import (
+    FUNCTIONS,
+    IRRELEVANT_LENGTH,
+    SEEDS,
+    Data,
+    DataSet,
+    Sets,
+    draw_function,
+    evaluate,
+    is_win,
+)
 from common.run import Run
-from common.upstream import snapshots
+from common.scores import Scores
+from common.upstream import config, pickles, snapshots
+
+Weights = dict[str, Tensor]
+
+# ---------------------------------------------------------------------------------------------- flags and configs
+
+ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
+HEADS = ["var", "mu", "weights"]
+CONFIG_KEYS = {  # each is the flag of its last name
+    "": "exp_name exp_dir seed use_gpu subsample_size sample_size is_val",
+    "dataset.": "data_path",
+    "model.": """input_dim num_attentions1 num_attentions2 att1_hidden_dim att2_hidden_dim hidden_dim_var hidden_dim_mu
+        hidden_dim_weights num_layer_var num_layer_mu num_layer_weights dropout num_mix epsilon pretrained_model""",
+    "train.": """optimizer lr wd momentum warmup_steps max_epoch batch_size shuffle display_iter valid_epoch
+        snapshot_epoch is_resume pretrain resume_model""",
+    "test.": """test_model file_name num_data repeat add_noise add_noise_level add_label mll_opt train_iter opt_is_lbfgs
+        warm_start train_iter_warmstart lr_warmstart is_print is_save save_dir""",
+}
+DOTTED_KEYS = ["dataset.name", "test.data_path", "test.seed", "test.epsilon", "test.lr", "test.is_no_mu"]
+CONFIG_FLAGS = {
+    **config.by_last_name(CONFIG_KEYS),
+    **{key: key for key in DOTTED_KEYS},  # whose last names are taken
+    "model.name": "model",
+    "gpus": "gpu_ids",
+}
+IDLE_KEYS = {  # these are accepted, and do nothing
+    "": "runner is_debug",
+    "dataset.": "loader_name epsilon output_dim",
+    "model.": "is_no_mu output_dim att1_intermediate_dim att2_intermediate_dim lambda_KL is_param_dim_diff data_dim",
+    "train.": "lr_decay lr_decay_steps num_pairs num_workers",
+    "test.": "num_workers is_test_data_diff",
+}
+OTHER_FLAGS = "upstream's other flags and keys"
+
+
+class Parser(cli.Parser):
+    """With upstream's flags, aliases and config file."""
+
+    def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
+        super().__init__(trainer, doc, presets, ALIASES)
+        add = self.group("upstream's regression protocol", affects="nothing")
+        add("-t", "--test", **cli.OFF, help="Only run the protocol, with the network that --fit would apply.")
+        add(
+            "--test.data_path",
+            dest="test_data_path",
+            default="data/regression_datasets",
+            metavar="DIR",
+            help="The folder that holds the tables.",
+        )
+        add("--file_name", default="housing", metavar="NAME", help="The table is the file NAME.data in that folder.")
+        add("--num_data", type=cli.positive, default=2000, help="At most this many rows are used.")
+        add("--repeat", type=cli.positive, default=10, help="The number of random splits. Each tests on a tenth.")
+        add("--test.seed", dest="test_seed", type=cli.count, default=10, help="The seed of those splits.")
+        add("--test.epsilon", dest="test_epsilon", type=cli.share, default=0.01, help="The noise variance.")
+        add("--add_noise", **cli.OFF, help="Add a column of noise to the inputs.")
+        add("--add_noise_level", type=cli.factor, default=0.01, help="The standard deviation of that column.")
+        add("--add_label", **cli.OFF, help="Add the target to the inputs.")
+        add("--mll_opt", **cli.OFF, help="Also fit a baseline kernel by marginal likelihood, from a random start.")
+        add("--train_iter", type=cli.count, default=10, help="The number of steps that fit the baseline.")
+        add("--test.lr", dest="test_lr", type=cli.factor, default=0.1, help="The learning rate of the baseline.")
+        add("--test.is_no_mu", dest="test_is_no_mu", **cli.ON, help="Leave the cosines out of the baseline.")
+        add("--opt_is_lbfgs", **cli.OFF, help="Fit the baseline and the warm start with L-BFGS, and not with Adam.")
+        add("--warm_start", **cli.OFF, help="Also fit a kernel by marginal likelihood, starting from the network's.")
+        add("--train_iter_warmstart", type=cli.count, default=10, help="The number of steps of the warm start.")
+        add("--lr_warmstart", type=cli.factor, default=0.5, help="The learning rate of the warm start.")
+        add("--is_print", **cli.ON, help="Log a line for each split.")
+        add("--is_save", **cli.ON, help="Write the results as a pickle.")
+        add("--save_dir", default="exp/results/regression", metavar="DIR", help="The folder for that pickle.")
+
+        snapshots.add_flags(self, OTHER_FLAGS)
+        add = self.group(OTHER_FLAGS, affects="nothing")
+        add("-v", "--val", **cli.OFF, help="Only score --resume_model, or the network of --fit, on the dev sets.")
+        add("--exp_name", default="train", metavar="NAME", help="The last part of the run folder's name.")
+        add("--pretrain", **cli.OFF, help="With --is_resume, start a new run from the weights whose names match.")
+        add("--pretrained_model", metavar="FILE", help="The model that --fit applies, unless --checkpoint is given.")
+        add("--display_iter", type=cli.count, default=1, help="Log a batch's loss every N steps. 0 means never.")
+        add(
+            "--sample_size", type=cli.positive, default=32, help="The number of batches in train_stats.p's last sample."
+        )
+        add("-opt", **cli.OFF, help="This is accepted, but does nothing.")
+        add = self.group(OTHER_FLAGS)
+        add("--is_val", **cli.ON, help="Compare with the stored optimised kernels, where the pickles have them.")
+        add("--input_dim", type=int, choices=[1], default=1, help="The number of values in a cell, which must be 1.")
+        for head in HEADS:
+            add(f"--num_layer_{head}", type=cli.positive, help=f"If given, it is the length of --hidden_dim_{head}.")
+
+    def resolve(self, argv: Sequence[str] | None) -> Namespace:
+        """The flags over the config file and the preset. `args.applies` says whether they only apply a network."""
+        args = self.parse(argv)
+        args.applies = args.fit or args.test or args.val
+        if args.config_file:
+            config.apply(self, args, _config_flags(args))
+        if args.config_file or args.data_path:
+            self.apply_preset(args, "upstream")
+            if "output_dir" not in args.typed:  # upstream's name for it, without its time stamp
+                name = f"{args.model}_{args.dataset_name}_{args.lr}_{args.exp_name}"
+                args.output_dir = str(Path(args.exp_dir or "exp/log_train", name))
+        else:
+            is_demo = args.preset == "demo" or not (args.preset or args.applies)
+            self.apply_preset(args, "demo" if is_demo else "tuned")
+
+        for head in HEADS:
+            if getattr(args, f"num_layer_{head}") not in (None, len(getattr(args, f"hidden_dim_{head}"))):
+                self.error(f"num_layer_{head} must be the length of hidden_dim_{head}")
+        snapshots.check_flags(args)
+        cli.warn_unused(args, "opt")
+        cli.warn_unused(args, "target ignore plot", not args.fit, "without --fit")
+        cli.warn_unused(args, "pretrain", args.pretrain and not args.is_resume, "without is_resume")
+        return args
+
+
+def _config_flags(args: Namespace) -> list[str]:
+    values = config.read(args.config_file)
+    if not args.test:
+        values.pop("test.test_model", None)
+    source = values.get("dataset.data_path")
+    reads_folder = source and not (args.data_path or args.test or args.fit)
+    if reads_folder and not Path(str(source)).is_dir():
+        log.warn(f"there is no folder {source}, so the data sets are generated in memory")
+        del values["dataset.data_path"]
+    return config.as_flags(values, CONFIG_FLAGS, config.by_last_name(IDLE_KEYS))
+
+
+# ------------------------------------------------------------------------------------------------------ data sets
+
+COMPONENTS = 10
+NOISE = 0.01
+IRRELEVANT_SHARE = 0.25  # of the columns
+UNREAD = [  # what the pickles hold besides the arrays
+    "easydict.EasyDict",
+    "collections.OrderedDict",
+    "torch._utils._rebuild_tensor_v2",
+    "torch.storage._load_from_bytes",
+]
+
+
+def load(args: Namespace) -> Data | None:
+    """The data, if the flags ask for upstream's."""
+    if not has_sets(args):
+        return None
+    sets = {split: load_sets(args, split) for split in SEEDS}
+    train, dev, test = sets.values()
+    order = Shuffled(len(train), args.batch_size, args.seed)
+
+    def batch(step: int) -> Sets:
+        if args.shuffle:
+            return [train[row] for row in order(step)]
+        first = step % order.per_epoch * args.batch_size
+        return train[first : first + args.batch_size]
+
+    fingerprints = {}
+    for split in SEEDS if args.data_path else []:
+        arrays = [one[key].numpy() for one in sets[split] for key in ("X", "f")]
+        fingerprints[split] = folder.fingerprint(*arrays)
+    return Data(train, dev, test, batch, order.per_epoch, fingerprints)
+
+
+def has_sets(args: Namespace) -> bool:
+    return args.data_path or args.generator == "upstream"
+
+
+def load_sets(args: Namespace, split: str) -> Sets:
+    """The "train", "dev" or "test" sets, read from --data_path or else generated."""
+    sets = _read(args.data_path, split, args.is_val) if args.data_path else generate(SEEDS[split], args.num_sets)
+    most = None if split == "train" else args.subsample_size
+    return [one | {"noise": torch.tensor([args.epsilon])} for one in islice(sets, most)]
+
+
+def generate(seed: int, count: int, columns: tuple[int, int] = (2, 15), points: int = 30) -> Iterator[DataSet]:
+    """Upstream's generator, draw for draw. `columns` has the fewest and the most, and `points` is the mean number."""
+    random = np.random.RandomState(seed)
+    fewest, most = columns
+    widths = random.randint(fewest, most + 1, count)
+    heights = random.poisson(points, count)
+    for n, d in log.counted(list(zip(heights, widths, strict=True)), "generating", "sets"):
+        inputs = 2 * random.rand(2, n, d) - 1  # for the two functions
+        weights = random.dirichlet(np.ones(COMPONENTS), d)
+        lengths = 0.05 * 30 ** random.rand(COMPONENTS, d).T  # log-uniform from 0.05 to 1.5
+        choices = random.multinomial(1, [1 - IRRELEVANT_SHARE, IRRELEVANT_SHARE], d)
+        lengths[choices[:, 1] == 1] = IRRELEVANT_LENGTH
+        kernel = Kernel(variances_of(lengths)[None], torch.tensor(weights)[None])
+        mean, deviation = standardiser(inputs[0])
+        made: DataSet = {}
+        for x, ending in zip(inputs, FUNCTIONS, strict=True):
+            scaled = torch.tensor((x - mean) / deviation * X_SCALE)
+            made |= draw_function(kernel, scaled[None], NOISE, random, ending)
+        yield {key: value[0] for key, value in made.items()}
+
+
+def _read(source: str, split: str, with_optimised: bool) -> Iterator[DataSet]:
+    """Only the test split may be absent."""
+    paths = sorted(Path(source).glob(f"*_{split}_*.p"))
+    if not paths and split != "test":
+        raise InputError(f"{source} has no files named like synthetic_{split}_0000000.p")
+    for path in log.counted(paths, f"reading {split}", "sets"):
+        stored = pickles.load(path, UNREAD)
+        try:
+            yield _as_set(stored, with_optimised)
+        except (KeyError, ValueError, TypeError) as error:
+            raise InputError(f"{path} is not one of upstream's data sets: {error!r}") from error
+
+
+def _as_set(stored: Mapping[str, Any], with_optimised: bool) -> DataSet:
+    n, d = np.shape(stored["X"])
+    if not n * d:
+        raise ValueError("it is empty")
+    arrays = {}
+    for ending, theirs in zip(FUNCTIONS, ("", "_test"), strict=True):
+        for key, shape in (("X" + ending, (n, d)), ("f" + ending, (n,))):
+            arrays[key] = np.asarray_chkfinite(stored[key], np.float32).reshape(shape)
+        generating = stored["nmll" + theirs]
+        optimised = stored.get("nmll_opt_sm" + theirs, generating) if with_optimised else generating
+        for key, value in (("nmll", generating), ("optimised", optimised)):
+            arrays[key + ending] = np.array(value, np.float32).reshape(())
+    return {key: torch.tensor(value) for key, value in arrays.items()}
+
+
+# -------------------------------------------------------------------------------------------------------- weights
+
+
+def starting_weights(run: Run) -> dict[str, Any]:
+    """`run.starting_weights`, with is_resume and pretrain. Call it before making the model, since it may set flags."""
+    args = run.args
+    if args.is_resume and not args.pretrain:
+        return snapshots.resume(run, args.resume_model)
+    return run.starting_weights(args.is_resume and args.resume_model)
+
+
+def copy_weights(model: nn.Module, weights: Weights, args: Namespace) -> None:
+    """Under pretrain, the model keeps its own weights wherever name and shape do not match."""
+    if args.is_resume and args.pretrain:
+        own = model.state_dict()
+        matching = {name: weights[name] for name in own.keys() & weights if own[name].shape == weights[name].shape}
+        if not matching:
+            raise InputError(f"no weight of {args.resume_model} fits this model")
+        skipped = sorted({*own, *weights} - matching.keys())
+        log.info(f"pretrain skipped: {', '.join(skipped) or 'nothing'}")
+        weights = own | matching
+    checkpoint.copy_weights(model, weights)
+
+
+def load_network(
+    args: Namespace, hardware: Hardware, trainer: str, build_model: Callable[[Namespace], nn.Module]
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The trained network in eval mode, and its run's settings. Upstream's files have none."""
+    if args.val and args.resume_model != "None":  # upstream's configs spell it so
+        args.checkpoint = args.checkpoint or args.resume_model
+    args.checkpoint = args.checkpoint or args.pretrained_model
+    if args.config_file:  # it serves any network, whatever sizes it gives
+        args.typed = {name: flag for name, flag in args.typed.items() if args.affects[name] != "model"}
+    saved = load_trained(args, trainer)
+    if "settings" not in saved:
+        cli.inherit(args, settings_of(saved["model"]))
+        if args.fit and args.typed.keys().isdisjoint(METHOD):
+            log.info("this network's run has no settings for --fit; --refine 25 --seasons --blend usually does better")
+    model = build_model(args)
+    checkpoint.copy_weights(model, saved["model"])
+    return model.to(hardware.device).eval(), saved.get("settings", {})
+
+
+def settings_of(weights: Weights) -> dict[str, Any]:
+    """The flags that give a network of these shapes, and that apply it as upstream does."""
+
+    def widths(prefix: str, suffix: str = ".weight") -> list[int]:
+        return [len(weights[name]) for name in weights if name.startswith(prefix) and name.endswith(suffix)]
+
+    projection = weights.get("input_projection.linear_layer.weight")
+    if projection is None or not widths("filter_var."):
+        raise InputError("those weights are another kind of model's")
+    width, inputs = projection.shape
+    return {
+        "model": "GpSMDoubleAtt" if widths("filter_mu.") else "GpSMDoubleAttNoMu",
+        "att1_hidden_dim": width,
+        "partial_residuals": inputs == 3,
+        "num_mix": widths("filter_var.")[-1],
+        **{f"num_attentions{k}": len(widths(f"self_attentions{k}.", ".layer_norm.bias")) for k in (1, 2)},
+        **{f"hidden_dim_{head}": widths(f"filter_{head}.")[:-1] for head in HEADS},
+        "refine": 0,
+        "seasons": False,
+        "blend": False,
+    }
+
+
+# -------------------------------------------------------------------------------------------------------- reports
 
 RULE = "-" * 80
 VALIDATION_STATS = {  # upstream's name for each of our scores
@@ -27,83 +328,78 @@ VALIDATION_STATS = {  # upstream's name for each of our scores
 }
 
 
-def matching_weights(model: nn.Module, path: str, trainer: str) -> dict[str, Any]:
-    """Upstream's `pretrain`: the model's weights, replaced by the file's wherever name and shape match."""
-    own = model.state_dict()
-    theirs = checkpoint.load(Path(path), trainer)["model"]
-    matching = {}
-    for name, tensor in theirs.items():
-        if name in own and own[name].shape == tensor.shape:
-            matching[name] = tensor
-    if not matching:
-        raise InputError(f"no weight of {path} fits this model")
-    skipped = sorted({*own, *theirs} - matching.keys())
-    log.info(f"pretrain skipped: {', '.join(skipped) or 'nothing'}")
-    return own | matching
-
-
-def step_stats(loss: float, reference: float, wins: float, grad_norm: float) -> dict[str, float]:
-    return {"train_loss": loss, "nmll_loss_train_orig": reference, "win_pct_train": wins, "grad_norm": grad_norm}
-
-
-def validation_stats(scores: Mapping[str, float]) -> dict[str, float]:
-    return {theirs: scores[ours] for theirs, ours in VALIDATION_STATS.items()}
-
-
-def add_stats(history: dict[str, list[float]], stats: Mapping[str, float]) -> None:
-    for name, value in stats.items():
-        history.setdefault(name, []).append(value)
-
-
-def report_step(epoch: int, step: int, stats: Mapping[str, float], rate: float) -> None:
-    """`epoch` counts from 1, and `stats` are those of `step_stats`."""
-    loss = stats["train_loss"]
-    log.info(
-        f"Loss @ epoch {epoch:04d} iteration {step:08d} = {loss:.4f}, NMLL = {loss:.4f}, "
-        f"NMLL_orig = {stats['nmll_loss_train_orig']:.4f}, Win_pct = {stats['win_pct_train']:.2%}, "
-        f"Grad_norm = {stats['grad_norm']:.4f}, LR = {rate:.2e}"
+def scores_line(scores: Scores) -> str:
+    """Upstream's generator stores copies of the generating kernel's NMLL as optimised ones. Those do not count."""
+    line = (
+        "Loss = {nmll:.4f}, NMLL = {nmll:.4f}, NMLL_{0} = {reference:.4f}, Win_pct = {wins:.2%}, "
+        "NMLL_test = {nmll_2:.4f}, NMLL_test_{0} = {reference_2:.4f}, Win_pct_test = {wins_2:.2%}"
     )
+    return line.format("orig" if scores["reference"] == scores["orig"] else "opt", **scores)
 
 
-def scores_line(scores: Mapping[str, float], optimised: bool) -> str:
-    """`optimised` says whether the reference is a fitted kernel, and not the generating one."""
-    label = "opt" if optimised else "orig"
-    return (
-        f"Loss = {scores['nmll']:.4f}, NMLL = {scores['nmll']:.4f}, NMLL_{label} = {scores['reference']:.4f}, "
-        f"Win_pct = {scores['wins']:.2%}, NMLL_test = {scores['nmll_2']:.4f}, "
-        f"NMLL_test_{label} = {scores['reference_2']:.4f}, Win_pct_test = {scores['wins_2']:.2%}"
-    )
+class Reports:
+    """Upstream's log lines and files. `stats`, for train_stats.p, has a list of values for each of upstream's names."""
 
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.args = run.args
+        self.stats = run.state.setdefault("stats", {})
+        snapshots.save_config(run, CONFIG_FLAGS)
 
-def report_validation(scores: Mapping[str, float], optimised: bool, best: float) -> None:
-    log.info(f"{RULE}\nAvg. Validation {scores_line(scores, optimised)}\n{RULE}")
-    log.info(f"Current Best Validation Loss = {best:.4f}")
+    def _add(self, step: int, stats: Scores) -> None:
+        self.run.metrics.add_events(step, stats)
+        for name, value in stats.items():
+            self.stats.setdefault(name, []).append(value)
 
+    def after_step(self, epoch: int, batch: Sets, losses: Tensor, grad_norm: float, rate: float) -> None:
+        """`epoch` counts from 1."""
+        step = self.run.step + 1  # since this one is not counted yet
+        references = torch.stack([one["nmll"] for one in batch])
+        by_set = torch.stack([losses, references, is_win(losses, references)])
+        loss, orig, wins = by_set.mean(1).tolist()
+        stats = {"train_loss": loss, "nmll_loss_train_orig": orig, "win_pct_train": wins, "grad_norm": grad_norm}
+        self._add(step, stats)
+        if self.args.display_iter and step % self.args.display_iter == 0:
+            log.info(
+                f"Loss @ epoch {epoch:04d} iteration {step:08d} = {loss:.4f}, NMLL = {loss:.4f}, "
+                f"NMLL_orig = {orig:.4f}, Win_pct = {wins:.2%}, Grad_norm = {grad_norm:.4f}, LR = {rate:.2e}"
+            )
 
-def score_last_weights(
-    model: nn.Module,
-    scorer: Scorer,
-    sets: Mapping[str, Sequence[DataSet]],
-    *,
-    most: int,
-    sample_size: int,
-    seed: int,
-) -> dict[str, list[float]]:
-    """Log the scores on the first `most` training and dev sets, and return those on a random sample of each."""
-    random = np.random.default_rng(seed)
-    stats = {}
-    for split, short_name in (("train", "tr"), ("dev", "dev")):
-        own = sets[split]
-        scores = scorer.evaluate(model, own[:most])
-        log.info(f"last weights on {split}: {scores_line(scores, scorer.compares_with_optimised(own))}")
-        drawn = random.permutation(len(own))[:sample_size]
-        if min(len(drawn), most) < len(own):  # otherwise the sample is what has just been scored
-            scores = scorer.evaluate(model, [own[k] for k in drawn])
-        stats[f"win_count_{short_name}"] = [scores["wins"]]
-        stats[f"nmll_loss_sample_{short_name}"] = [scores["nmll"]]
-    return stats
+    def after_validation(self, scores: Scores) -> None:
+        self._add(self.run.step, {theirs: scores[ours] for theirs, ours in VALIDATION_STATS.items()})
+        if self.args.display_iter:
+            log.info(f"{RULE}\nAvg. Validation {scores_line(scores)}\n{RULE}")
+            log.info(f"Current Best Validation Loss = {min(self.stats['val_loss']):.4f}")
 
+    def has_stalled(self) -> bool:
+        """By --patience, or else by upstream's rule."""
+        return snapshots.has_stalled(self.stats["val_loss"], self.args.patience)
 
-def save_stats(run: Run, stats: dict[str, list[float]]) -> None:
-    derived = {"nmll_loss_train": stats["train_loss"], "best_val_loss": [min(stats["val_loss"])]}
-    snapshots.save_stats(run, defaultdict(list, stats | derived))
+    def after_epoch(self, epoch: int) -> None:
+        """Write the snapshots that are due once so many epochs are done."""
+        run = self.run
+        if epoch and epoch % self.args.snapshot_epoch == 0:
+            snapshots.save(run, f"{epoch:07d}", epoch)
+        if run.best.get("step") == run.step:
+            snapshots.save(run, "best", epoch)
+        if "stopped_at" in run.state:
+            snapshots.save(run, "last", epoch)
+
+    def after_training(self, data: Data) -> None:
+        """Score the last weights on the first training and dev sets, and on a sample of each. Write the files."""
+        run = self.run
+        args = self.args
+        random = np.random.default_rng(args.seed)
+        stats = defaultdict(list, self.stats)
+        for split, short_name in (("train", "tr"), ("dev", "dev")):
+            own = getattr(data, split)
+            scores = evaluate(run.model, own[: args.subsample_size], args.free_scale)
+            log.info(f"last weights on {split}: {scores_line(scores)}")
+            drawn = random.permutation(len(own))[: args.sample_size * args.batch_size]
+            scores = evaluate(run.model, [own[k] for k in drawn], args.free_scale)
+            stats[f"win_count_{short_name}"] = [scores["wins"]]
+            stats[f"nmll_loss_sample_{short_name}"] = [scores["nmll"]]
+        stats["nmll_loss_train"] = stats["train_loss"]
+        stats["best_val_loss"] = [min(stats["val_loss"])]
+        snapshots.save(run, "final", run.step // data.per_epoch)
+        snapshots.save_stats(run, stats)
