@@ -26,7 +26,6 @@ from torch.optim import Optimizer
 from common import cli, ranks, rates, regression
 from common.hardware import Hardware
 from common.kernels.dropout import dropout
-from common.regression import Kernel
 from common.run import Run
 from common.tables import serving
 from common.upstream import ahgp, ahgp_protocol, snapshots
@@ -264,13 +263,13 @@ class KernelNet(nn.Module):
         return outputs
 
     @torch.no_grad()
-    def kernel(self, x: Tensor, y: Tensor) -> Kernel:
+    def kernel(self, x: Tensor, y: Tensor) -> regression.Kernel:
         """The kernel for one data set, (N, D) and (N,). It is computed in eval mode, and the mode is then restored."""
         modes = {module: module.training for module in self.modules()}
         self.eval()
         try:
             every_column = torch.ones_like(x[:1], dtype=torch.bool)
-            return Kernel(**self(x[None], y[None], every_column))
+            return regression.Kernel(**self(x[None], y[None], every_column))
         finally:
             for module, training in modes.items():
                 module.training = training
@@ -310,7 +309,7 @@ def learning_rate(args: Namespace, step: int, per_epoch: int) -> float:
     return args.lr * rates.warm_up(step // per_epoch, args.warmup_steps)  # upstream's name says steps, but means epochs
 
 
-def compute_loss(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor, free_scale: bool) -> Tensor:
+def compute_loss(kernel: regression.Kernel, x: Tensor, y: Tensor, noise: Tensor, free_scale: bool) -> Tensor:
     """(B,), a loss for each data set: the negative log marginal likelihood per point, under the predicted kernel."""
     return regression.nmll(kernel, x, y, noise, free_scale)
 
@@ -325,7 +324,7 @@ def train_step(
     for piece in regression.pieces(own, hardware.device):  # a few sets that have equally many points
         x = piece["X"]
         y = piece["f"]
-        kernel = Kernel(**hardware.forward(model, x, y, piece["columns"]))
+        kernel = regression.Kernel(**hardware.forward(model, x, y, piece["columns"]))
         loss = compute_loss(kernel, x, y, piece["noise"], args.free_scale)
         (loss.sum() / len(batch)).backward()
         own_losses[piece["place"]] = loss.detach().double()
@@ -338,8 +337,6 @@ def train_step(
 
 
 # ----------------------------------------------------------------------------------------------------------- loop
-
-COLUMNS = ["epoch", "lr", "train_nmll", "valid_nmll", "valid_wins", "valid_nmll_2"]  # of metrics.csv
 
 
 def train(args: Namespace) -> None:
@@ -356,16 +353,9 @@ def train(args: Namespace) -> None:
         may_change = ["refine", "seasons", "blend"]  # the run only keeps these for --fit
         if is_constant:  # one cycle depends on the run's length
             may_change.append("max_epoch")
+        steps = args.max_epoch * data.per_epoch
         # If the folder holds a run, this restores its weights, optimizer, random state and run.step.
-        run.begin(
-            model,
-            [optimizer],
-            steps=args.max_epoch * data.per_epoch,
-            encoders={},
-            data=data.fingerprints,
-            columns=COLUMNS,
-            may_change=may_change,
-        )
+        run.begin(model, [optimizer], steps=steps, encoders={}, data=data.fingerprints, may_change=may_change)
         demo_table = Path(args.output_dir, "demo_table.csv") if args.preset == "demo" else None
 
         if not run.finished:
@@ -395,7 +385,8 @@ def validate(run: Run, model: KernelNet, data: regression.Data, epoch: int) -> d
     """Keep the model if it is the best, and record a row. Returns the scores."""
     scores = regression.evaluate(model, data.dev, run.args.free_scale)
     run.keep_if_best(regression.headline(scores), "nmll")
-    row = {"epoch": epoch, "lr": learning_rate(run.args, max(0, run.step - 1), data.per_epoch), **run.means()}
+    rate = learning_rate(run.args, max(0, run.step - 1), data.per_epoch)
+    row = {"epoch": epoch, "lr": rate, "train_nmll": None, **run.means()}  # the untrained model has no means
     row |= {f"valid_{name}": scores[name] for name in ("nmll", "wins", "nmll_2")}
     run.record(row)
     return scores

@@ -62,7 +62,7 @@ class Columns:
             values = self.values(chunk, column)
             missing = np.isnan(values)
             inputs.append(np.where(missing, mean, values))
-            tally["missing cells were filled in with their column's mean"] += int(missing.sum())
+            tally["missing cells were filled in with their column's mean"] += missing.sum()
         for column, known in self.categories.items():
             texts = chunk.texts(column)
             respelled = respellings(known) if chunk.is_typed else {}
@@ -70,7 +70,7 @@ class Columns:
             matches = np.array(known, object)[:, None] == cells  # (categories, rows)
             inputs.extend(matches)
             unmatched = ~matches.any(0)
-            tally["cells have a category that --fit has not, and match none"] += int(unmatched.sum())
+            tally["cells have a category that --fit has not, and match none"] += unmatched.sum()
         return np.array(inputs, float).T, numbers(chunk, self.target)
 
 
@@ -114,7 +114,7 @@ def read_table(path: Source, options: ReadOptions, target: str | None = None, ig
     encoded = [columns.encode(chunk, tally) for chunk in chunks]
     x, y = map(np.concatenate, zip(*encoded, strict=True))
     known = ~np.isnan(y)
-    tally["rows without a target were skipped"] = int((~known).sum())
+    tally["rows without a target were skipped"] = (~known).sum()
     report_counts(tally, path)
     if known.sum() < MIN_ROWS:
         raise InputError(f"{path} needs at least {MIN_ROWS} rows with a target")

@@ -396,7 +396,8 @@ class Reports:
             scores = evaluate(run.model, own[: args.subsample_size], args.free_scale)
             log.info(f"last weights on {split}: {scores_line(scores)}")
             drawn = random.permutation(len(own))[: args.sample_size * args.batch_size]
-            scores = evaluate(run.model, [own[k] for k in drawn], args.free_scale)
+            if min(len(drawn), args.subsample_size) < len(own):  # otherwise the sample is what has just been scored
+                scores = evaluate(run.model, [own[k] for k in drawn], args.free_scale)
             stats[f"win_count_{short_name}"] = [scores["wins"]]
             stats[f"nmll_loss_sample_{short_name}"] = [scores["nmll"]]
         stats["nmll_loss_train"] = stats["train_loss"]

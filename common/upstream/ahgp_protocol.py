@@ -37,22 +37,18 @@ LEAST_OPTIMISED_NOISE = math.exp(-11.5)  # about 1e-5
 def run(args: Namespace, trainer: str, build_model: Callable[[Namespace], Any]) -> None:
     """Do -t or -v. The dev sets are those of the network's own run, unless flags say otherwise."""
     model, settings = ahgp.load_network(args, select_hardware(args), trainer, build_model)
-    if args.test:
-        _run_protocol(model, args, settings.get("free_scale", False))
+    if not args.test:
+        args.data_path = args.data_path or settings.get("data_path")
+        if ahgp.has_sets(args):
+            dev = ahgp.load_sets(args, "dev")
+        else:
+            dev = varied_sets([SEEDS["dev"]], args.subsample_size, args.free_scale)
+        log.info(f"Avg. Validation {ahgp.scores_line(evaluate(model, dev, args.free_scale))}")
         return
-    args.data_path = args.data_path or settings.get("data_path")
-    if ahgp.has_sets(args):
-        dev = ahgp.load_sets(args, "dev")
-    else:
-        dev = varied_sets([SEEDS["dev"]], args.subsample_size, args.free_scale)
-    log.info(f"Avg. Validation {ahgp.scores_line(evaluate(model, dev, args.free_scale))}")
 
-
-def _run_protocol(model: Any, args: Namespace, free_scale: bool) -> None:
-    """`free_scale` says whether the network was trained with that flag."""
     results = defaultdict(list)
     for train, test in splits(args):
-        for key, value in _score_split(model, train, test, args, free_scale):
+        for key, value in _score_split(model, train, test, args, settings.get("free_scale", False)):
             results[key].append(float(value))
         if args.is_print:
             log.info(log.fields({key: values[-1] for key, values in results.items()}))
@@ -95,7 +91,10 @@ def splits(args: Namespace) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 def _score_split(
     model: Any, train: np.ndarray, test: np.ndarray, args: Namespace, free_scale: bool
 ) -> Iterator[tuple[str, Any]]:
-    """Each method's results, under upstream's names. The RMSE and `ll` are in the table's units."""
+    """Each method's results, under upstream's names. The RMSE and `ll` are in the table's units.
+
+    `free_scale` says whether the network was trained with that flag.
+    """
     center, deviation = standardiser(train)
 
     def scaled(rows: np.ndarray) -> tuple[Tensor, Tensor]:
