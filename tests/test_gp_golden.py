@@ -16,7 +16,7 @@ from common.regression.process import Kernel, Posterior, nmll
 from common.regression.sets import SEEDS, pieces
 from common.upstream import ahgp, ahgp_protocol
 from tests import helpers
-from tests.helpers import DEVICES, load, runner, table
+from tests.helpers import DEVICES, load, runner, same_weights, table
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 run = runner(trainer)
@@ -208,6 +208,17 @@ def test_upstreams_training_command(stored, capsys):
     for flags in ("-v", "-v --resume_model None"):  # upstream's configs spell it so
         run(f"{CONFIG} {flags}")
         assert f"Avg. Validation Loss = {summary['valid']['nmll']:.4f}" in capsys.readouterr().out
+
+
+def test_a_snapshot_is_continued_exactly_in_a_new_folder(stored):
+    run(CONFIG)
+    Path("out").rename("first")
+    expected = torch.load("first/checkpoint.pt")
+    for name in ("0000004", "best"):
+        run(f"{CONFIG} --is_resume --resume_model first/model_snapshot_{name}.pth")
+        assert same_weights(load("checkpoint.pt")["model"], expected["model"])
+        assert unpickled("out/train_stats.p") == unpickled("first/train_stats.p")
+        Path("out").rename(name)
 
 
 def test_pretraining_takes_the_weights_that_match(stored, capsys):

@@ -51,8 +51,8 @@ class Part(Posterior):
         unit_vectors = torch.eye(len(x), len(counts), dtype=torch.float64, device=x.device)
         precision = self.whitened_squares(unit_vectors)  # the diagonal of A^-1
         variances = 1 / precision + noise * (1 - 1 / counts)  # with the noise of one copy, not of their mean
-        self.errors = (self.alpha[:TUNING_ROWS] / precision).numpy(force=True)
-        self.deviations = variances.sqrt().numpy(force=True)
+        self.errors = (self.alpha[:TUNING_ROWS] / precision).cpu().numpy()
+        self.deviations = variances.sqrt().cpu().numpy()
 
     def moves(self, groups: Iterable[list[int]]) -> np.ndarray:
         """(groups, probes): how the prediction for a row changes when a group of inputs is taken from another."""
@@ -65,7 +65,7 @@ class Part(Posterior):
             mixed = own.clone()
             mixed[group] = swapped[group]
             moves.append((mixed.prod(0) - own.prod(0)).double() @ self.alpha)
-        return torch.stack(moves).numpy(force=True)
+        return torch.stack(moves).cpu().numpy()
 
 
 class Regression:
@@ -98,7 +98,7 @@ class Regression:
             kernel = kernel.double()
         self.kernel_seconds = time.perf_counter() - started
 
-        self.seasons = find_seasons(inputs.numpy(force=True), self.targets) if seasons else []
+        self.seasons = find_seasons(inputs.cpu().numpy(), self.targets) if seasons else []
         noise = STARTING_NOISE
         if self.seasons:
             kernel = with_seasons(kernel, self.seasons, inputs)

@@ -151,4 +151,4 @@ class Posterior:
             k = self.kernel.between(rows[None], self.x)[0].double()
             variance = (1 - self.whitened_squares(k.T)).clamp(min=0)
             found.append(torch.stack([k @ self.alpha, variance]))
-        return torch.hstack(found).numpy(force=True)
+        return torch.hstack(found).cpu().numpy()

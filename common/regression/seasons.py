@@ -107,7 +107,7 @@ def with_seasons(kernel: Kernel, seasons: list[Season], x: Tensor) -> Kernel:
         added += [(column, frequency, 0.2 / k**2, 2) for k, frequency in enumerate(frequencies, 1)]
     columns, frequencies, weights, lengths = np.transpose(added)
     is_own = np.arange(x.shape[1])[:, None] == columns  # (D, components)
-    spans = np.ptp(x.numpy(force=True), axis=0).clip(min=1e-6)
+    spans = np.ptp(x.cpu().numpy(), axis=0).clip(min=1e-6)
 
     def extended(old: Tensor, new: np.ndarray | Tensor) -> Tensor:
         return torch.cat([old, torch.as_tensor(new).to(old)[None]], 2)

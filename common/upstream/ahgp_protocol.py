@@ -109,7 +109,7 @@ def _score_split(
         posterior = Posterior(kernel, x, y, noise)
         mean, variance = posterior(test_x)
         amplitude = float(posterior.alpha @ y.double()) / len(y) if is_free else 1
-        errors = test_y.numpy(force=True) - mean
+        errors = test_y.cpu().numpy() - mean
         yield f"rmse_{name}", rms(errors) * deviation[-1]
         yield f"time_{name}", seconds
         yield f"ll_{name}", log_likelihood(errors, (variance + noise) * amplitude) - math.log(deviation[-1])
