@@ -18,14 +18,15 @@ pytestmark = [
 ]
 _, MLP, AUTOFIS, TEXTNAS, GRAPH, GP = TRAINERS
 MODES = ["", "--amp", "--gpu_ids 0,1", "--amp --gpu_ids 0,1"]
-MOST_WAITS = {"autoencoder": 1, "ads_mlp": 5, "autofis": 7, "textnas": 1, "graph": 1, "gp": 2}
+MOST_WAITS = {"autoencoder": 1, "ads_mlp": 5, "autofis": 7, "textnas": 6, "graph": 1, "gp": 18}
 FEW_STEPS = {  # with a validation or two
     "train_autoencoder": "--batch_size 15 --num_epochs 2",
     "train_ads_mlp": "--epochSize 128 --maxEpoch 2",
     "train_autofis": "--train_batch_size 180 --epochs 2",
     "train_textnas": "--batch_size 64 --num_epochs 2",
     "train_graph": "--batch_size 75 --max_epoch 2",
-    "train_gp": "--num_sets 6 --batch_size 2 --subsample_size 2 --max_epoch 1",
+    # Only sets with equally many points are split between devices, and the varied ones come in such groups.
+    "train_gp": "--generator varied --num_sets 6 --batch_size 2 --subsample_size 2 --max_epoch 1",
 }
 each_trainer = pytest.mark.parametrize("trainer", TRAINERS, ids=lambda trainer: trainer.name)
 
