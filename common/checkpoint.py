@@ -47,11 +47,9 @@ def load(path: Path, trainer: str) -> dict[str, Any]:
     try:
         _verify(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
     except pickle.UnpicklingError as error:
         raise Damaged(f"{path} is not a checkpoint of plain tensors; loading it could run code") from error
-    except MemoryError:
+    except (MemoryError, PermissionError):
         raise
     except Exception as error:  # broken bytes surface from the zip and pickle readers as almost any type
         raise Damaged(f"{path} is damaged or is not a checkpoint") from error

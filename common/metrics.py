@@ -108,12 +108,13 @@ class StepTimer:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it announces itself on stderr, even under --silent
             self.profiler = torch.profiler.profile()
             self.profiler.start()
+        self.latest_examples = examples  # which the block may correct
         started = time.perf_counter()
         yield
         self.latest_seconds = time.perf_counter() - started
         if self.warm:  # the first step pays for allocations, and is left out
             self.steps += steps
-            self.examples += examples
+            self.examples += self.latest_examples
             self.seconds += self.latest_seconds
         self.warm = True
         if self.steps + 1 >= PROFILED_STEPS:

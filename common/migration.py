@@ -32,9 +32,8 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     """A best.pt, a checkpoint.pt or a snapshot, in today's format."""
     if saved["format_version"] == 1 and "settings" in saved:
         saved["settings"] = {"blend": False} | NEWER_FLAGS.get(saved["trainer"], {}) | saved["settings"]
-        for holder in (saved, saved.setdefault("final", {})):
-            if holder.get("partner"):
-                _upgrade_partner(holder["partner"])
+        for partner in filter(None, [saved.get("partner"), saved.setdefault("final", {}).get("partner")]):
+            partner.setdefault("sharpnesses", [partner.pop("sharpness", 1.0), 1.0])
         if saved["trainer"] == "train_textnas":  # the first runs lack these. Their classes are all real labels
             schema = saved["encoders"]["schema"]
             schema.setdefault("label_rules", {"not_missing": schema["classes"], "two_labels": False})
@@ -42,10 +41,6 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
         if "optimizers" in saved:
             _upgrade_progress(saved)
     return saved | {"format_version": FORMAT_VERSION}
-
-
-def _upgrade_partner(partner: dict[str, Any]) -> None:
-    partner.setdefault("sharpnesses", [partner.pop("sharpness", 1.0), 1.0])
 
 
 def _upgrade_progress(saved: dict[str, Any]) -> None:
@@ -60,7 +55,6 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
     columns = ["step", *METRICS.get(layout, "valid_rmse").split(), "seconds"]  # the default is the minimal trainer's
     saved["metrics"] = list(csv.DictReader(saved["metrics"], columns))
     saved["validated"] = max((int(row["step"]) for row in saved["metrics"]), default=-1)
-    saved["sums"] = {}
 
     if trainer == "train_ads_mlp":  # plain SGD had no optimizer
         saved["optimizers"] = saved["optimizers"] or [{}]
@@ -71,13 +65,11 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
     if trainer == "train_autofis" and not state["stage"]:  # the first runs kept every open gate
         state.setdefault("kept", (saved["model"]["mask"][0] != 0).int().tolist())
 
-    if trainer == "train_autoencoder":
-        losses = state.pop("losses", [])
-        saved["sums"] = {"train_loss": [sum(losses), len(losses)]} if losses else {}
-
-    if trainer == "train_gp":
-        losses = state.get("stats", {}).get("train_loss", [])[state.get("validated", 0) :]
-        saved["sums"] = {"train_nmll": [sum(losses), len(losses)]} if losses else {}
+    losses = {
+        "train_loss": state.pop("losses", []),  # the autoencoder's
+        "train_nmll": state.get("stats", {}).get("train_loss", [])[state.get("validated", 0) :],  # the GP's
+    }
+    saved["sums"] = {name: [sum(own), len(own)] for name, own in losses.items() if own}
 
     if trainer == "train_textnas":
         loss, right, texts = state.pop("sums", [0, 0, 0])

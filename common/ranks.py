@@ -62,16 +62,9 @@ def total(value: float) -> float:
     """The sum of every rank's value."""
     if count() == 1:
         return value
-    return summed(torch.tensor(float(value), dtype=torch.float64)).item()
-
-
-def summed(values: Tensor) -> Tensor:
-    """`total` for a tensor. With one process it stays on its device."""
-    if count() == 1:
-        return values.detach()
-    values = values.detach().to("cpu", torch.float64, copy=True)
-    dist.all_reduce(values)
-    return values
+    summed = torch.tensor(float(value), dtype=torch.float64)
+    dist.all_reduce(summed)
+    return summed.item()
 
 
 def wait() -> None:

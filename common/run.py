@@ -157,7 +157,8 @@ class Run:
         self._last_save = time.monotonic()
         self._progress = log.Progress("training", self.steps, "steps", self.step)
 
-        summary = folder.read_json(self.folder / "summary.json") if self.folder and self.resuming else {}
+        is_own_run = self.resuming and not self.args.restart  # and not one that `continue_from` has brought
+        summary = folder.read_json(self.folder / "summary.json") if self.folder and is_own_run else {}
         self.finished = summary.get("status") == "finished" and summary.get("steps") == self.step == self.steps
         self.summary = summary if self.finished else {}
         if own_folder:
@@ -234,8 +235,9 @@ class Run:
         while self.step < self.stretch_end:
             self.stop_if_asked()
             self.save_if_due()
-            rows = rows_at(self.step)
-            with self.timed(len(rows)):
+            with self.timed(0):
+                rows = rows_at(self.step)
+                self.timer.latest_examples = len(rows)
                 yield rows
             self.step += 1
 
@@ -274,7 +276,7 @@ class Run:
             yield
         self.seconds += self.timer.latest_seconds
 
-    def note(self, weight: float = 1, /, **values: float | torch.Tensor) -> None:
+    def note(self, weight: float = 1, /, **values: Any) -> None:
         """Add a step's values, such as its loss, to the weighted `means`. These survive a resume."""
         for name, value in values.items():
             number = value.item() if isinstance(value, torch.Tensor) else value
@@ -316,7 +318,7 @@ class Run:
         """What checkpoint.pt holds."""
         self.require_finite_weights()
         return self.config | {
-            "model": {name: tensor.cpu() for name, tensor in self.model.state_dict().items()},
+            "model": dict(self.model.state_dict()),
             "encoders": self.encoders,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "step": self.step,

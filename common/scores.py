@@ -15,11 +15,6 @@ def is_better(metric: str, score: float, other: float) -> bool:
     return score > other if metric in HIGHER_IS_BETTER else score < other
 
 
-def prefixed(prefix: str, scores: Scores, names: str) -> dict[str, Any]:
-    """Columns for metrics.csv: the scores of these space-separated names."""
-    return {prefix + name: scores.get(name) for name in names.split()}
-
-
 def report_scores(summary: Scores, metric: str, baseline_name: str) -> None:
     """The closing lines for a summary.json."""
     for part, baseline_key in (("valid", "baseline_valid"), ("test", "baseline")):

@@ -101,7 +101,7 @@ class Net(nn.Module):
         return self.mean[-1] + self.deviation[-1] * y
 
 
-def train_step(model: Net, optimizer: torch.optim.Optimizer, batch: Tensor, hardware: Hardware) -> Tensor:
+def train_step(model: Net, optimizer: torch.optim.Optimizer, batch: Tensor, hardware: Hardware) -> float:
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
     predictions = hardware.forward(model, own[:, :-1])
     loss = F.mse_loss(predictions, own[:, -1], reduction="sum") / len(batch) / model.deviation[-1] ** 2
@@ -109,7 +109,7 @@ def train_step(model: Net, optimizer: torch.optim.Optimizer, batch: Tensor, hard
     loss.backward()
     ranks.sum_gradients(model.parameters())
     optimizer.step()
-    return ranks.summed(loss)
+    return ranks.total(loss.item())
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from common.clicks.cache import Data
 from common.clicks.scores import Tally
 from common.errors import Diverged
 from common.run import Run
-from common.scores import Scores, prefixed
+from common.scores import Scores
 
 
 def _matrices(layer: nn.Module) -> list[Tensor]:
@@ -43,7 +43,8 @@ class Reports:
 
     def after_epoch(self, tally: Tally, valid: Scores) -> None:
         if self.args.preset in ("upstream", "paper") or self.args.last_n_stats:
-            figures = prefixed("train_", tally.scores(), "ctr prod_ne") | prefixed("valid_", valid, "ctr prod_ne")
+            parts = {"train": tally.scores(), "valid": valid}
+            figures = {f"{part}_{name}": parts[part].get(name) for name in ("ctr", "prod_ne") for part in parts}
             figures |= {f"last_{name}": value for name, value in tally.latest().items()}
             figures |= {f"density_{k}": layer.density() for k, layer in enumerate(self.model.pruned_layers())}
             figures["examples_per_second"] = self.run.timer.rates()["examples_per_second"]

@@ -21,7 +21,6 @@ from common.clicks.scores import LABEL, Tally, logits_of, score, table
 from common.errors import InputError
 from common.hardware import CPU, select_hardware
 from common.run import Run
-from common.scores import prefixed
 from common.tables import text
 from common.tables.options import ReadOptions, Sources, pick
 from common.tables.serving import load_network
@@ -266,7 +265,8 @@ class BatchLog:
             self.costs.append((read - began, time.perf_counter() - began))
         if args.print_interval and number % args.print_interval == 0:
             reading, whole = np.mean(self.costs, 0)
-            scores = prefixed("", self.tally.scores(), "auc logloss")
+            tallied = self.tally.scores()
+            scores = {"auc": tallied["auc"], "logloss": tallied["logloss"]}
             costs = {"avg_reader_cost": reading, "avg_batch_cost": whole, "ips": round(rows / whole)}
             log.info(log.fields({"epoch": epoch, "batch": number} | figures | scores | costs))
             self.costs.clear()
