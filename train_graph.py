@@ -10,12 +10,11 @@ The data is a table of SMILES and measurements, an SDF file, a TU folder, JSON L
   python train_graph.py --predict new.csv
 """
 
+import itertools
 import math
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -24,40 +23,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from common import checkpoint, cli, log, ranks
+from common import checkpoint, cli, graphs, ranks, rates
 from common.errors import InputError
-from common.folder import output_path
-from common.graphs import scores
-from common.graphs.answers import write_predictions
-from common.graphs.arrays import Graphs, report_unusable
-from common.graphs.batches import Batch, Encoded, Needs
-from common.graphs.closing import close, outputs_by_part
-from common.graphs.data import Part, describe, forget, hold_out, read_parts, write_demo
-from common.graphs.encoder import Encoder, Sizes, choose_classes, fit_encoder, sizes_of
-from common.graphs.operators import EPSILON, apply_operators, channel_operators, normalised, powers, row_normalised
-from common.graphs.options import SPLITS, GraphOptions, add_flags
-from common.graphs.partner import Partner
-from common.graphs.reading import read_graphs, usable
-from common.graphs.spectra import lanczos
-from common.graphs.splits import epoch_batches, has_many_scaffolds
-from common.graphs.trust import Trust
-from common.graphs.twins import merge_twins
-from common.hardware import Hardware, select_hardware
-from common.kernels.edge_mlp import edge_mlp
-from common.kernels.lean_parallel import lean_parallel
+from common.hardware import Hardware
+from common.kernels.edge_mlp import EdgeMLPs
 from common.kernels.linear import LargeLinear
 from common.kernels.rare_channels import RareChannels
-from common.kernels.transfers import on_host, upload
-from common.rates import one_cycle
 from common.run import Run
-from common.tables import options, serving
-from common.tables.options import ReadOptions
-from common.tables.predictions import Target
-from common.tables.typed import Source
-from common.upstream import lanczos_network, snapshots, stopping
+from common.tables import serving
+from common.upstream import lanczos_network
 
 TRAINER = "train_graph"
+Graphs = graphs.Graphs
+read_graphs = graphs.read  # every file goes through it, so a function of your own can take its place
 
 # ---------------------------------------------------------------------------------------------- flags and presets
 
@@ -95,62 +75,24 @@ TUNED = {
     "blend": True,
     "trust": True,
 }
-RELEASED = {"keep": "best", "blend": False, "trust": False}  # for runs that are older than these flags
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"max_epoch": 15},
     "tuned": TUNED,
     "upstream": {"features": "elements", "valid_fraction": 0.0, "seed": 1234},
-    "paper": {"features": "elements", "seed": 1234},
+    "paper": {"features": "elements", "seed": 1234},  # lanczos_network.PUBLISHED adds to these two
 }
-PUBLISHED: dict[str, dict[str, Any]] = {  # what `upstream` and `paper` also set for single networks
-    "AdaLanczosNet": {"short_diffusion_dist": [1, 2, 3], "long_diffusion_dist": [5, 7, 10, 20, 30]},
-    "GCNFP": {"num_layer": 3},
-    "GAT": {"hidden_dim": [16]},
-    "GGNN": {"num_layer": 1, "num_prop": 15},
-    "GPNN": {"num_layer": 1, "num_prop": 10},
-    "MPNN": {"num_layer": 1, "num_prop": 7},
-    "LanczosNetGeneral": {"batch_size": 10, "valid_epoch": 100},
-}
-ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
-OWN_FLAGS = {  # flags that shape only some networks, and those networks
-    "short_diffusion_dist long_diffusion_dist num_eig_vec": "LanczosNet LanczosNetGeneral AdaLanczosNet",
-    "spectral_filter_kind spectral_filter_width": "LanczosNet LanczosNetGeneral AdaLanczosNet",
-    "use_reorthogonalization": "AdaLanczosNet",
-    "polynomial_order": "ChebyNet",
-    "diffusion_dist": "DCNN",
-    "agg_func num_sample_neighbors": "GraphSAGE",
-    "num_heads": "GAT",
-    "num_prop msg_func aggregate_type": "GGNN GPNN MPNN",
-    "update_func": "GGNN GPNN",
-    "num_partition num_prop_cluster num_prop_cut": "GPNN",
-    "num_step_set2vec": "MPNN",
-}
-NO_EFFECT_ON_WEIGHTS = [*snapshots.NO_EFFECT_ON_WEIGHTS, "meta_data_path", "test_batch_size", "smiles_column", "target"]
 
 
 def distances(text: str) -> list[int]:
     return cli.integers(0)(text) if text else []
 
 
-def build_parser() -> cli.Parser:
-    parser = cli.Parser(TRAINER, __doc__, PRESETS, ALIASES, SPLITS)
-    parser.reword(split="What is held out. `scaffold` takes the rarest scaffolds, and `last` the end of the file.")
-    add = parser.group("start here")
-    add_flags(add)
+def build_parser() -> lanczos_network.Parser:
+    parser = lanczos_network.Parser(TRAINER, __doc__, PRESETS)
+    add = parser.group("start here", affects="model")  # so --predict refuses a value other than the trained one
     add("--model", choices=list(MODELS), default="LanczosNet", metavar="NAME", help="The network: %(choices)s.")
 
-    add = parser.group("graphs")
-    add("--task", choices=["regression", "classification"], help="It is guessed from the labels unless given.")
-    add("--standardise", **cli.OFF, help="Scale the nodes' float features by their mean and deviation in training.")
-    options.add_flags(parser.group)
-
-    add = parser.group("model")
-    add(
-        "--blend",
-        **cli.OFF,
-        help="Also fit a kernel model on fingerprints, and predict with the best blend of the two.",
-    )
-    add("--trust", **cli.OFF, help="Give predictions their similarity to the training data, and numbers a deviation.")
+    add = parser.group("model", affects="model")
     add("--input_dim", type=cli.positive, default=64, help="The width of the embedding of atoms or node labels.")
     add(
         "--hidden_dim",
@@ -170,12 +112,12 @@ def build_parser() -> cli.Parser:
 
     add_training_flags(parser)
     add_network_flags(parser)
-    lanczos_network.add_flags(parser.group("upstream's other flags and keys"))
+    graphs.add_flags(parser)
     return parser
 
 
-def add_network_flags(parser: cli.Parser) -> None:
-    add = parser.group("LanczosNet and AdaLanczosNet")
+def add_network_flags(parser: lanczos_network.Parser) -> None:
+    add = parser.group("LanczosNet and AdaLanczosNet", affects="model")
     add("--short_diffusion_dist", type=distances, default=[], help="The powers of the operator that are applied.")
     add(
         "--long_diffusion_dist",
@@ -189,14 +131,14 @@ def add_network_flags(parser: cli.Parser) -> None:
     add("--spectral_filter_width", type=cli.positive, help="That MLP's width. If unset, 128 (AdaLanczosNet: 4096).")
     add("--use_reorthogonalization", **cli.ON, help="Keep the Lanczos vectors of AdaLanczosNet orthogonal.")
 
-    add = parser.group("ChebyNet, DCNN, GraphSAGE and GAT")
+    add = parser.group("ChebyNet, DCNN, GraphSAGE and GAT", affects="model")
     add("--polynomial_order", type=cli.repeats(1), default=5, help="The highest order of ChebyNet's polynomials.")
     add("--diffusion_dist", type=distances, default=[3, 5, 7, 10, 20, 30], help="The lengths of DCNN's random walks.")
     add("--num_sample_neighbors", type=cli.positive, default=40, help="How many neighbours GraphSAGE draws.")
     add("--agg_func", choices=["Mean", "Max", "LSTM"], default="Mean", help="How GraphSAGE combines those neighbours.")
     add("--num_heads", type=cli.integers(1), default=[8], help="GAT's heads for a channel, in all layers or in each.")
 
-    add = parser.group("GGNN, GPNN and MPNN")
+    add = parser.group("GGNN, GPNN and MPNN", affects="model")
     add("--num_prop", type=cli.repeats(1), default=15, help="The number of rounds of messages.")
     add("--aggregate_type", choices=["avg", "sum"], default="avg", help="How a node combines its neighbours' messages.")
     add("--update_func", choices=["GRU", "RNN"], default="GRU", help="The recurrent cell of GGNN and GPNN.")
@@ -207,7 +149,7 @@ def add_network_flags(parser: cli.Parser) -> None:
     add("--num_prop_cut", type=cli.repeats(0), default=1, help="The number of steps between those parts in a round.")
 
 
-def add_training_flags(parser: cli.Parser) -> None:
+def add_training_flags(parser: lanczos_network.Parser) -> None:
     add = parser.group("training")
     add("--max_epoch", type=cli.positive, default=200, help="The number of passes over the data.")
     add(
@@ -240,40 +182,13 @@ def add_training_flags(parser: cli.Parser) -> None:
         default=0,
         help="Stop after N validations without a new best. With 0, stop after ten in a row whose loss does not fall.",
     )
-    add("--display_iter", type=cli.count, default=100, help="Log one batch's loss every N steps. 0 means never.")
 
 
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser = build_parser()
-    args = parser.parse(argv)
-    if args.config_file:
-        parser.add_config(args, lanczos_network.config_as_flags(args.config_file, args.test or args.predict))
-    as_upstream = args.config_file or args.data_path
-    if args.train_data:
-        args.data_path = None
-    if as_upstream and not args.output_dir:
-        args.output_dir = str(Path(args.exp_dir or "exp", f"{args.model}_{args.dataset_name}"))
-    parser.apply_preset(args, "upstream" if as_upstream else parser.implied_by_data(args, args.test))
-
-    implied: dict[str, Any] = {}
-    if args.preset in ("upstream", "paper"):
-        implied |= PUBLISHED.get(args.model, {})
-    if "hidden_dim" in args.typed and len(args.hidden_dim) > 1:
-        implied["num_layer"] = len(args.hidden_dim)
-    for name in implied.keys() - args.typed.keys():
-        setattr(args, name, implied[name])
-
-    if not args.test:
-        parser.check_data_flags(args, args.data_path)
-    if as_upstream and not (args.train_data or args.data_path or args.test or args.predict):
-        parser.error("there is no training data: give --train_data or dataset.data_path")
-    check_model_flags(parser, args)
-    cli.warn_unused(args, "lr_decay lr_decay_steps", args.lr_schedule != "steps", "without --lr_schedule steps")
-    snapshots.check_flags(args)
-    return args
-
-
-def check_model_flags(parser: cli.Parser, args: Namespace) -> None:
+    args = parser.resolve(argv)
+    if "hidden_dim" in args.typed and len(args.hidden_dim) > 1 and "num_layer" not in args.typed:
+        args.num_layer = len(args.hidden_dim)
     for name in ("hidden_dim", "num_heads"):
         numbers = getattr(args, name)
         if numbers != "auto" and 1 < len(numbers) < args.num_layer:
@@ -286,12 +201,10 @@ def check_model_flags(parser: cli.Parser, args: Namespace) -> None:
         parser.error("--short_diffusion_dist repeats a distance")
     if args.model == "GraphSAGE" and args.num_layer < 2:
         parser.error("GraphSAGE runs one layer fewer than --num_layer, as upstream, so give at least 2")
-    if not args.config_file:  # upstream's configs have keys that their network ignores
-        for names, models in OWN_FLAGS.items():
-            cli.warn_unused(args, names, args.model not in models.split(), f"in {args.model}")
+    return args
 
 
-def size_to_data(args: Namespace, train: Graphs, classifies: bool, inherited: Mapping[str, Any]) -> None:
+def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
     """Settle the flags that a preset leaves at `auto`."""
     is_large = len(train) >= 5000
     width = 128 if is_large else 64
@@ -301,109 +214,11 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool, inherited: Ma
     if classifies:  # classes are soon learnt by heart, but a tiny set needs its steps too
         most_epochs = int(np.clip(30_000 / len(train), 30, 100))
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
-    cli.settle(args, inherited, lr=0.001 if classifies and not is_large else 0.002)
+    rate = 0.001 if classifies and not is_large else 0.002
     # A small validation set would pick the best epoch by chance. After one cycle, the last weights are a safer choice.
     keeps_last = not is_large and args.lr_schedule == "one_cycle"
-    cli.settle(args, inherited, keep="last" if keeps_last else "best")
-    cli.settle(args, inherited, hidden_dim=[width], batch_size=64 if is_large else 32)
-    cli.settle(args, inherited, bucket=len(train) >= 500, max_epoch=epochs)
-
-
-@dataclass(frozen=True)
-class Data:
-    encoder: Encoder
-    parts: dict[str, Encoded]  # "training", and any "validation" and "test"
-    metric: str  # which chooses the best model
-
-
-def load_data(args: Namespace, cache: Path | None, inherited: Mapping[str, Any]) -> Data:
-    """Read, split and encode what the flags name, and settle the flags on it. A resumed run gives `inherited`."""
-    if cache and args.restart and not ranks.rank():
-        forget(cache)
-    reading = cli.pick(GraphOptions, args)
-    pickled = cli.pick(lanczos_network.PickledData, args)
-    parts = read_parts(read_graphs, cli.pick(options.Sources, args), reading, cache, pickled.read)
-    classes = choose_classes(parts["training"].graphs, args.task, may_guess=not args.data_path)
-    features = parts["training"].graphs.header.get("features")
-    cli.warn_unused(args, "features", args.features != features, "here: it applies only when molecules are converted")
-    if features == "rich":  # which include a weight and a charge
-        args.standardise = True
-
-    # A classifier memorises similar molecules, so a random split would give it too large a share of the blend.
-    by_scaffold = classes and has_many_scaffolds(parts["training"].graphs)
-    cli.settle(args, inherited, split="scaffold" if by_scaffold else "random")
-    parts = hold_out(parts, cli.pick(options.Sources, args))
-    train = parts["training"].graphs
-    size_to_data(args, train, bool(classes), inherited)
-    encoder = fit_encoder(train, classes, args.num_atom, args.standardise, pickled.label_scale())
-    cli.pick(lanczos_network.DeclaredWidths, args).check(encoder)
-    describe(parts, classes)
-    encoded = {name: encode(args, part, encoder) for name, part in parts.items()}
-    metric = "mse" if args.data_path and args.loader_name == "GraphData" else "mae"
-    return Data(encoder, encoded, "logloss" if classes else metric)
-
-
-def encode(args: Namespace, part: Part, encoder: Encoder) -> Encoded:
-    """The graphs, with the inputs that the flags' network needs."""
-    needs = MODELS[args.model].needs(cli.pick(Architecture, args), sizes_of(encoder))
-    return Encoded(part, encoder, needs, args.seed, args.standardise)
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """The flags that shape a network. `cli.pick` fills each field from the flag of its name."""
-
-    input_dim: int
-    hidden_dim: list[int]
-    num_layer: int
-    dropout: float
-    residual: bool
-    readout: str
-    short_diffusion_dist: list[int]
-    long_diffusion_dist: list[int]
-    num_eig_vec: int
-    whole_eigenspaces: bool
-    spectral_filter_kind: str
-    spectral_filter_width: int | None
-    use_reorthogonalization: bool
-    polynomial_order: int
-    diffusion_dist: list[int]
-    num_sample_neighbors: int
-    agg_func: str
-    num_heads: list[int]
-    num_prop: int
-    aggregate_type: str
-    update_func: str
-    msg_func: str
-    num_step_set2vec: int
-    num_partition: int
-    num_prop_cluster: int
-    num_prop_cut: int
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The flags that the step and the loop use."""
-
-    seed: int
-    max_epoch: int
-    batch_size: int
-    test_batch_size: int
-    loss: str
-    optimizer: str
-    lr: float
-    wd: float
-    momentum: float
-    lr_schedule: str
-    lr_decay: float
-    lr_decay_steps: list[int]
-    shuffle: bool
-    bucket: bool
-    keep: str
-    valid_epoch: int
-    patience: int
-    display_iter: int
-    snapshot_epoch: int
+    cli.settle(args, hidden_dim=[width], batch_size=64 if is_large else 32, max_epoch=epochs)
+    cli.settle(args, lr=rate, bucket=len(train) >= 500, keep="last" if keeps_last else "best")
 
 
 # ---------------------------------------------------------------------------------------------------------- model
@@ -411,12 +226,28 @@ class Recipe:
 # C channels: one for all edges together, and one for each kind of edge. batch["L"] has their operators, (B, C, n, n).
 # An operator's padded rows and columns are 0 and the readout is masked, so padding never reaches a prediction.
 
+Batch = dict[str, Any]  # common/graphs/batches.py lists its tensors
+Needs = dict[str, Any]  # the arguments of graphs.Encoded.prepare
+EPSILON = torch.finfo(torch.float32).eps
+BREAKDOWN = 1e-4  # the length of a Lanczos vector below which the iteration has ended
+
 
 def mlp(*widths: int) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(widths):
+    for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
+
+
+def powers(matrix: Tensor, exponents: Sequence[int]) -> list[Tensor]:
+    """The matrix powers, by rising exponent."""
+    return [torch.linalg.matrix_power(matrix, exponent) for exponent in sorted(exponents)]
+
+
+def apply_operators(operators: Tensor, h: Tensor) -> Tensor:
+    """(B, n, m, k), (B, k, d) -> (B, n, m d): each operator times h, side by side, in one product."""
+    products = torch.bmm(operators.flatten(1, 2), h)
+    return products.view(*operators.shape[:2], -1)
 
 
 class GraphNet(nn.Module):
@@ -425,15 +256,18 @@ class GraphNet(nn.Module):
     embedding_name = "embedding"  # parameters have upstream's names, and these two differ between its networks
     head_name = "output_func.0"
 
-    def __init__(self, arch: Architecture, sizes: Sizes) -> None:
+    def __init__(self, args: Namespace, encoder: Mapping[str, Any]) -> None:
         super().__init__()
-        self.arch = arch
-        self.sizes = sizes
-        self.channels = sizes.channels
-        inputs = sizes.features
-        if sizes.node_kinds:
-            self.add_module(self.embedding_name, nn.Embedding(sizes.node_kinds, arch.input_dim))
-            inputs += arch.input_dim
+        self.args = args
+        self.node_kinds = len(encoder["node_kinds"])  # 0 if the nodes have only float features
+        self.features = len(encoder["feature_mean"])
+        self.channels = len(encoder["edge_kinds"]) + 1
+        self.outputs = len(encoder["trivial"])
+        inputs = self.features
+        if self.node_kinds:
+            width = self.node_kinds if isinstance(self, AdaLanczosNet) else args.input_dim  # as upstream
+            self.add_module(self.embedding_name, nn.Embedding(self.node_kinds, width))
+            inputs += width
         self.build_readout(self.build(inputs))
         for name, parameter in self.named_parameters():
             if "embedding" in name or name.startswith(("msg_func", "edge_func", "norms")):
@@ -443,31 +277,30 @@ class GraphNet(nn.Module):
             elif "bias" in name:
                 nn.init.zeros_(parameter)
 
-    @classmethod
-    def needs(cls, arch: Architecture, sizes: Sizes) -> Needs:
+    def needs(self) -> Needs:
         """What a batch must have besides the nodes and edges."""
-        return Needs()
+        twins_are_equal = not (self.args.dropout or self.features)
+        return {"twins": twins_are_equal and type(self) in MERGE_TWINS}
 
     def build(self, inputs: int) -> int:
         """Make the layers, and return the width of their output."""
         raise NotImplementedError
 
     def build_readout(self, width: int) -> None:
-        if self.arch.readout == "pooled":
-            self.pooled = mlp(2 * width, 2 * max(width, 64), self.sizes.outputs)
+        if self.args.readout == "pooled":
+            self.pooled = mlp(2 * width, 2 * max(width, 64), self.outputs)
             return
         self.att_func: nn.Module = mlp(width, 1)
         parent, index = self.head_name.split(".")
         if not hasattr(self, parent):
             self.add_module(parent, nn.Module())
-        self.get_submodule(parent).add_module(index, nn.Linear(width, self.sizes.outputs))
+        self.get_submodule(parent).add_module(index, nn.Linear(width, self.outputs))
 
     def forward(self, batch: Batch) -> Tensor:
-        """A batch, as common/graphs/batches.py describes it -> (B, outputs)."""
-        batch = merge_twins(batch)  # a new dict, to which the layers add what they share
-        batch["L"] = channel_operators(batch["adjacency"], batch["real"])
+        """A batch -> (B, outputs). Before you edit it or what it calls, read about twins in LanczosNet."""
+        batch = dict(batch)  # a copy, to which the layers add what they share
         x = batch["features"]
-        if self.sizes.node_kinds:
+        if self.node_kinds:
             atoms = batch["atoms"]
             embedded = self.get_submodule(self.embedding_name)(atoms.clamp(min=0))
             is_known = atoms[..., None] >= 0  # a kind unseen in training gets a vector of zeros
@@ -482,7 +315,7 @@ class GraphNet(nn.Module):
     def read_out(self, h: Tensor, counts: Tensor) -> Tensor:
         """(B, n, d), and (B, n, 1) how many nodes each row stands for -> (B, outputs)."""
         nodes = counts.sum(1)
-        if self.arch.readout == "pooled":
+        if self.args.readout == "pooled":
             total = (h * counts).sum(1) / (10 * nodes).sqrt()  # between a mean, which loses the size, and a sum
             largest = h.masked_fill(counts == 0, -1e4).amax(1)
             return self.pooled(torch.cat([total, largest], 1))
@@ -492,11 +325,11 @@ class GraphNet(nn.Module):
 
     def per_layer(self, numbers: list[int]) -> list[int]:
         """A flag gives one number for all layers, or one for each."""
-        layers = self.arch.num_layer
+        layers = self.args.num_layer
         return (numbers * layers)[:layers]
 
     def drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.arch.dropout, self.training)
+        return F.dropout(x, self.args.dropout, self.training)
 
 
 class GCN(GraphNet):
@@ -513,16 +346,16 @@ class GCN(GraphNet):
         return list(batch["L"].unbind(1))
 
     def widths(self) -> list[int]:
-        return self.per_layer(self.arch.hidden_dim)
+        return self.per_layer(self.args.hidden_dim)
 
     def build(self, inputs: int) -> int:
-        self.head_name = f"filter.{self.arch.num_layer}"
+        self.head_name = f"filter.{self.args.num_layer}"
         widths = self.widths()
-        self.input_widths = widths if self.arch.residual else [inputs, *widths[:-1]]
+        self.input_widths = widths if self.args.residual else [inputs, *widths[:-1]]
         self.filter = nn.ModuleDict()
         for t, d in enumerate(self.input_widths):
             self.filter[str(t)] = LargeLinear(self.count_messages() * d, widths[t])
-        if self.arch.residual:
+        if self.args.residual:
             if len(set(widths)) > 1:
                 raise InputError("--residual needs layers of one width; give one --hidden_dim, or --residual false")
             self.input_func = mlp(inputs, d)
@@ -533,7 +366,7 @@ class GCN(GraphNet):
     def propagate(self, h: Tensor, batch: Batch) -> Tensor:
         operators = torch.stack(self.operators(h, batch), 2)  # (B, n, m, n)
         layers = range(len(self.input_widths))
-        if not self.arch.residual:
+        if not self.args.residual:
             for t in layers:
                 h = self.drop(self.layer(t, h, operators, batch))
             return h
@@ -559,13 +392,13 @@ class ChebyNet(GCN):
     """Adds the Chebyshev polynomials of the graph's scaled Laplacian."""
 
     def count_messages(self) -> int:
-        return self.channels + self.arch.polynomial_order
+        return self.channels + self.args.polynomial_order
 
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
         identity = batch["real"].diag_embed().to(x)
-        laplacian = -normalised(batch["adjacency"].sum(1))
+        laplacian = -graphs.normalised(batch["adjacency"].sum(1))
         terms = [identity, laplacian]
-        while len(terms) <= self.arch.polynomial_order:
+        while len(terms) <= self.args.polynomial_order:
             terms.append(2 * laplacian @ terms[-1] - terms[-2])
         return [*batch["L"][:, 1:].unbind(1), *terms[1:], identity]
 
@@ -574,27 +407,26 @@ class DCNN(GCN):
     """Adds random walks of several lengths."""
 
     def count_messages(self) -> int:
-        return self.channels + len(self.arch.diffusion_dist)
+        return self.channels + len(self.args.diffusion_dist)
 
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
-        walk = row_normalised(batch["adjacency"].sum(1))
-        longer_walks = powers(walk, self.arch.diffusion_dist)
+        walk = F.normalize(batch["adjacency"].sum(1), p=1, dim=2)
+        longer_walks = powers(walk, self.args.diffusion_dist)
         return [walk, *batch["L"][:, 1:].unbind(1), *longer_walks]
 
 
 class GraphSAGE(GCN):
     """Combines S neighbours that are drawn for each node and channel."""
 
-    @classmethod
-    def needs(cls, arch: Architecture, sizes: Sizes) -> Needs:
-        return Needs(neighbours=arch.num_sample_neighbors)
+    def needs(self) -> Needs:
+        return {"neighbours": self.args.num_sample_neighbors}
 
     def widths(self) -> list[int]:
         return super().widths()[:-1]  # upstream never runs its last layer
 
     def build(self, inputs: int) -> int:
         width = super().build(inputs)
-        if self.arch.agg_func == "LSTM":
+        if self.args.agg_func == "LSTM":
             self.agg_func = nn.ModuleList(nn.LSTMCell(d, d) for d in self.input_widths)
         return width
 
@@ -605,7 +437,7 @@ class GraphSAGE(GCN):
         return list(shares.unbind(1))
 
     def layer(self, t: int, h: Tensor, operators: Tensor, batch: Batch) -> Tensor:
-        if self.arch.agg_func == "Mean":
+        if self.args.agg_func == "Mean":
             messages = apply_operators(operators, h)
         else:
             messages = self.combine(t, h, batch["neighbours"]).view(*h.shape[:2], -1)
@@ -614,12 +446,12 @@ class GraphSAGE(GCN):
 
     def combine(self, t: int, h: Tensor, neighbours: Tensor) -> Tensor:
         """(B, n, d), (B, n, S, C) -> (B n C, d), by the maximum or by an LSTM."""
-        graphs, n, d = h.shape
-        offsets = n * torch.arange(graphs, device=h.device).view(-1, 1, 1, 1)
+        _, n, d = h.shape
+        offsets = n * torch.arange(len(h), device=h.device).view(-1, 1, 1, 1)
         places = (neighbours + offsets).movedim(2, 0)
         drawn = h.flatten(0, 1).index_select(0, places.flatten())
         drawn = drawn.view(len(places), -1, d)  # (S, B n C, d)
-        if self.arch.agg_func == "Max":
+        if self.args.agg_func == "Max":
             return drawn.amax(0)
         state: Any = None
         for rows in drawn:
@@ -628,59 +460,61 @@ class GraphSAGE(GCN):
 
 
 class LanczosNet(GCN):
-    """Adds R long-range operators V diag(u) V^T, where each layer has its own map from eigenvalues' powers to u."""
+    """Adds R long-range operators V diag(u) V^T, where each layer has its own map from eigenvalues' powers to u.
 
-    @classmethod
-    def needs(cls, arch: Architecture, sizes: Sizes) -> Needs:
-        return Needs(
-            eigenpairs=arch.num_eig_vec,
-            whole_eigenspaces=arch.whole_eigenspaces,
-            # Twins, such as a carbon's hydrogens, share a row, unless a trial shows that an edit tells them apart.
-            twins=cls is LanczosNet and not (arch.dropout or sizes.features),
-            matrices=arch.num_layer * (sizes.channels + 2 * len(arch.long_diffusion_dist)),
-        )
+    Twins, such as the hydrogens of a carbon, have equal states in every layer, so they share one row of the batch.
+    Give --merge_twins false, or take the network out of MERGE_TWINS, after an edit that would tell them apart or that
+    counts rows: random draws for each node (a dropout layer), a statistic over the nodes that ignores batch["counts"]
+    (a batch norm, a mean, attention), or an operator that is not a product of those in batch["L"].
+    """
+
+    shares_rare_channels = True  # this reads a filter's weights and never calls it, so the filters must be linear
+
+    def needs(self) -> Needs:
+        args = self.args
+        return super().needs() | {
+            "eigenpairs": args.num_eig_vec,
+            "whole_eigenspaces": args.whole_eigenspaces,
+            "matrices": args.num_layer * (self.channels + 2 * len(args.long_diffusion_dist)),
+        }
 
     def count_messages(self) -> int:
-        return self.channels + len(self.arch.short_diffusion_dist) + len(self.arch.long_diffusion_dist)
+        return self.channels + len(self.args.short_diffusion_dist) + len(self.args.long_diffusion_dist)
 
     def filter_widths(self) -> tuple[int, int]:
         """The outer and the hidden width of the spectral filter."""
-        return len(self.arch.long_diffusion_dist), self.arch.spectral_filter_width or 128
+        return len(self.args.long_diffusion_dist), self.args.spectral_filter_width or 128
 
     def build(self, inputs: int) -> int:
         width = super().build(inputs)
         outer, hidden = self.filter_widths()
-        is_learnt = outer and self.arch.spectral_filter_kind == "MLP"
+        is_learnt = outer and self.args.spectral_filter_kind == "MLP"
         self.spectral_filter = nn.ModuleList()
         for _ in self.input_widths:
             self.spectral_filter.append(mlp(outer, hidden, hidden, hidden, outer) if is_learnt else nn.Identity())
         return width
 
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
-        if self.arch.long_diffusion_dist:
+        if self.args.long_diffusion_dist:
             self.add_spectrum(x, batch)
-        all_linear = all(type(layer) in (nn.Linear, LargeLinear) for layer in self.filter.values())
-        batch["rare"] = RareChannels(batch["L"], batch["real"], enabled=all_linear)
-        return powers(batch["L"][:, 0], self.arch.short_diffusion_dist) + batch["rare"].operators
+        batch["rare"] = RareChannels(batch["L"], batch["real"], self.shares_rare_channels)
+        return powers(batch["L"][:, 0], self.args.short_diffusion_dist) + batch["rare"].operators
 
     def add_spectrum(self, x: Tensor, batch: Batch) -> None:
-        """A batch repeats many eigenvalues, so each is filtered once."""
-        distinct, which = on_host(batch["eigenvalues"]).unique(return_inverse=True)
-        exponents = torch.tensor(self.arch.long_diffusion_dist, dtype=x.dtype)
-        batch["which"] = upload(which, x.device)
-        batch["powers"] = upload(distinct[:, None] ** exponents, x.device)
+        values = batch["eigenvalues"]
+        batch["powers"] = torch.stack([values**exponent for exponent in self.args.long_diffusion_dist], 2)
 
     def long_range(self, t: int, batch: Batch) -> Tensor:
         """The R operators, (B, n, R, n)."""
         v = batch["eigenvectors"]  # (B, n, K)
-        u = F.embedding(batch["which"], self.spectral_filter[t](batch["powers"]))  # (B, K, R)
+        u = self.spectral_filter[t](batch["powers"])  # (B, K, R)
         senders = (v * batch["counts"][..., None]).mT
         scaled = v[:, :, None] * u.mT[:, None]  # (B, n, R, K)
         return apply_operators(scaled, senders).unflatten(2, (-1, v.shape[1]))
 
     def layer(self, t: int, h: Tensor, operators: Tensor, batch: Batch) -> Tensor:
-        if self.arch.long_diffusion_dist:
-            short_range, of_channels = operators.tensor_split([len(self.arch.short_diffusion_dist)], 2)
+        if self.args.long_diffusion_dist:
+            short_range, of_channels = operators.tensor_split([len(self.args.short_diffusion_dist)], 2)
             operators = torch.cat([short_range, self.long_range(t, batch), of_channels], 2)
         messages = apply_operators(operators, h)
         return batch["rare"].linear(self.filter[str(t)], messages, h).relu()
@@ -689,19 +523,15 @@ class LanczosNet(GCN):
 class AdaLanczosNet(LanczosNet):
     """Learns the graph's weights from the node vectors, and filters the result of K Lanczos steps on them."""
 
-    def __init__(self, arch: Architecture, sizes: Sizes) -> None:
-        super().__init__(replace(arch, input_dim=sizes.node_kinds), sizes)  # a square embedding, as upstream
-
-    @classmethod
-    def needs(cls, arch: Architecture, sizes: Sizes) -> Needs:
-        return Needs(start=True, matrices=super().needs(arch, sizes).matrices)
+    def needs(self) -> Needs:
+        return {"start": True, "matrices": super().needs()["matrices"]}
 
     def filter_widths(self) -> tuple[int, int]:
-        outer = self.arch.num_eig_vec**2 * len(self.arch.long_diffusion_dist)
-        return outer, self.arch.spectral_filter_width or 4096
+        outer = self.args.num_eig_vec**2 * len(self.args.long_diffusion_dist)
+        return outer, self.args.spectral_filter_width or 4096
 
     def add_spectrum(self, x: Tensor, batch: Batch) -> None:
-        arch = self.arch
+        args = self.args
         real = batch["real"]
         pairs = real[:, None] & real[..., None]
         x = x.double()  # the iteration ends on a threshold, which rounding errors must not decide
@@ -710,35 +540,65 @@ class AdaLanczosNet(LanczosNet):
         bandwidth = squared_distances.sum((1, 2)) / pairs.sum((1, 2))
         bandwidth = bandwidth.clamp(min=1e-6)[:, None, None]
         kernel = (-squared_distances / bandwidth).exp()
-        operator = normalised(kernel * batch["L"][:, 0].sign())
+        operator = graphs.normalised(kernel * batch["L"][:, 0].sign())
         start = batch["start"].double()
-        tridiagonal, basis = lanczos(operator, start, real.sum(1), arch.num_eig_vec, arch.use_reorthogonalization)
-        batch["powers"] = torch.stack(powers(tridiagonal, arch.long_diffusion_dist), 2).float()
+        tridiagonal, basis = lanczos(operator, start, real.sum(1), args.num_eig_vec, args.use_reorthogonalization)
+        batch["powers"] = torch.stack(powers(tridiagonal, args.long_diffusion_dist), 2).float()
         batch["basis"] = basis.float()
 
     def long_range(self, t: int, batch: Batch) -> Tensor:
         basis = batch["basis"]  # (B, n, K)
         y = batch["powers"]  # (B, K, R, K)
-        if self.arch.spectral_filter_kind == "MLP":
-            k = self.arch.num_eig_vec
+        if self.args.spectral_filter_kind == "MLP":
+            k = self.args.num_eig_vec
             y = self.spectral_filter[t](y.flatten(1))
             y = y.view(len(y), k, k, -1).mT  # upstream reads the output in another order than the input
             y = (y + y.transpose(1, 3)) / 2
         return torch.einsum("bik,bkrl,bjl->birj", basis, y, basis)
 
 
+def lanczos(operator: Tensor, start: Tensor, sizes: Tensor, steps: int, reorthogonalise: bool) -> tuple[Tensor, Tensor]:
+    """The tridiagonal matrix (B, K, K) and the basis (B, n, K), both 0 from where a graph's iteration has ended.
+
+    `start` is (B, n), and `sizes` are the graphs' numbers of nodes.
+    """
+    basis = [F.normalize(start)[..., None]]  # each (B, n, 1)
+    alphas = []  # the diagonal, each (B, 1, 1)
+    betas: list[Tensor] = []  # what is beside it
+    for j in range(min(steps, start.shape[1])):
+        z = operator @ basis[j]
+        alphas.append(basis[j].mT @ z)
+        z = z - alphas[j] * basis[j]
+        if j:
+            z = z - betas[j - 1] * basis[j - 1]
+        if j and reorthogonalise:
+            for _ in range(2):  # the second pass removes the rounding errors of the first
+                earlier = torch.cat(basis[:j], 2)
+                z = z - earlier @ (earlier.mT @ z)
+        beta = z.norm(dim=1, keepdim=True)
+        goes_on = (beta >= BREAKDOWN) & (j + 1 < sizes[:, None, None])
+        betas.append(beta * goes_on)
+        basis.append(z / (beta + EPSILON) * goes_on)
+
+    above = torch.cat(betas, 2)[:, 0, :-1].diag_embed(1)
+    tridiagonal = torch.cat(alphas, 2)[:, 0].diag_embed() + above + above.mT
+    missing = steps - len(alphas)
+    tridiagonal = F.pad(tridiagonal, (0, missing, 0, missing))
+    return tridiagonal, F.pad(torch.cat(basis[:-1], 2), (0, missing))
+
+
 class RecurrentNet(GraphNet):
     """The second family: in every round, one recurrent cell updates each node from the messages of all channels."""
 
     def build(self, inputs: int) -> int:
-        d = self.arch.hidden_dim[0]
+        d = self.args.hidden_dim[0]
         self.input_func = mlp(inputs, d)
         self.update_func = self.cell(self.channels * d, d)
         self.build_messages(d)
         return d
 
     def cell(self, inputs: int, d: int) -> nn.Module:
-        if self.arch.update_func == "RNN" and not isinstance(self, MPNN):
+        if self.args.update_func == "RNN" and not isinstance(self, MPNN):
             return nn.RNNCell(inputs, d, nonlinearity="relu")
         return nn.GRUCell(inputs, d)
 
@@ -750,20 +610,17 @@ class RecurrentNet(GraphNet):
         raise NotImplementedError
 
     def aggregator(self, links: Tensor) -> Tensor:
-        if self.arch.aggregate_type == "avg":
+        if self.args.aggregate_type == "avg":
             return links / (links.sum(-1, keepdim=True) + EPSILON)
         return links
-
-    def links(self, batch: Batch) -> Tensor:
-        return self.aggregator(batch["L"].sign())
 
     def before_round(self, h: Tensor, batch: Batch) -> Tensor:
         return h
 
     def propagate(self, h: Tensor, batch: Batch) -> Tensor:
         h = self.input_func(h)
-        links = self.links(batch)
-        for _ in range(self.arch.num_prop):
+        links = self.aggregator(batch["L"].sign())
+        for _ in range(self.args.num_prop):
             h = self.before_round(h, batch)
             messages = self.messages(h, links).transpose(1, 2).flatten(2)  # (B, n, C d)
             h = self.drop(update_nodes(self.update_func, messages, h))
@@ -787,9 +644,8 @@ class GGNN(RecurrentNet):
 class GPNN(GGNN):
     """Before each round, also propagates within the parts of a partition, and across its cuts."""
 
-    @classmethod
-    def needs(cls, arch: Architecture, sizes: Sizes) -> Needs:
-        return Needs(parts=arch.num_partition, whole_eigenspaces=arch.whole_eigenspaces)
+    def needs(self) -> Needs:
+        return {"parts": self.args.num_partition, "whole_eigenspaces": self.args.whole_eigenspaces}
 
     def build_messages(self, d: int) -> None:
         super().build_messages(d)
@@ -800,8 +656,8 @@ class GPNN(GGNN):
         same_part = batch["partition"][:, None] == batch["partition"][..., None]
         linked = batch["adjacency"].amax(1)
         loops = batch["real"].diag_embed()
-        batch["within"] = self.aggregator(normalised(linked * same_part + loops))
-        batch["across"] = self.aggregator(normalised(linked * ~same_part + loops))
+        batch["within"] = self.aggregator(graphs.normalised(linked * same_part + loops))
+        batch["across"] = self.aggregator(graphs.normalised(linked * ~same_part + loops))
         return super().propagate(h, batch)
 
     def spread(self, h: Tensor, links: Tensor, steps: int) -> Tensor:
@@ -810,8 +666,8 @@ class GPNN(GGNN):
         return h
 
     def before_round(self, h: Tensor, batch: Batch) -> Tensor:
-        within = self.spread(h, batch["within"], self.arch.num_prop_cluster)
-        across = self.spread(h, batch["across"], self.arch.num_prop_cut)
+        within = self.spread(h, batch["within"], self.args.num_prop_cluster)
+        across = self.spread(h, batch["across"], self.args.num_prop_cut)
         return self.state_func(torch.cat([h, within, across], 2))
 
 
@@ -821,25 +677,20 @@ class MPNN(RecurrentNet):
     embedding_name = "node_embedding"
 
     def build_messages(self, d: int) -> None:
-        if self.arch.msg_func == "MLP":
-            self.edge_func = nn.ModuleList(mlp(2 * d, 64, d) for _ in range(self.channels))
+        if self.args.msg_func == "MLP":
+            self.edge_func = EdgeMLPs(self.channels, d, hidden=64)
         else:
             self.edge_embedding = nn.Embedding(self.channels, d * d)
 
-    def links(self, batch: Batch) -> Tensor:
-        """They are made on the host, where edge_mlp can then list the edges without waiting for a GPU."""
-        operators = channel_operators(on_host(batch["adjacency"]), on_host(batch["real"]))
-        return upload(self.aggregator(operators.sign()), batch["L"].device)
-
     def messages(self, h: Tensor, links: Tensor) -> Tensor:
-        if self.arch.msg_func == "MLP":
-            return edge_mlp(self.edge_func, links, h)
+        if self.args.msg_func == "MLP":
+            return self.edge_func(h, links)
         d = h.shape[2]
         return links @ h[:, None] @ self.edge_embedding.weight.view(-1, d, d)
 
     def build_readout(self, width: int) -> None:
-        self.att_func = Set2Set(width, self.arch.num_step_set2vec)
-        self.output_func = mlp(2 * width, self.sizes.outputs)
+        self.att_func = Set2Set(width, self.args.num_step_set2vec)
+        self.output_func = mlp(2 * width, self.outputs)
 
     def read_out(self, h: Tensor, counts: Tensor) -> Tensor:
         return self.output_func(self.att_func(h, counts > 0))
@@ -877,16 +728,15 @@ class GAT(GraphNet):
     Head k of channel c has parameters of its own, as upstream names them, but a layer computes its H heads together.
     """
 
-    @classmethod
-    def needs(cls, arch: Architecture, sizes: Sizes) -> Needs:
-        return Needs(matrices=3 * arch.num_layer * sizes.channels * max(arch.num_heads))
+    def needs(self) -> Needs:
+        return {"matrices": 3 * self.args.num_layer * self.channels * max(self.args.num_heads)}
 
     def build(self, inputs: int) -> int:
-        self.heads = self.per_layer(self.arch.num_heads)
+        self.heads = self.per_layer(self.args.num_heads)
         self.filter = nn.ModuleList()
         self.att_net_1 = nn.ModuleList()
         self.att_net_2 = nn.ModuleList()
-        for t, d in enumerate(self.per_layer(self.arch.hidden_dim)):
+        for t, d in enumerate(self.per_layer(self.args.hidden_dim)):
             self.filter.append(self.linear_per_head(t, inputs, d, bias=False))
             self.att_net_1.append(self.linear_per_head(t, d, 1))
             self.att_net_2.append(self.linear_per_head(t, d, 1))
@@ -912,7 +762,7 @@ class GAT(GraphNet):
         """(B, n, inputs) -> (B, H, n, d)."""
         weights = self.stacked("filter.{t}.{c}.{k}.weight", t)  # (H, d, inputs)
         heads = len(weights)
-        if self.training and self.arch.dropout:  # each head drops other inputs
+        if self.training and self.args.dropout:  # each head drops other inputs
             return self.drop(h[:, None].expand(-1, heads, -1, -1)) @ weights.mT
         z = F.linear(h, weights.flatten(0, 1))
         return z.unflatten(2, (heads, -1)).transpose(1, 2).contiguous()
@@ -941,30 +791,20 @@ class GAT(GraphNet):
 NETWORKS = [LanczosNet, AdaLanczosNet, GCN, GCNFP, ChebyNet, DCNN, GraphSAGE, GAT, GGNN, GPNN, MPNN]
 MODELS: dict[str, type[GraphNet]] = {network.__name__: network for network in NETWORKS}  # the choices of --model
 MODELS["LanczosNetGeneral"] = LanczosNet
+MERGE_TWINS = [LanczosNet]  # the networks that may give twins one row. A subclass does so only if it is listed too
 
 
-def build_model(settings: Mapping[str, Any], encoder: Encoder) -> GraphNet:
-    """`settings` are the flags, either as typed or as a checkpoint has stored them."""
-    arch = cli.pick(Architecture, Namespace(**settings))
-    return MODELS[settings["model"]](arch, sizes_of(encoder))
+def build_model(args: Namespace, encoder: Mapping[str, Any]) -> GraphNet:
+    return MODELS[args.model](args, encoder)
 
 
-def new_model(settings: Mapping[str, Any], encoder: Encoder, hardware: Hardware) -> GraphNet:
-    name = settings["model"]
-    if name == "GraphSAGE":
-        name += f", of whose {settings['num_layer']} layers {settings['num_layer'] - 1} run, as upstream"
-    log.info(f"network: {name}")
-    remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec"
-    return hardware.build(lambda: build_model(settings, encoder), remedy)
-
-
-def copy_weights(model: GraphNet, encoder: Encoder, source: Mapping[str, Any]) -> None:
+def copy_weights(model: GraphNet, encoder: Mapping[str, Any], source: Mapping[str, Any]) -> None:
     """The rows of the embedding are matched by the kinds' names."""
     old = source.get("encoders", encoder)
     if old["edge_kinds"] != encoder["edge_kinds"]:
         raise InputError(f"those weights are for other kinds of edge: {', '.join(old['edge_kinds'])}")
     ids = {f"{model.embedding_name}.weight": (encoder["node_kinds"], old["node_kinds"])}
-    last = model.arch.num_layer - 1
+    last = model.args.num_layer - 1
     never_run = (f"filter.{last}.", f"agg_func.{last}.") if isinstance(model, GraphSAGE) else ()
     checkpoint.copy_weights(model, source["model"], ids, leave=never_run)
 
@@ -972,11 +812,16 @@ def copy_weights(model: GraphNet, encoder: Encoder, source: Mapping[str, Any]) -
 # ----------------------------------------------------------------------------------------------------------- step
 
 
-def learning_rate(recipe: Recipe, step: int, per_epoch: int) -> float:
-    if recipe.lr_schedule == "one_cycle":
-        return recipe.lr * one_cycle(step, recipe.max_epoch * per_epoch)
-    decays = sum(step // per_epoch >= epoch for epoch in recipe.lr_decay_steps)
-    return recipe.lr * recipe.lr_decay**decays
+def build_optimizer(model: GraphNet, args: Namespace) -> Optimizer:
+    momentum = {"momentum": args.momentum} if args.optimizer == "SGD" else {}
+    kind = getattr(torch.optim, args.optimizer)
+    return kind(model.parameters(), weight_decay=args.wd, fused=True, **momentum)
+
+
+def learning_rate(args: Namespace, step: int, per_epoch: int) -> float:
+    if args.lr_schedule == "one_cycle":
+        return args.lr * rates.one_cycle(step, args.max_epoch * per_epoch)
+    return args.lr * rates.step_decay(step // per_epoch, args.lr_decay_steps, args.lr_decay)
 
 
 def compute_loss(outputs: Tensor, targets: Tensor, classes: list[list[str]] | None, regression_loss: str) -> Tensor:
@@ -994,233 +839,132 @@ def compute_loss(outputs: Tensor, targets: Tensor, classes: list[list[str]] | No
     return (known * losses).sum()
 
 
-class Learner:
-    """A model, its optimizer, and the graphs that it learns from."""
-
-    def __init__(self, model: GraphNet, train: Encoded, recipe: Recipe, hardware: Hardware) -> None:
-        self.model = model
-        self.net = lean_parallel(model, hardware)
-        self.train = train
-        self.recipe = recipe
-        self.hardware = hardware
-        self.per_epoch = math.ceil(len(train) / recipe.batch_size)
-        momentum = {"momentum": recipe.momentum} if recipe.optimizer == "SGD" else {}
-        kind = getattr(torch.optim, recipe.optimizer)
-        self.optimizer = kind(model.parameters(), weight_decay=recipe.wd, fused=True, **momentum)
-
-    def step(self, rows: np.ndarray, rate: float, epoch: int) -> float:
-        """One update on these graphs. Returns the mean loss over their labels."""
-        device = self.hardware.device
-        labels = max(1, int((~self.train.targets[rows].isnan()).sum()))
-        total = torch.zeros((), dtype=torch.float64, device=device)
-        self.optimizer.zero_grad()
-        for piece in self.train.pieces(ranks.share(rows)):  # only one, unless the graphs are large
-            batch = self.train.batch(piece, draw=epoch + 1, device=device)
-            targets = upload(self.train.targets[piece], device)
-            with self.hardware.autocast():
-                outputs = self.net(batch).float()
-            loss = compute_loss(outputs, targets, self.train.encoder["classes"], self.recipe.loss) / labels
-            loss.backward()
-            total += loss.detach()
-        ranks.sum_gradients(self.model.parameters())
-        self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.step()
-        return ranks.total(total.item())
+def train_step(
+    model: GraphNet,
+    optimizer: Optimizer,
+    rows: np.ndarray,
+    args: Namespace,
+    hardware: Hardware,
+    data: graphs.Encoded,
+    epoch: int = 1,
+) -> dict[str, float]:
+    """One update on these rows of `data`. Returns figures whose means go into metrics.csv."""
+    labels = max(1, int((~data.targets[rows].isnan()).sum()))
+    total = torch.zeros((), dtype=torch.float64, device=hardware.device)
+    optimizer.zero_grad()
+    for piece in data.pieces(ranks.share(rows)):  # only one, unless the graphs are large
+        batch = data.batch(piece, hardware.device, draw=epoch)
+        outputs = hardware.forward(model, batch).float()
+        loss = compute_loss(outputs, batch["targets"], data.encoder["classes"], args.loss) / labels
+        loss.backward()
+        total += loss.detach()
+    ranks.sum_gradients(model.parameters())
+    optimizer.step()
+    return {"train_loss": ranks.total(total.item())}
 
 
 # ----------------------------------------------------------------------------------------------------------- loop
 
-OWN_FILES = [*snapshots.FILES, "targets.csv"]
+OWN_FILES = ["model_snapshot_*.pth", "train_stats.p", "targets.csv"]
 
 
-def train_epochs(run: Run, learner: Learner, data: Data) -> None:
-    recipe = learner.recipe
-    per_epoch = learner.per_epoch
-    losses = run.state.setdefault("train_loss", [])  # of every step
-    before_training = recipe.lr_schedule != "one_cycle"  # upstream also validates the untrained model
-    while True:
-        if stopping.validation_is_due(run, per_epoch, recipe.valid_epoch, before_training):
-            validate(run, learner, data)  # which may end the run early
-        if run.step == run.steps:
-            return
-        epoch, done = divmod(run.step, per_epoch)
-        seed = [recipe.seed, epoch]
-        batches = epoch_batches(learner.train.sizes, recipe.batch_size, seed, recipe.shuffle, recipe.bucket)
-        learner.model.train()
-        for rows in batches[done:]:
-            run.stop_if_asked()
-            run.save_if_due()
-            with run.timed(len(rows)):
-                loss = learner.step(rows, learning_rate(recipe, run.step, per_epoch), epoch)
-                losses.append(run.require_finite(loss))
-            run.step += 1
-            run.metrics.add_events(run.step, {"train_loss": loss})
-            if recipe.display_iter and run.step % recipe.display_iter == 0:
-                log.info(f"Loss @ epoch {epoch + 1:04d} iteration {run.step:08d} = {loss:.6g}")
-        if (epoch + 1) % recipe.snapshot_epoch == 0:
-            snapshots.save(run, f"{epoch + 1:07d}", epoch + 1)
-
-
-def validate(run: Run, learner: Learner, data: Data) -> None:
-    recipe = learner.recipe
-    found = scores.evaluate(learner.model, data.parts.get("validation"), recipe.test_batch_size).overall
-    if recipe.keep == "last":
-        run.best = {}
-    run.keep_if_best(found, data.metric)
-
-    epoch = run.step // learner.per_epoch
-    row = {"epoch": epoch, "lr": learning_rate(recipe, max(0, run.step - 1), learner.per_epoch)}
-    recent = run.state["train_loss"][run.state.get("validated", 0) :]
-    if recent:
-        row["train_loss"] = sum(recent) / len(recent)
-    row |= {f"valid_{name}": value for name, value in found.items()}
-    run.record(row, {"val_loss": found.get(data.metric)})
-
-    history = run.state.setdefault("val_loss", [])
-    if found:
-        history.append(found[data.metric])
-    run.state["validated"] = run.step
-    if stopping.has_stalled(history, recipe.patience):
-        stopping.end_early(run)
-    if run.best["step"] == run.step:
-        snapshots.save(run, "best", epoch + 1)
-
-
-def finish(run: Run, learner: Learner, data: Data, blend: bool, trust: bool, holds_out: bool) -> None:
-    run.save()  # since what follows can take minutes
-    snapshots.save(run, "last", run.step // learner.per_epoch + 1)
-    lanczos_network.save_stats(run)
-    close(run, data.parts, learner.recipe.test_batch_size, blend, trust, holds_out)
+def load_data(args: Namespace, folder: Path | None) -> dict[str, graphs.Encoded]:
+    """The "training" graphs, and any "validation" and "test" graphs. The flags are then settled."""
+    data = graphs.load(args, folder, read_graphs, lanczos_network.read_pickles)
+    training = data["training"]
+    size_to_data(args, training.graphs, bool(training.encoder["classes"]))
+    return data
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
-        run.inherit(NO_EFFECT_ON_WEIGHTS, RELEASED)
-        hardware = select_hardware(args)
-        resumed = snapshots.resume(run, args.resume_model) if args.is_resume else {}
-        lanczos_network.refuse_unrepaired(resumed, args.model)
-        source = resumed or run.starting_weights()
-        run.refuse_changed_file("meta_data_path")
-        if not (args.train_data or args.data_path):
-            args.train_data, args.test_data = write_demo(run.workspace())
-        data = load_data(args, run.workspace() / "cache", run.saved_settings)
-        model = new_model(vars(args), data.encoder, hardware)
-        for part in data.parts.values():
-            part.check_twins(model)
-        learner = Learner(model, data.parts["training"], cli.pick(Recipe, args), hardware)
-        if source:
-            copy_weights(model, data.encoder, source)
+        hardware = run.hardware
+        upstream = lanczos_network.Runner(run)
+        start = upstream.starting_weights()
+        data = load_data(args, run.workspace())
+        training = data["training"]
+        encoder = training.encoder
+        upstream.check(encoder)
+        remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec"
+        model = hardware.build(lambda: build_model(args, encoder), remedy)
+        if start:
+            copy_weights(model, encoder, start)
+        optimizer = build_optimizer(model, args)
+        for part in data.values():
+            part.prepare(**model.needs())
 
-        may_change = list(NO_EFFECT_ON_WEIGHTS)
+        order = training.order(args.batch_size, args.shuffle, args.bucket)
+        per_epoch = math.ceil(len(training) / args.batch_size)
+        may_change = ["merge_twins"]
         if args.lr_schedule == "steps":  # one cycle depends on the run's length
             may_change.append("max_epoch")
-        measures = ["valid_mae", "valid_rmse", "valid_mse"]
-        if data.encoder["classes"]:
-            measures = ["valid_logloss", "valid_auc", "valid_accuracy"]
-        run.begin(
+        logged = "valid_logloss valid_auc valid_accuracy" if encoder["classes"] else "valid_mae valid_rmse valid_mse"
+        run.begin(  # if the folder holds a run, this restores its weights, optimizer, random state and run.step
             model,
-            [learner.optimizer],
-            steps=run.state.get("stopped_at", args.max_epoch * learner.per_epoch),
-            encoders=data.encoder,
-            data={name: part.graphs.fingerprint() for name, part in data.parts.items()},
-            columns=["epoch", "lr", "train_loss", *measures],
+            [optimizer],
+            steps=args.max_epoch * per_epoch,
+            encoders=encoder,
+            data={name: part.graphs.fingerprint() for name, part in data.items()},
+            columns=["epoch", "lr", "train_loss", *logged.split()],
             may_change=may_change,
         )
         if not run.finished:
-            snapshots.save_config(run, lanczos_network.CONFIG_FLAGS)
-            log.settings(args, "hidden_dim", "max_epoch", "batch_size")
-            train_epochs(run, learner, data)
-            finish(run, learner, data, args.blend, args.trust, cli.pick(options.Sources, args).holds_out)
-        run.report(data.metric, "constant")
+            for epoch in run.stretches(itertools.count(0, per_epoch)):  # epoch 0 has no steps
+                model.train()
+                for rows in run.batches(order):  # it times and counts steps, saves, and stops on a signal
+                    rates.set_rate(optimizer, learning_rate(args, run.step, per_epoch))
+                    figures = train_step(model, optimizer, rows, args, hardware, training, epoch)
+                    run.note(**figures)
+                    upstream.after_step(figures, epoch)
+                # Upstream validates before every valid_epoch-th epoch, and also the untrained model.
+                is_due = (epoch + 1) % args.valid_epoch == 0 if epoch else args.lr_schedule != "one_cycle"
+                if is_due or run.step == run.steps:
+                    loss = validate(run, model, data, per_epoch)
+                    if upstream.has_stalled(loss):
+                        run.end_early()
+                upstream.after_epoch(epoch)
+            upstream.finish(run.step // per_epoch)
+            graphs.close(run, data)
+        run.report(training.metric, baseline_name="constant")
+
+
+def validate(run: Run, model: GraphNet, data: dict[str, graphs.Encoded], per_epoch: int) -> float | None:
+    """Keep the model if it is the best, and record a row. Returns the score that chooses the best, if there is one."""
+    args = run.args
+    metric = data["training"].metric
+    valid = graphs.evaluate(model, data.get("validation"))
+    run.require_finite(valid.get(metric, 0), f"validation {metric}")
+    run.keep_if_best(valid, metric if args.keep == "best" else "")  # without a metric, the last weights are kept
+
+    row = {"epoch": run.step // per_epoch, "lr": learning_rate(args, max(0, run.step - 1), per_epoch)}
+    row |= run.means()
+    row |= {f"valid_{name}": value for name, value in valid.items()}
+    run.record(row, events={"val_loss": valid.get(metric)})
+    return valid.get(metric)
 
 
 # ----------------------------------------------------------------------------------------------------- prediction
 
-MODEL_FLAGS = ["model", "standardise", *(field.name for field in fields(Architecture))]
+
+def load_predictor(args: Namespace, hardware: Hardware, read: Any = read_graphs) -> serving.Model:
+    saved = lanczos_network.load_trained(args, TRAINER, load_data)
+    model = build_model(args, saved["encoders"])
+    copy_weights(model, saved["encoders"], saved)
+    return graphs.predictor(model.to(hardware.device), saved, args, read)
 
 
-@dataclass(frozen=True)
-class Predictor:
-    """A trained network, with all that it needs for new graphs."""
-
-    model: GraphNet
-    encoder: Encoder
-    flags: Namespace  # with the model's own settings
-    partner: Partner | None
-    trust: Trust | None
-
-    def outputs(self, part: Part) -> tuple[Tensor, Encoded]:
-        data = encode(self.flags, part, self.encoder)
-        data.check_twins(self.model)
-        deep = scores.outputs_of(self.model, data, self.flags.test_batch_size)
-        return outputs_by_part(deep, self.partner, data)["blend"], data
-
-    def write_predictions(self, path: Target, source: Source, given: ReadOptions) -> None:
-        """Write a prediction for each graph of `source`, and score them if it has labels."""
-        reading = replace(cli.pick(GraphOptions, self.flags), **asdict(given))
-        reading = replace(reading, keep_empty=True)
-        graphs = read_graphs(source, reading, self.encoder["header"])
-        report_unusable(graphs, source, "left empty")
-        outputs, data = self.outputs(Part(graphs))
-        write_predictions(path, outputs, data, self.trust)
-        scores.report(outputs, data)
-
-
-def load_model(args: Namespace, hardware: Hardware) -> Predictor:
-    """The flags take the model's own settings."""
-    saved = checkpoint.load_trained(args, TRAINER)
-    lanczos_network.refuse_unrepaired(saved, args.model)
-    if "encoders" in saved:
-        cli.refuse_other_model(args, saved["settings"], MODEL_FLAGS)
-        for name in [*MODEL_FLAGS, "seed"]:
-            setattr(args, name, saved["settings"][name])
-        encoder = saved["encoders"]
-    elif args.data_path or args.train_data:
-        encoder = load_data(args, None, {}).encoder
-    else:
-        raise InputError("upstream's snapshots hold neither settings nor the labels' scale: give their config with -c")
-    model = build_model(vars(args), encoder)
-    copy_weights(model, encoder, saved)
-    return Predictor(model.to(hardware.device).eval(), encoder, args, saved.get("partner"), saved.get("trust"))
-
-
-def predict(args: Namespace) -> None:
-    predictor = load_model(args, select_hardware(args))
-    predictor.write_predictions(output_path(args), args.predict, cli.pick(ReadOptions, args))
-
-
-def test(args: Namespace) -> None:
-    """Upstream's -t: only score the test data."""
-    predictor = load_model(args, select_hardware(args))
-    encoder = predictor.encoder
-    part: Part | None
-    if args.test_data:
-        graphs = read_graphs(args.test_data, cli.pick(GraphOptions, args), encoder["header"])
-        part = Part(usable(graphs, args.test_data, encoder["header"]))
-    else:
-        part = cli.pick(lanczos_network.PickledData, args).read("test")
-    if not part:
-        raise InputError("-t needs --test_data, or test files in dataset.data_path")
-    scores.report(*predictor.outputs(part))
-
-
-def load(path: serving.Location, device: str = "cpu") -> serving.Model:
+def load(path: str | Path, device: str = "cpu") -> serving.Model:
     """The trained model of a run's folder or a checkpoint. Its `predict` also takes a list of SMILES."""
-    args = build_parser().for_model(path)
-    with serving.loading(device) as hardware:
-        return serving.Model(load_model(args, hardware).write_predictions, single_name="smiles")
+    return serving.load(build_parser(), load_predictor, path, device)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     if args.test:
-        test(args)
-        return
-    if not args.predict or (args.train_data and not args.checkpoint):
-        train(args)
-    if args.predict:
-        predict(args)
+        lanczos_network.test(args, load_predictor, read_graphs)
+    else:
+        serving.train_or_predict(args, train, load_predictor)
 
 
 if __name__ == "__main__":

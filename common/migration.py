@@ -67,6 +67,10 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
     if trainer == "train_autofis" and not state["stage"]:  # the first runs kept every open gate
         state.setdefault("kept", (saved["model"]["mask"][0] != 0).int().tolist())
 
+    if trainer == "train_graph":
+        recent = state.get("train_loss", [])[max(saved["validated"], 0) :]
+        saved["sums"] = {"train_loss": [sum(recent), len(recent)]} if recent else {}
+
     if trainer == "train_autoencoder":
         losses = state.pop("losses", [])
         saved["sums"] = {"loss": [sum(losses), len(losses)]} if losses else {}

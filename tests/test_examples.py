@@ -65,9 +65,8 @@ def text_draws(flags):
 
 
 def molecule_keys(flags):
-    return [
-        set(part.graphs.keys) for part in train_graph.load_data(train_graph.parse_flags(flags), None, {}).parts.values()
-    ]
+    data = train_graph.load_data(train_graph.parse_flags(flags), None)
+    return [set(part.graphs.keys) for part in data.values()]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,14 +12,12 @@ from rdkit import Chem
 
 import prepare_graphs
 import train_graph as trainer
-from common import cli
-from common.graphs import arrays, batches, npz
-from common.graphs.options import SPLITS
-from common.graphs.scores import score_target
-from common.graphs.splits import held_out
+from common.graphs import arrays, batches
+from common.graphs.closing import score_target
+from common.graphs.data import SPLITS, held_out
 from common.hardware import CPU
 from common.kernels import rare_channels
-from common.kernels.edge_mlp import edge_mlp
+from common.kernels.edge_mlp import EdgeMLPs
 from tests.helpers import column, load, runner, table, write
 from tests.trainers import molecule_rows
 
@@ -40,20 +39,26 @@ AWKWARD = [
 
 def prepare(flags):
     assert prepare_graphs.main(flags.split()) == 0
-    return npz.load(Path(flags.split()[1]))
+    return arrays.load_npz(Path(flags.split()[1]))
 
 
 def learner_for(lines, flags=""):
     args = trainer.parse_flags(f"--train_data {write('a.csv', lines)} {SMALL} {flags}".split())
-    data = trainer.load_data(args, None, {})
-    model = trainer.build_model(vars(args), data.encoder)
-    return trainer.Learner(model, data.parts["training"], cli.pick(trainer.Recipe, args), CPU)
+    train = trainer.load_data(args, None)["training"]
+    model = trainer.build_model(args, train.encoder)
+    train.prepare(**model.needs())
+    return SimpleNamespace(args=args, train=train, model=model)
 
 
 def loss_and_gradients(learner, graphs):
     """Of a step on the first few graphs, at a rate of 0."""
-    loss = learner.step(np.arange(graphs), rate=0, epoch=0)
-    return [torch.tensor(loss), *(parameter.grad for parameter in learner.model.parameters())]
+    optimizer = torch.optim.SGD(learner.model.parameters(), lr=0)
+    figures = trainer.train_step(learner.model, optimizer, np.arange(graphs), learner.args, CPU, learner.train)
+    return [torch.tensor(figures["train_loss"]), *(parameter.grad for parameter in learner.model.parameters())]
+
+
+def merges_twins(learner):
+    return bool(learner.train.batch(np.arange(len(learner.train)))["counts"].max() > 1)
 
 
 def numbered(smiles):
@@ -73,10 +78,10 @@ def predictions_for(smiles, flags=""):
 
 @pytest.mark.parametrize("model", NETWORKS)
 def test_a_prediction_depends_on_neither_batch_nor_reload_nor_atom_order(model, capsys):
-    flags = f"{SMALL} --model {model} --agg_func LSTM --dropout 0.1"
+    flags = f"{SMALL} --model {model} --agg_func LSTM --dropout 0.1 --blend false"
     summary = run(f"--train_data {write('a.csv', ROWS)} --test_data a.csv {flags}")
     run("--predict a.csv")
-    assert capsys.readouterr().out.splitlines()[-1].startswith(f"mae={summary['test']['mae']:.5g} ")
+    assert capsys.readouterr().out.splitlines()[-2].startswith(f"mae={summary['test']['mae']:.5g} ")
 
     smiles = AWKWARD + SMILES[:6]
     together = predictions_for(smiles)
@@ -118,50 +123,66 @@ def test_sharing_the_rare_channels_changes_nothing(smiles, monkeypatch):
     torch.testing.assert_close(loss_and_gradients(learner, len(learner.train)), shared)
 
 
-def test_lanczos_net_calls_a_layer_that_is_not_a_plain_linear_one():
+def test_lanczos_net_takes_any_filter_without_the_rare_channels():
     learner = learner_for(ROWS)
     expected = loss_and_gradients(learner, 20)
+    learner.model.shares_rare_channels = False
     learner.model.filter["0"] = torch.nn.Sequential(learner.model.filter["0"])
     torch.testing.assert_close(loss_and_gradients(learner, 20), expected)
 
 
-@pytest.mark.parametrize("widths", [(8, 5, 4), (8, 5, 6, 4)], ids=["shortcut", "deeper"])
-def test_the_edge_mlp_equals_the_plain_form(widths):
+def test_the_edge_mlp_equals_the_plain_form():
     torch.manual_seed(0)
-    mlps = torch.nn.ModuleList(trainer.mlp(*widths) for _ in range(3))
+    mlps = EdgeMLPs(channels=3, d=4, hidden=5)
     h = torch.randn(2, 6, 4, requires_grad=True)
     weights = torch.rand(2, 3, 6, 6) * (torch.rand(2, 3, 6, 6) < 0.4)
     senders = h[:, None].expand(2, 6, 6, 4)
     pairs = torch.cat([senders, senders.transpose(1, 2)], 3)
     messages = torch.stack([mlp(pairs) for mlp in mlps], 1)
     plain = (weights[..., None] * messages).sum(3)
-    quick = edge_mlp(mlps, weights, h)
+    quick = mlps(h, weights)
     torch.testing.assert_close(quick, plain)
     inputs = [h, *mlps.parameters()]
     gradients = [torch.autograd.grad(y.square().sum(), inputs) for y in (quick, plain)]
     torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.parametrize("flags", ["--preset paper", "--preset paper --num_eig_vec 7", "--short_diffusion_dist 0,2"])
-def test_merging_twins_changes_nothing(flags):
-    learner = learner_for(numbered(AWKWARD + SMILES[:15]), f"{flags} --features elements --valid_fraction 0")
-    assert learner.train.sizes[:2].tolist() == [2, 2]  # methane's hydrogens merge, and two ions do not
-    learner.train.check_twins(learner.model)
-    merged = loss_and_gradients(learner, 20)
-    del learner.train.per_node["twin"]
-    torch.testing.assert_close(loss_and_gradients(learner, 20), merged)
-
-
 @pytest.mark.parametrize(
-    "edit", [torch.nn.Dropout(0.1), lambda h: h - h.mean(1, keepdim=True)], ids=["dropout", "mean"]
+    "flags", ["--preset paper", "--preset paper --num_eig_vec 7", "--short_diffusion_dist 0,2", "--model ChebyNet"]
 )
-def test_twins_stay_apart_under_an_edit_that_tells_them_apart(edit, monkeypatch):
-    propagate = trainer.LanczosNet.propagate
-    monkeypatch.setattr(trainer.LanczosNet, "propagate", lambda *given: edit(propagate(*given)))
-    learner = learner_for(ROWS[:20], "--preset paper")
-    assert "twin" in learner.train.per_node
-    learner.train.check_twins(learner.model)
-    assert "twin" not in learner.train.per_node
+def test_merging_twins_changes_nothing(flags, monkeypatch):
+    monkeypatch.setattr(trainer, "MERGE_TWINS", [*trainer.MERGE_TWINS, trainer.ChebyNet])
+    lines = numbered(AWKWARD + SMILES[:15])
+    flags += " --features elements --valid_fraction 0"
+    merged = learner_for(lines, flags)
+    apart = learner_for(lines, f"{flags} --merge_twins false")
+    apart.model = merged.model
+    assert merges_twins(merged) and not merges_twins(apart)
+    assert merged.train.sizes[:2].tolist() == [2, 2]  # methane's hydrogens merge, and two ions do not
+    assert merged.train.sizes.tolist() == apart.train.sizes.tolist()  # so the batches are the same
+    torch.testing.assert_close(loss_and_gradients(apart, 20), loss_and_gradients(merged, 20))
+
+
+@pytest.mark.parametrize("flags", ["--dropout 0.1", "--features rich", "--model GCN", "--model AdaLanczosNet"])
+def test_twins_stay_apart_where_they_are_not_known_to_be_equal(flags):
+    assert not merges_twins(learner_for(ROWS[:20], f"--preset paper --spectral_filter_width 4 {flags}"))
+
+
+def test_a_run_remembers_that_twins_stay_apart_and_a_resume_may_change_that(monkeypatch):
+    flags = f"--train_data {write('a.csv', ROWS[:30])} {SMALL} --features elements"
+    run(f"{flags} --stop_after_steps 1", 75)
+    run(f"{flags} --merge_twins false")
+    forward = trainer.GraphNet.forward
+    counts = []
+
+    def noting_counts(model, batch):
+        counts.append(batch["counts"].max())
+        return forward(model, batch)
+
+    monkeypatch.setattr(trainer.GraphNet, "forward", noting_counts)
+    trainer.load("out").predict(["CC"])
+    run("--predict a.csv")
+    assert max(counts) == 1
 
 
 def test_an_added_norm_layer_keeps_its_scale(monkeypatch):
@@ -181,7 +202,8 @@ def test_a_subclass_gets_its_parents_inputs_but_no_twins(monkeypatch):
     monkeypatch.setitem(trainer.MODELS, "Mine", Mine)
     learner = learner_for(ROWS[:20], "--model Mine --preset paper")
     assert type(learner.model) is Mine
-    assert set(learner.train.per_node) == {"atoms", "features", "eigenvectors"}
+    assert "eigenvectors" in learner.train.batch(np.arange(2))
+    assert not merges_twins(learner)
 
 
 def test_bad_rows_are_counted_in_training_and_stay_in_predictions(capsys):
@@ -306,7 +328,7 @@ def test_an_sdf_gives_what_the_table_gives():
 def test_prepared_and_cached_files_train_without_rdkit(monkeypatch):
     whole = prepare(f"{write('a.csv', ROWS)} whole.npz")
     train = prepare("a.csv a.npz --split scaffold --test_fraction 0.3 --valid_fraction 0.2")
-    parts = [train, *(npz.load(Path(f"a.{part}.npz")) for part in ("valid", "test"))]
+    parts = [train, *(arrays.load_npz(Path(f"a.{part}.npz")) for part in ("valid", "test"))]
     assert sum(map(len, parts)) == len(whole)
     assert sum(len(set(part.scaffolds)) for part in parts) == len(set(whole.scaffolds))
     run(f"--train_data a.csv {SMALL} --stop_after_steps 1", 75)
@@ -380,7 +402,7 @@ def test_mutag_is_classified(real_data):
 def test_the_wide_esol_table_gives_the_narrow_ones_molecules(real_data):
     target = "measured log solubility in mols per litre"
     assert prepare_graphs.main([f"{real_data}/esol/delaney-processed.csv", "a.npz", "--target", target]) == 0
-    wide = npz.load(Path("a.npz"))
+    wide = arrays.load_npz(Path("a.npz"))
     narrow = prepare(f"{real_data}/esol/esol.csv b.npz")
     assert sorted(wide.keys) == sorted(narrow.keys)
     assert len(wide) == 1128

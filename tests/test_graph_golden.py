@@ -12,11 +12,10 @@ import yaml
 from torch.nn.utils.rnn import pad_sequence
 
 import train_graph as trainer
-from common import cli
 from common.graphs.arrays import BONDS, Graph, Graphs
-from common.graphs.data import Part
+from common.graphs.batches import Encoded
+from common.graphs.closing import outputs_of
 from common.graphs.encoder import atom_names, fit_encoder
-from common.graphs.scores import outputs_of
 from common.hardware import Hardware
 from tests import helpers
 from tests.helpers import DEVICES, column, load, runner, same_weights, table, write
@@ -63,8 +62,8 @@ def use_random_inputs(data, golden):
     """Make the batches hold upstream's draws in place of our own."""
     own_batch = data.batch
 
-    def batch(rows, draw=0, device="cpu"):
-        tensors = own_batch(rows, draw, device)
+    def batch(rows, device="cpu", draw=0):
+        tensors = own_batch(rows, device, draw)
         for name in golden.keys() & {"start", "partition", "neighbours"}:
             drawn = [torch.tensor(by_graph(golden, name)[g]) for g in rows]
             tensors[name] = pad_sequence(drawn, batch_first=True).to(device)
@@ -73,35 +72,38 @@ def use_random_inputs(data, golden):
     data.batch = batch
 
 
-def learner_for(golden, where):
-    """With the golden's weights, graphs and random inputs."""
+def set_up(golden, where):
+    """The flags, the model and the data, with the golden's weights, graphs and random inputs."""
     config = write("c.yaml", [str(golden["config"])])
     args = trainer.parse_flags(["-c", config, "--train_data", "x"])
     graphs = graphs_of(golden, args.num_atom)
     encoder = fit_encoder(graphs, None, args.num_atom, standardise=False)
     encoder |= {"mean": [0] * 3, "deviation": [1] * 3}
-    data = trainer.encode(args, Part(graphs), encoder)
-    use_random_inputs(data, golden)
-    model = trainer.build_model(vars(args), encoder)
+    model = trainer.build_model(args, encoder)
     trainer.copy_weights(model, encoder, {"model": weights(golden)})
-    return trainer.Learner(model.to(where), data, cli.pick(trainer.Recipe, args), Hardware(torch.device(where)))
+    data = Encoded(graphs, encoder, args)
+    data.prepare(**model.needs())
+    use_random_inputs(data, golden)
+    return args, model.to(where), data
 
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_predictions_loss_and_gradients(name, where):
     golden = dict(np.load(GOLDEN / f"{name}.npz"))
-    learner = learner_for(golden, where)
+    args, model, data = set_up(golden, where)
     prefix = "fixed/" if "fixed/pred" in golden else ""  # the numbers of upstream with its fault repaired
     for batch_size in (1, 4):
-        found = outputs_of(learner.model, learner.train, batch_size)
+        args.test_batch_size = batch_size
+        found = outputs_of(model, data)
         np.testing.assert_allclose(found, golden[f"{prefix}pred"], rtol=0, atol=2e-5)
-    loss = learner.step(np.arange(4), rate=0, epoch=0)
-    assert loss == pytest.approx(golden[f"{prefix}loss"], abs=2e-5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    figures = trainer.train_step(model, optimizer, np.arange(4), args, Hardware(torch.device(where)), data)
+    assert figures["train_loss"] == pytest.approx(golden[f"{prefix}loss"], abs=2e-5)
     keys = [key for key in golden if key.startswith(f"{prefix}grad/")]
     assert keys
     for key in keys:
-        gradient = learner.model.get_parameter(key.removeprefix(f"{prefix}grad/")).grad.cpu()
+        gradient = model.get_parameter(key.removeprefix(f"{prefix}grad/")).grad.cpu()
         np.testing.assert_allclose(gradient, golden[key], rtol=0, atol=2e-5, err_msg=key)
 
 

@@ -20,7 +20,7 @@ import train_graph
 import train_textnas
 from common import cli
 from common.errors import InputError
-from common.graphs import npz
+from common.graphs.arrays import load_npz
 from common.regression.reading import read_table
 from common.regression.sets import SetSource
 from common.sentences.vectors import read_vectors
@@ -70,7 +70,7 @@ def texts(flags):
 
 
 def molecules(flags):
-    train_graph.load_data(train_graph.parse_flags(flags), None, {})
+    train_graph.load_data(train_graph.parse_flags(flags), None)
 
 
 def sets(flags):
@@ -98,7 +98,7 @@ CASES = {  # the file to damage: its lines, or the file to copy; who reads it; f
     "a.sdf": ([MOLECULE] * 2, molecules, "--train_data a.sdf"),
     "graphs.jsonl": ([json.dumps(GRAPH)] * 2, molecules, "--train_data graphs.jsonl"),
     **{f"tu/X_{part}.txt": (lines, molecules, "--train_data tu") for part, lines in TU.items()},
-    "prepared.npz": (None, lambda _: npz.load(Path("prepared.npz")), ""),
+    "prepared.npz": (None, lambda _: load_npz(Path("prepared.npz")), ""),
     "pickles/QM8_preprocess_train_0000000.p": (None, molecules, "--data_path pickles --model GCN"),
     "graph.yaml": (GOLDEN / "graph/tiny_lanczos_net.yaml", train_graph.parse_flags, "-c graph.yaml"),
     "table.csv": (regression_rows(0)[:9], sets, "--fit table.csv"),

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from common.graphs import npz
+from common.graphs.arrays import load_npz
 from tests.helpers import column, table
 from tests.launch import ROOT, Job
 
@@ -78,5 +78,5 @@ def test_a_stored_run_gives_starting_weights(stored, run):
 
 
 def test_prepared_graphs_of_format_1():
-    stored = npz.load(ROOT / "tests/stored/1/train_graph/train.npz")
+    stored = load_npz(ROOT / "tests/stored/1/train_graph/train.npz")
     assert (len(stored), stored.header["targets"], stored.features.shape[1]) == (60, ["y"], 36)

@@ -1,93 +1,202 @@
-"""What follows a graph network's training: its blend with the partner, the error bars, and the closing scores."""
+"""Judging a graph network: its scores, its blend with the partner, and how far to trust its predictions."""
 
-from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from common import log
-from common.blend import Assessment, choose_share, finish_blend
-from common.graphs import partner, scores, trust
+from common import closing, log
+from common.graphs import partner as ridge
 from common.graphs.batches import Encoded
+from common.graphs.encoder import decode
 from common.graphs.partner import Partner
 from common.run import Run
+from common.scores import auc
+from common.tables import predictions
 
+Scores = dict[str, float]
+# A dict, since it is stored in checkpoints: the "library" of the training graphs, and for regression each target's
+# "scales", in deviations of its labels.
+Trust = dict[str, Any]
+
+MAX_TARGETS_SHOWN = 30
+LEAST_PROBABILITY = 1e-15  # which keeps the log loss finite
 SHARPNESSES = [0.25, 0.35, 0.5, 0.7, 1.0]
+MAX_TRUSTED_GRAPHS = 100_000
+LEAST_LABELS = 19  # fewer cannot show where 95% of the errors end
+Z_95 = 1.959964
 
 
-def outputs_by_part(deep: Tensor, shallow: Partner | None, data: Encoded) -> dict[str, Tensor]:
-    """Those of the "blend", given the network's. With a partner, also those of the "network" and the "partner"."""
-    if not shallow:
-        return {"blend": deep}
-    own = partner.partner_outputs(shallow, data.graphs, data.encoder)
-    blend = (shallow["sharpness"] * deep).lerp(own, shallow["share"])
-    return {"blend": blend, "network": deep, "partner": own}
+@torch.no_grad()
+def outputs_of(model: nn.Module, data: Encoded) -> Tensor:
+    """(graphs, outputs), with NaN for a graph without nodes. The model is left in eval mode."""
+    model.eval()
+    device = next(model.parameters()).device
+    outputs = torch.full((len(data), len(data.encoder["trivial"])), np.nan)
+    pieces = list(data.pieces(np.arange(len(data)), data.args.test_batch_size))
+    for rows in log.counted(pieces, "scoring"):
+        outputs[rows] = model(data.batch(rows, device)).cpu()
+    return outputs
 
 
-def _blend_with(deep: Tensor, shallow: Partner, valid: Encoded) -> Partner:
-    """A classifier's logits are first scaled down, since on a small set it ends up too sure of itself."""
-
-    def losses(outputs: Tensor) -> np.ndarray:
-        return partner.label_losses(outputs, valid.targets, valid.encoder).numpy()
-
-    sharpness = 1.0
-    if valid.encoder["classes"]:
-        sharpness = min(SHARPNESSES, key=lambda factor: losses(factor * deep).sum())
-    own = partner.partner_outputs(shallow, valid.graphs, valid.encoder)
-    share = choose_share(lambda share: losses((sharpness * deep).lerp(own, share)))
-    return shallow | {"sharpness": sharpness, "share": share}
+def by_part(deep: Tensor, partner: Partner | None, data: Encoded) -> dict[str, Tensor]:
+    """The outputs of the "blend", given the network's. With a partner, also the "network"'s and the "partner"'s."""
+    apply = partial(ridge.partner_outputs, graphs=data.graphs, encoder=data.encoder)
+    return closing.outputs_by_part(deep, partner, apply)
 
 
-def close(
-    run: Run, parts: Mapping[str, Encoded], batch_size: int, blend: bool, with_trust: bool, holds_out: bool
-) -> None:
+def score_target(predicted: np.ndarray, labels: np.ndarray) -> Scores:
+    """`predicted` is (labels,) values, or (labels, classes) probabilities."""
+    if predicted.ndim == 1:
+        errors = predicted - labels
+        mse = np.square(errors).mean()
+        return {"mae": abs(errors).mean(), "mse": mse, "rmse": mse**0.5}
+    of_true_class = predicted[np.arange(len(labels)), labels.astype(int)]
+    scores = {
+        "accuracy": (predicted.argmax(1) == labels).mean(),
+        "logloss": -np.log(of_true_class.clip(LEAST_PROBABILITY)).mean(),
+    }
+    if predicted.shape[1] == 2:
+        area = auc(predicted[:, 1], labels, 1 - labels)
+        if area is not None:
+            scores["auc"] = area
+    return scores
+
+
+def score(outputs: Tensor, data: Encoded) -> tuple[Scores, dict[str, Scores]]:
+    """The scores over all labels that are there, and each target's. The overall AUC is the mean of the targets'."""
+    predicted = decode(outputs, data.encoder)
+    labels = data.graphs.labels
+    known = ~np.isnan(labels) & (data.graphs.num_nodes > 0)[:, None]
+    by_target = {}
+    for p, target in enumerate(data.encoder["header"]["targets"]):
+        rows = known[:, p]
+        if rows.any():
+            by_target[target] = {"labels": int(rows.sum()), **score_target(predicted[rows, p], labels[rows, p])}
+    overall = score_target(predicted[known], labels[known]) if by_target else {}
+    overall.pop("auc", None)
+    areas = [scores["auc"] for scores in by_target.values() if "auc" in scores]
+    if areas:
+        overall["auc"] = sum(areas) / len(areas)
+    return {name: float(value) for name, value in overall.items()}, by_target
+
+
+def evaluate(model: nn.Module, data: Encoded | None) -> Scores:
+    """Without data there are no scores."""
+    return score(outputs_of(model, data), data)[0] if data else {}
+
+
+def baseline(data: Encoded) -> Scores:
+    """The scores of always predicting the training data's mean, or its shares of the classes."""
+    outputs = torch.tensor(data.encoder["trivial"]).expand(len(data), -1)
+    return score(outputs, data)[0]
+
+
+def log_targets(by_target: dict[str, Scores]) -> None:
+    if len(by_target) > 1:
+        for target in list(by_target)[:MAX_TARGETS_SHOWN]:
+            log.info(f"  {target}: {log.fields(by_target[target])}")
+
+
+def strangeness(similarity: np.ndarray) -> np.ndarray:
+    """The error is taken to be three times as large with nothing in common as with everything."""
+    return 1.5 - similarity
+
+
+def close(run: Run, data: dict[str, Encoded]) -> None:
     """Finish the run. If the validation graphs come out of the training data, the partner ends up with them too."""
-    train = parts["training"]
-    valid = parts.get("validation")
-    test = parts.get("test")
-    model = run.best_model()
-    shallow = None
-    if blend and len(train) <= partner.MAX_GRAPHS:
+    judge = _Judge(run, data)
+    closing.close(run, judge, judge.write_targets)
+
+
+class _Judge:
+    def __init__(self, run: Run, data: dict[str, Encoded]) -> None:
+        self.run = run
+        self.train = data["training"]
+        names = {"valid": "validation", "test": "test"}
+        self.parts = {part: data[name] for part, name in names.items() if name in data}
+        model = run.best_model()
+        self.deep = {part: outputs_of(model, own) for part, own in self.parts.items()}
+        self.served: dict[str, Tensor] = {}  # the blend's outputs for the parts that have been scored
+        self.by_target: dict[str, Scores] = {}  # of the last of those
+        self.trust: Trust = {}
+
+    def fit_partner(self) -> Partner | None:
+        train = self.train
+        if len(train) > ridge.MAX_GRAPHS:
+            log.info(f"the partner is left out: it takes up to {ridge.MAX_GRAPHS:,} graphs")
+            return None
         log.info("partner: kernel ridge regression on fingerprints and descriptors")
-        shallow = partner.fit(train.graphs, train.targets, train.encoder) | {"sharpness": 1.0, "share": 0.5}
-    elif blend:
-        log.info(f"the partner is left out: it takes up to {partner.MAX_GRAPHS:,} graphs")
+        partner = ridge.fit(train.graphs, train.targets, train.encoder)
+        if "valid" in self.parts:
+            self.shallow = ridge.partner_outputs(partner, self.parts["valid"].graphs, train.encoder)
+            if train.encoder["classes"]:  # on a small set, a classifier ends up too sure of itself
+                sharpness = min(SHARPNESSES, key=lambda factor: self._losses(factor * self.deep["valid"]).sum())
+                partner["sharpnesses"] = [sharpness, 1.0]
+        return partner
 
-    of_valid = {}
-    if valid:
-        deep = scores.outputs_of(model, valid, batch_size)
-        if shallow:
-            shallow = _blend_with(deep, shallow, valid)
-        of_valid = outputs_by_part(deep, shallow, valid)
-    trusted = None
-    if with_trust and len(train) <= trust.MAX_GRAPHS:
-        trusted = trust.fit_trust(train.graphs, valid, of_valid.get("blend"))
-    elif with_trust:
-        log.info(f"predictions get no similarity or deviation: those take up to {trust.MAX_GRAPHS:,} graphs")
-    if shallow and valid and holds_out:
-        every_graph = train.graphs.joined(valid.graphs)
-        shallow |= partner.fit(every_graph, torch.cat([train.targets, valid.targets]), train.encoder)
-        if trusted:
-            trusted["library"] = shallow["library"]
-    of_test = outputs_by_part(scores.outputs_of(model, test, batch_size), shallow, test) if test else {}
+    def _losses(self, outputs: Tensor) -> np.ndarray:
+        return ridge.label_losses(outputs, self.parts["valid"].targets, self.train.encoder).numpy()
 
-    shown = test or valid
-    if shown:
-        by_target = scores.score((of_test or of_valid)["blend"], shown).by_target
-        scores.report_targets(by_target, run.workspace() / "targets.csv")
-    test_scores = _assess(of_test, test)
-    if trusted and test:
-        test_scores["blend"] |= trust.coverage(trusted, test, of_test["blend"])
-    if shallow:
-        run.final["partner"] = shallow
-    if trusted:
-        run.final["trust"] = trusted
-    valid_scores = _assess(of_valid, valid) if shallow else {"blend": run.best["valid"]}
-    finish_blend(run, valid_scores, test_scores, [scores.baseline(valid), scores.baseline(test)])
+    def losses(self, partner: Partner) -> np.ndarray:
+        if "valid" not in self.parts:
+            return np.zeros(0)
+        return self._losses(closing.outputs_by_part(self.deep["valid"], partner, lambda _: self.shallow)["blend"])
+
+    def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
+        if part not in self.parts:
+            return {}
+        data = self.parts[part]
+        outputs = by_part(self.deep[part], partner, data)
+        self.served[part] = outputs["blend"]
+        found = {name: score(own, data)[0] for name, own in outputs.items()}
+        self.by_target = score(outputs["blend"], data)[1]
+        if "scales" in self.trust:  # which are fitted once the validation graphs have been scored
+            margins = Z_95 * np.array(self.trust["scales"]) - self._relative_errors(part)
+            margins = margins[~np.isnan(margins)]
+            if len(margins):
+                found["blend"]["coverage"] = float((margins >= 0).mean())
+        return found
+
+    def _relative_errors(self, part: str) -> np.ndarray:
+        data = self.parts[part]
+        similarity = ridge.nearest_similarity(data.graphs, self.trust["library"])
+        return (self.served[part] - data.targets).abs().numpy() / strangeness(similarity)[:, None]
+
+    def complete(self, partner: Partner | None) -> dict[str, Any]:
+        args = self.run.args
+        train = self.train
+        valid = self.parts.get("valid")
+        final = {}
+        if args.trust and len(train) > MAX_TRUSTED_GRAPHS:
+            log.info(f"predictions get no similarity or deviation: those take up to {MAX_TRUSTED_GRAPHS:,} graphs")
+        elif args.trust:
+            final["trust"] = self.trust = {"library": ridge.library_of(train.graphs)}
+            if valid and not train.encoder["classes"]:
+                self.trust["scales"] = list(map(_conformal_scale, self._relative_errors("valid").T))
+        if partner:
+            final["partner"] = partner
+            if valid and args.valid_fraction and not args.valid_data:
+                every_graph = train.graphs.joined(valid.graphs)
+                partner |= ridge.fit(every_graph, torch.cat([train.targets, valid.targets]), train.encoder)
+                self.trust["library"] = partner["library"]
+        return final
+
+    def baseline(self, part: str) -> Scores:
+        return baseline(self.parts[part]) if part in self.parts else {}
+
+    def write_targets(self) -> None:
+        log_targets(self.by_target)
+        rows = [{"target": target, **scores} for target, scores in self.by_target.items()]
+        if rows:
+            table = {name: [row.get(name) for row in rows] for name in max(rows, key=len)}  # some may lack an AUC
+            predictions.write(self.run.workspace() / "targets.csv", [table])
 
 
-def _assess(outputs: Mapping[str, Tensor], data: Encoded | None) -> Assessment:
-    if not data:
-        return {"blend": {}, "network": {}, "partner": {}}
-    return {name: scores.score(own, data).overall for name, own in outputs.items()}
+def _conformal_scale(errors: np.ndarray) -> float:
+    """The deviation at which 95% of the errors lie within 1.96 of it (split conformal prediction)."""
+    known = np.sort(errors[~np.isnan(errors)])
+    place = int(np.ceil(0.95 * (len(known) + 1))) - 1
+    return float(known[place]) / Z_95 if len(known) >= LEAST_LABELS else np.nan

@@ -1,73 +1,158 @@
-"""The training, validation and test graphs, from files or generated for the demo."""
+"""From the files that the flags name to the training, validation and test graphs.
 
-from collections.abc import Callable, Mapping, Sequence
+`like` is the training data's header, whose columns and features a file follows.
+"""
+
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from common import files, log
+from common import cli, files, folder, log, ranks
 from common.errors import InputError
-from common.graphs import npz
-from common.graphs.arrays import Graph, Graphs, Header
-from common.graphs.options import GraphOptions
-from common.graphs.reading import usable
-from common.graphs.splits import held_out
-from common.graphs.targets import find_targets
+from common.graphs import arrays, records
+from common.graphs.arrays import Graph, Graphs, Header, stable_hash
+from common.graphs.batches import Encoded
+from common.graphs.encoder import choose_classes, fit_encoder
+from common.graphs.molecules import SUFFIXES, read_smiles
+from common.graphs.targets import GraphOptions, find_targets
+from common.tables import text
 from common.tables.checks import warn_of_overlap
-from common.tables.options import Sources
+from common.tables.columns import name_key
+from common.tables.options import pick
+from common.tables.typed import Frame, Source, first_text
 
+SPLITS = ["random", "scaffold", "last"]
 DEMO_TRAINING = 800
 DEMO_TEST = 200
+FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals"]
+JSON_OBJECT = re.compile(rb'\s*\{\s*"')
+GRAPH_KEY = re.compile(rb'"(nodes|features|edges)"\s*:')
+SMILES_KEY = re.compile(rb'smiles\w*"\s*:', re.IGNORECASE)
+SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
+
+Read = Callable[..., Graphs]  # `read`, or a script's own function in its place
 
 
-class Eigenpairs(NamedTuple):
-    values: np.ndarray  # (K,)
-    vectors: np.ndarray  # (nodes, K)
+def load(
+    args: Namespace,
+    place: Path | None,
+    read: Read,
+    read_unnamed: Callable[[Namespace, str], Graphs | None],
+) -> dict[str, Encoded]:
+    """The "training" part, and any "validation" and "test" parts. `place` is a folder for the cache and the demo.
 
-
-class Part(NamedTuple):
-    graphs: Graphs
-    eigenpairs: Sequence[Eigenpairs] = ()  # of each graph, where the files hold them
-
-
-def read_parts(
-    read: Callable[[str, GraphOptions, Header | None, Path | None], Graphs],
-    sources: Sources,
-    options: GraphOptions,
-    cache: Path | None = None,
-    read_unnamed: Callable[[str], Part | None] | None = None,
-) -> dict[str, Part]:
-    """The "training" part, and any "validation" and "test" parts.
-
-    `read` is `read_graphs` or a function like it, and `cache` a folder. `read_unnamed` is asked for each part that
-    `sources` has no file for.
+    `read_unnamed` is asked for each part that the flags have no file for.
     """
-    paths = {"training": sources.train_data, "validation": sources.valid_data, "test": sources.test_data}
-    parts: dict[str, Part] = {}
-    for name, path in paths.items():
+    if place and not (args.train_data or args.data_path):
+        args.train_data, args.test_data = _write_demo(place)
+    parts: dict[str, Graphs] = {}
+    for name, path in {"training": args.train_data, "validation": args.valid_data, "test": args.test_data}.items():
+        cache = place and place / f"cache/{name}.npz"
+        if cache and args.restart and not ranks.rank():  # the code that converted the file may have been edited
+            with files.writing(cache):
+                cache.unlink(missing_ok=True)
         if path:
-            like = parts["training"].graphs.header if parts else None
-            graphs = read(path, options, like, cache and cache / f"{name}.npz")
-            if name == "training" and path.endswith(".npz"):
-                graphs = _with_targets(graphs, options.target, path)
-            parts[name] = Part(usable(graphs, path, like))
+            like = parts["training"].header if parts else None
+            graphs = read(path, pick(GraphOptions, args), like, cache)
+            if not like and path.endswith(".npz"):
+                graphs = _with_targets(graphs, args.target, path)
+            parts[name] = graphs = usable(graphs, path, like)
             if like:
-                keys = parts[name].graphs.keys
-                warn_of_overlap(name, int(np.isin(keys, parts["training"].graphs.keys).sum()), len(keys), "graphs")
-        elif read_unnamed:
-            found = read_unnamed(name)
-            if found:
-                parts[name] = found
-    return parts
+                warn_of_overlap(name, int(np.isin(graphs.keys, parts["training"].keys).sum()), len(graphs), "graphs")
+        elif found := read_unnamed(args, name):
+            parts[name] = found
+
+    train = parts["training"]
+    classes = choose_classes(train, args.task)
+    features = train.header.get("features")
+    cli.warn_unused(args, "features", args.features != features, "here: it applies only when molecules are converted")
+    if features == "rich":  # which include a weight and a charge
+        args.standardise = True
+
+    # A classifier memorises similar molecules, so a random split would give it too large a share of the blend.
+    has_many_scaffolds = features and len(np.unique(train.scaffolds)) >= max(100, len(train) / 5)
+    cli.settle(args, split="scaffold" if classes and has_many_scaffolds else "random")
+    if args.split == "scaffold" and not features:
+        raise InputError("--split scaffold is for molecules")
+    if "validation" not in parts and args.valid_fraction:
+        held = held_out(train, args.split, args.valid_fraction, args.split_seed)
+        if held.any():
+            parts = {name: replace(graphs, eigenpairs=()) for name, graphs in parts.items()}  # all are then computed
+            parts |= {"training": train[~held], "validation": train[held]}
+
+    sizes = {name: len(graphs) for name, graphs in parts.items()}
+    log.info(f"graphs: {log.fields(sizes)}")
+    targets = ", ".join(train.header["targets"])
+    log.info(f"classifying {targets} into {', '.join(classes[0][:20])}" if classes else f"regression on {targets}")
+    encoder = fit_encoder(parts["training"], classes, args.num_atom, args.standardise)
+    return {name: Encoded(graphs, encoder, args) for name, graphs in parts.items()}
 
 
-def forget(cache: Path) -> None:
-    """Have the files converted again, since the code that converted them may have been edited."""
-    with files.writing(cache):
-        for name in ("training", "validation", "test"):
-            (cache / f"{name}.npz").unlink(missing_ok=True)
+def convert(path: Path | Frame, options: GraphOptions, like: Header | None = None) -> Graphs:
+    """A TU folder, JSON Lines, an SDF file or a table of SMILES, whichever the content shows."""
+    header = {key: like[key] for key in FOLLOWED_KEYS if like and key in like}
+    indices = [] if isinstance(path, Frame) else sorted(path.glob("*_graph_indicator.txt"))
+    if indices:
+        header["source"] = "TU"
+        return records.graphs_of_records(indices[0], records.tu_records(indices[0]), options, header)
+
+    first = first_text(path, SUFFIXES, options.encoding)
+    start = first.start() if first else b""
+    is_table_of_smiles = SMILES_KEY.search(start) and not GRAPH_KEY.search(start)
+    if JSON_OBJECT.match(start) and not is_table_of_smiles:
+        records_of = records.json_records
+    else:
+        header = {"features": options.features, **header, "node_kinds": arrays.ELEMENTS, "edge_kinds": arrays.BONDS}
+        if not SDF_LINE.search(start):
+            return read_smiles(path, options, header)
+        records_of = partial(records.sdf_records, header=header)
+    source = Path(str(path))
+    opened = [text.TextFile(part, options.encoding) for part in text.parts(source, SUFFIXES)]
+    return records.graphs_of_records(source, chain.from_iterable(map(records_of, opened)), options, header)
+
+
+def read(path: Source, options: GraphOptions, like: Header | None = None, cache: Path | None = None) -> Graphs:
+    """A prepared file as it is. Any other is converted, and only once if there is a `cache` file to keep it in."""
+    if isinstance(path, Frame):
+        return convert(path, options, like)
+    if path.endswith(".npz"):
+        return arrays.load_npz(Path(path))
+    followed = like and like | {"key": None}  # the training file may change, as long as its header does not
+    key = folder.fingerprint(repr((text.stamps([path]), options, followed)).encode())
+    if cache:
+        with suppress(InputError):  # it is missing or damaged
+            saved = arrays.load_npz(cache)
+            if saved.header.get("key") == key:
+                log.info(f"{path}: reusing {cache}")
+                return saved
+    graphs = convert(Path(path), options, like)
+    graphs.header = {"format_version": arrays.FORMAT_VERSION, **graphs.header, "key": key}
+    if cache:
+        arrays.save_npz(cache, graphs)
+    return graphs
+
+
+def usable(graphs: Graphs, path: str, like: Header | None = None) -> Graphs:
+    """The graphs that have nodes and a label."""
+    own_targets = set(map(name_key, graphs.header["targets"]))
+    if like and own_targets.isdisjoint(map(name_key, like["targets"])):
+        raise InputError(f"{path} has none of the training data's targets: {', '.join(like['targets'][:8])}")
+    arrays.report_unusable(graphs, path, "skipped")
+    has_nodes = graphs.num_nodes > 0
+    has_label = ~np.isnan(graphs.labels).all(1)
+    if not (has_nodes & has_label).any():
+        raise InputError(f"{path} has no graph with a label. Check --target; --predict takes files without labels")
+    unlabelled = np.count_nonzero(has_nodes & ~has_label)
+    if unlabelled:
+        log.warn(f"{path}: skipped {unlabelled:,} graphs without a label")
+    return graphs[has_nodes & has_label]
 
 
 def _with_targets(graphs: Graphs, typed: str | None, path: str) -> Graphs:
@@ -81,39 +166,35 @@ def _with_targets(graphs: Graphs, typed: str | None, path: str) -> Graphs:
     return replace(graphs, header=header, labels=graphs.labels[:, chosen])
 
 
-def hold_out(parts: dict[str, Part], sources: Sources) -> dict[str, Part]:
-    """The same parts, with validation data taken from the training data if there is none."""
-    graphs = parts["training"].graphs
-    if sources.split == "scaffold" and "features" not in graphs.header:
-        raise InputError("--split scaffold is for molecules")
-    if "validation" in parts or not sources.valid_fraction:
-        return parts
-    held = held_out(graphs, sources.split, sources.valid_fraction, sources.split_seed)
-    if not held.any():
-        return parts
-    parts = {name: Part(part.graphs) for name, part in parts.items()}  # all then get computed eigenpairs
-    return parts | {"training": Part(graphs[~held]), "validation": Part(graphs[held])}
+def held_out(graphs: Graphs, split: str, fraction: float, seed: object) -> np.ndarray:
+    """A mask over the graphs. Copies of a molecule stay together, and something is always left to train on.
 
-
-def describe(parts: Mapping[str, Part], classes: list[list[str]] | None) -> None:
-    """Say in the log how many graphs there are, and what is learnt."""
-    sizes = {name: len(part.graphs) for name, part in parts.items()}
-    log.info(f"graphs: {log.fields(sizes)}")
-    targets = ", ".join(parts["training"].graphs.header["targets"])
-    if classes:
-        log.info(f"classifying {targets} into {', '.join(classes[0][:20])}")
+    At `random`, a molecule keeps its side in any file. By `scaffold`, the rarest scaffolds are held out, as in
+    MoleculeNet. `last` goes by first appearance.
+    """
+    marks = graphs.scaffolds if split == "scaffold" else graphs.keys
+    groups, firsts, group_of, sizes = np.unique(marks, return_index=True, return_inverse=True, return_counts=True)
+    draws = np.array([stable_hash((seed, mark)) / 2**arrays.HASH_BITS for mark in groups.tolist()])
+    if split == "random":
+        held = draws < fraction
     else:
-        log.info(f"regression on {targets}")
+        order = np.lexsort((draws, sizes)) if split == "scaffold" else np.argsort(-firsts)
+        fits = sizes[order].cumsum() <= round(fraction * len(graphs))
+        held = np.zeros(len(groups), bool)
+        held[order[fits]] = True
+    if held.all():
+        return np.zeros(len(graphs), bool)
+    return held[group_of]
 
 
-def write_demo(place: Path) -> tuple[str, str]:
+def _write_demo(place: Path) -> tuple[str, str]:
     """Write the demo's training file and test file, and return their paths."""
     random = np.random.default_rng(0)
     graphs = [_demo_graph(random, number) for number in range(DEMO_TRAINING + DEMO_TEST)]
     training = place / "demo_train.npz"
     test = place / "demo_test.npz"
     for path, chosen in ((training, graphs[:DEMO_TRAINING]), (test, graphs[DEMO_TRAINING:])):
-        npz.save(path, Graphs.of(chosen, {"targets": ["contacts"], "classes": [None]}))
+        arrays.save_npz(path, Graphs.of(chosen, {"targets": ["contacts"], "classes": [None]}))
     return str(training), str(test)
 
 

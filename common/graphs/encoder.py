@@ -1,16 +1,18 @@
 """All that turns a file into a network's inputs, and its outputs into labels. It is fitted on the training graphs."""
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import InputError
-from common.graphs.arrays import ELEMENTS, Graphs
+from common.graphs.arrays import ELEMENTS, Graphs, numbered
 from common.tables.columns import name_key
 
 MAX_CLASSES = 10_000
+MAX_FEATURE = 12  # in deviations
 Classes = list[list[str]] | None  # the class names of each target, or None for regression
 
 # A dict of plain values, since it is stored in checkpoints:
@@ -23,31 +25,6 @@ Classes = list[list[str]] | None  # the class names of each target, or None for 
 Encoder = dict[str, Any]
 
 
-class LabelScale(NamedTuple):
-    """Each is one number, or one for each target."""
-
-    mean: Any = 0
-    deviation: Any = 1
-
-
-class Sizes(NamedTuple):
-    """The widths that the data gives a network."""
-
-    node_kinds: int  # 0 if the nodes have only float features
-    features: int
-    channels: int  # one for all edges together, and one for each kind
-    outputs: int
-
-
-def sizes_of(encoder: Encoder) -> Sizes:
-    return Sizes(
-        node_kinds=len(encoder["node_kinds"]),
-        features=len(encoder["feature_mean"]),
-        channels=len(encoder["edge_kinds"]) + 1,
-        outputs=len(encoder["trivial"]),
-    )
-
-
 def atom_names(num_atom: int) -> list[str]:
     """The rows of upstream's embedding. Those beyond the elements are named by their numbers."""
     spare = [str(number) for number in range(len(ELEMENTS), num_atom)]
@@ -58,7 +35,7 @@ def _class_name(value: float) -> str:
     return f"{value:.15g}"
 
 
-def choose_classes(train: Graphs, task: str | None, may_guess: bool = True) -> Classes:
+def choose_classes(train: Graphs, task: str | None) -> Classes:
     """Without a `task`, it is classification if every target is text or has two values."""
     named = train.header["classes"]
     values = [np.unique(column[~np.isnan(column)]) for column in train.labels.T]
@@ -67,6 +44,7 @@ def choose_classes(train: Graphs, task: str | None, may_guess: bool = True) -> C
             raise InputError(f"the training data has no value for {target}; leave it out with --target")
     if any(len(found) == 2 for found in values):  # beside other assays, one without a hit is still of two classes
         values = [np.arange(2.0) if set(found) <= {0, 1} else found for found in values]
+    may_guess = "scale" not in train.header  # upstream's pickles are for regression
     targets = list(zip(named, values, strict=True))
     if not task and may_guess and all(names or len(found) == 2 for names, found in targets):
         task = "classification"
@@ -83,13 +61,7 @@ def choose_classes(train: Graphs, task: str | None, may_guess: bool = True) -> C
     return classes
 
 
-def fit_encoder(
-    train: Graphs,
-    classes: Classes,
-    num_atom: int,
-    standardise: bool,
-    upstreams_scale: LabelScale | None = None,
-) -> Encoder:
+def fit_encoder(train: Graphs, classes: Classes, num_atom: int, standardise: bool) -> Encoder:
     """Upstream's pickled data brings the scale of its labels, and every atom then counts as seen."""
     header = train.header
     kinds = atom_names(num_atom) if header.get("features") == "elements" else header["node_kinds"]
@@ -98,30 +70,27 @@ def fit_encoder(
         "header": header,
         "classes": classes,
         "node_kinds": [] if kinds == [""] else kinds,
-        "seen": kinds if upstreams_scale else seen,
+        "seen": kinds if "scale" in header else seen,
         "edge_kinds": header["edge_kinds"] or ["edge"],
     }
-    encoder |= _fit_features(train.features.astype(float), standardise)
 
-    labels = np.ma.masked_invalid(labels_of(train, encoder))
-    own_scale = LabelScale(labels.mean(0).filled(0), labels.std(0).filled(1))
-    scale = LabelScale() if classes else upstreams_scale or own_scale
-    mean = np.broadcast_to(scale.mean, labels.shape[1])
-    deviation = np.broadcast_to(scale.deviation, labels.shape[1])
-    deviation = np.where(deviation > 1e-12 * abs(mean), deviation, 1)  # a constant target has only rounding errors
-    trivial = _class_logits(labels, len(classes[0])) if classes else (own_scale.mean - mean) / deviation
-    return encoder | {"mean": mean.tolist(), "deviation": deviation.tolist(), "trivial": trivial.tolist()}
-
-
-def _fit_features(features: np.ndarray, standardise: bool) -> dict[str, list[float]]:
-    mean = features.mean(0)
+    features = train.features.astype(float)
+    centre = features.mean(0)
     if standardise:
         spread = np.maximum(features.std(0), np.ptp(features, axis=0) / 8)  # a rare 0/1 feature must not become huge
         scale = 1 / np.where(spread > 1e-9, spread, np.inf)  # a constant feature is left out
     else:
-        mean = np.copysign(0.0, mean)  # the sign of a zero counts in the data's fingerprint
-        scale = np.ones_like(mean)
-    return {"feature_mean": mean.tolist(), "feature_scale": scale.tolist()}
+        centre = np.copysign(0.0, centre)  # the sign of a zero counts in the data's fingerprint
+        scale = np.ones_like(centre)
+
+    labels = np.ma.masked_invalid(_labels_of(train, encoder))
+    own_mean = labels.mean(0).filled(0)
+    mean, deviation = (0, 1) if classes else header.get("scale", (own_mean, labels.std(0).filled(1)))
+    mean, deviation, _ = np.broadcast_arrays(mean, deviation, own_mean)
+    deviation = np.where(deviation > 1e-12 * abs(mean), deviation, 1)  # a constant target has only rounding errors
+    trivial = _class_logits(labels, len(classes[0])) if classes else (own_mean - mean) / deviation
+    fitted = {"feature_mean": centre, "feature_scale": scale, "mean": mean, "deviation": deviation, "trivial": trivial}
+    return encoder | {name: values.tolist() for name, values in fitted.items()}
 
 
 def _class_logits(labels: np.ma.MaskedArray, classes: int) -> np.ndarray:
@@ -131,7 +100,48 @@ def _class_logits(labels: np.ma.MaskedArray, classes: int) -> np.ndarray:
     return logs[0] if classes > 2 else logs[:, 1] - logs[:, 0]
 
 
-def labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
+def encode(graphs: Graphs, encoder: Encoder, standardised: bool) -> Graphs:
+    """The graphs with the training data's numbers for kinds and classes, and with their features on its scale.
+
+    A kind of node unseen in training becomes -1, and a kind of edge the first kind. Such a graph gets a note.
+    """
+    of_molecules = encoder["header"].get("features")
+    width = len(encoder["feature_mean"])
+    fits = graphs.header.get("features") == of_molecules and graphs.features.shape[1] == width
+    if len(graphs.nodes) and not fits:
+        wanted = f"plain graphs of {width} float features"
+        if of_molecules:
+            wanted = f"molecules with --features {of_molecules}"
+        raise InputError(f"the model takes {wanted}, but the file last read holds something else")
+
+    seen = set(encoder["seen"])
+    node_numbers = {name: k for k, name in enumerate(encoder["node_kinds"] or [""]) if name in seen}
+    nodes = _renumbering(graphs.header["node_kinds"], node_numbers)[graphs.nodes]
+    edges = graphs.edges.astype(np.int64)
+    edge_kinds = _renumbering(graphs.header["edge_kinds"], numbered(encoder["edge_kinds"]))[edges[:, 2]]
+    edges[:, 2] = edge_kinds.clip(0)
+
+    notes = list(graphs.rows["note"])
+    for what, counts, kinds in (("edge", graphs.num_edges, edge_kinds), ("atom or node", graphs.num_nodes, nodes)):
+        owners = np.repeat(np.arange(len(graphs)), counts)
+        for g in np.unique(owners[kinds < 0]):
+            notes[g] = f"has a kind of {what} unseen in training"
+
+    mean = np.array(encoder["feature_mean"], np.float32)
+    scale = np.array(encoder["feature_scale"], np.float32)
+    features = (graphs.features.reshape(len(nodes), width) - mean) * scale
+    if standardised:
+        features = features.clip(-MAX_FEATURE, MAX_FEATURE)
+    rows = graphs.rows | {"note": notes}
+    labels = _labels_of(graphs, encoder)
+    return replace(graphs, rows=rows, nodes=nodes, edges=edges, features=features, labels=labels)
+
+
+def _renumbering(names: list[str], numbers: dict[str, int]) -> np.ndarray:
+    return np.array([numbers.get(name, -1) for name in names], np.int64)
+
+
+def _labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
     """(graphs, P) the labels of the training data's targets, found by name. Classes get the training data's numbers."""
     wanted = encoder["header"]["targets"]
     own = graphs.header["targets"]
@@ -153,7 +163,7 @@ def labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
 
 def _renumbered(values: np.ndarray, own_classes: list[str] | None, classes: list[str], target: str) -> list[int]:
     found = [own_classes[int(value)] if own_classes else _class_name(value) for value in values]
-    numbers = {name: number for number, name in enumerate(classes)}
+    numbers = numbered(classes)
     strangers = set(found) - numbers.keys()
     if strangers:
         raise InputError(f"{target} has the class {min(strangers)!r}, which the training data does not have")

@@ -1,9 +1,12 @@
 """The shallow partner of the graph networks: kernel ridge regression on fingerprints and descriptors.
 
 Its kernel mixes the fingerprints' Tanimoto similarity with a Gaussian on summaries of the nodes' features.
-N graphs, P outputs.
+A fingerprint lists a graph's substructures. Each is a node with all that lies within some distance, as in Morgan's
+method (Rogers and Hahn 2010), and is known by a hash, so no RDKit is needed. One that a graph has n times counts as n
+different ones. N graphs, P outputs.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,11 @@ from torch import Tensor
 
 from common import stop
 from common.graphs.arrays import Graphs
-from common.graphs.encoder import Encoder, sizes_of
-from common.graphs.fingerprints import library_of, similarities
+from common.graphs.encoder import Encoder
 
+# The fingerprints of some graphs. A dict, since it is stored in checkpoints: the sorted "keys" of the substructures,
+# the "places" among those of each graph's, one graph after another, and the "sizes" of the fingerprints.
+Library = dict[str, Any]
 # A dict, since it is stored in checkpoints: the training graphs' "library" and "descriptors", the "scales" of those,
 # the "mix" of the two kernels, and the "weights" and "bias" that give the outputs.
 Partner = dict[str, Any]
@@ -24,7 +29,79 @@ MAX_GRAPHS = 8000  # whose kernel matrix and its factor take 1 GB
 TUNING_GRAPHS = 1500
 MIXES = [0.1, 0.5, 0.9]  # the fingerprints' share
 RIDGES = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
-BLOCK_GRAPHS = 2000
+RADIUS = 2
+WHOLE_FEATURES = 23  # the first of an atom's `rich` features, which are whole numbers and do not look beyond it
+BLOCK_CELLS = 1 << 24
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    values = (values + 1) * np.int64(0x2545F4914F6CDD1D)
+    return (values ^ (values >> 29)) * np.int64(0x1B873593CC9E2D51)
+
+
+def _fingerprints(graphs: Graphs) -> tuple[np.ndarray, np.ndarray]:
+    """Each substructure's graph, in rising order, and its key."""
+    colours = _mixed(graphs.nodes.astype(np.int64))
+    if graphs.header.get("features") == "rich":
+        for column in graphs.features[:, :WHOLE_FEATURES].T:
+            colours = _mixed(colours + (16 * column).round().astype(np.int64))  # they have been standardised
+    first_nodes = graphs.num_nodes.cumsum() - graphs.num_nodes
+    ends = graphs.edges[:, :2] + np.repeat(first_nodes, graphs.num_edges)[:, None]
+    kinds = _mixed(graphs.edges[:, 2].astype(np.int64))
+    by_radius = [colours]
+    for _ in range(RADIUS):
+        around = np.zeros_like(colours)
+        for here, there in (ends.T, ends.T[::-1]):
+            np.add.at(around, here, _mixed(colours[there] + kinds))
+        colours = _mixed(3 * colours + around)
+        by_radius.append(colours)
+
+    keys = np.concatenate(by_radius)
+    owners = np.tile(np.repeat(np.arange(len(graphs)), graphs.num_nodes), len(by_radius))
+    order = np.lexsort((keys, owners))
+    keys = keys[order]
+    owners = owners[order]
+    numbers = np.arange(len(keys))
+    is_first = (np.diff(keys, prepend=0) != 0) | (np.diff(owners, prepend=-1) != 0)
+    earlier_copies = numbers - np.maximum.accumulate(numbers * is_first)
+    return owners, keys + earlier_copies
+
+
+def library_of(graphs: Graphs) -> Library:
+    owners, keys = _fingerprints(graphs)
+    known, places = np.unique(keys, return_inverse=True)
+    return {
+        "keys": torch.from_numpy(known),
+        "places": torch.from_numpy(places).int(),
+        "sizes": torch.from_numpy(np.bincount(owners, minlength=len(graphs))).int(),
+    }
+
+
+def _in_blocks(function: Callable[[Graphs], Tensor], graphs: Graphs, library: Library) -> Tensor:
+    """function(graphs), for as few graphs at a time as keeps their comparison with the library small."""
+    size = max(1, BLOCK_CELLS // max(len(library["keys"]), len(library["sizes"])))
+    blocks = np.split(np.arange(len(graphs)), range(size, len(graphs), size))
+    return torch.cat([function(graphs[rows]) for rows in blocks])
+
+
+def nearest_similarity(graphs: Graphs, library: Library) -> np.ndarray:
+    return _in_blocks(lambda block: _similarities(block, library).amax(1), graphs, library).numpy()
+
+
+def _similarities(graphs: Graphs, library: Library) -> Tensor:
+    """(graphs, the library's graphs): the substructures that both have, as a share of those that either has."""
+    stop.check()
+    known = library["keys"].numpy()
+    sizes = library["sizes"]
+    owners, keys = _fingerprints(graphs)
+    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    found = known[places] == keys
+    has_key = torch.zeros(len(known), len(graphs))
+    has_key[places[found], owners[found]] = 1
+    starts = sizes.cumsum(0, dtype=torch.int32) - sizes
+    shared = F.embedding_bag(library["places"], has_key, starts, mode="sum").T
+    own_sizes = torch.from_numpy(np.bincount(owners, minlength=len(graphs)))
+    return shared / (own_sizes[:, None] + sizes - shared)
 
 
 def label_losses(outputs: Tensor, targets: Tensor, encoder: Encoder) -> Tensor:
@@ -69,21 +146,21 @@ def _gaussian(a: Tensor, b: Tensor) -> Tensor:
 
 def _kernel(partner: Partner, graphs: Graphs, encoder: Encoder) -> Tensor:
     gaussian = _gaussian(_descriptors(graphs, encoder) * partner["scales"], partner["descriptors"])
-    return gaussian.mul_(1 - partner["mix"]).add_(similarities(graphs, partner["library"]), alpha=partner["mix"])
+    return gaussian.mul_(1 - partner["mix"]).add_(_similarities(graphs, partner["library"]), alpha=partner["mix"])
 
 
 def partner_outputs(partner: Partner, graphs: Graphs, encoder: Encoder) -> Tensor:
     """(N, P), in the network's units."""
-    blocks = np.split(np.arange(len(graphs)), range(BLOCK_GRAPHS, len(graphs), BLOCK_GRAPHS))
-    sums = torch.cat([_kernel(partner, graphs[rows], encoder) @ partner["weights"] for rows in blocks])
+    sums = _in_blocks(lambda block: _kernel(partner, block, encoder) @ partner["weights"], graphs, partner["library"])
     return (sums + partner["bias"]).float()
 
 
 def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
     """The kernel and the ridge are chosen on a sample, by the errors that are made when each graph is left out."""
     wanted = targets.double()
-    if sizes_of(encoder).outputs > targets.shape[1]:
-        wanted = F.one_hot(targets[:, 0].long(), sizes_of(encoder).outputs).double()
+    outputs = len(encoder["trivial"])
+    if outputs > targets.shape[1]:
+        wanted = F.one_hot(targets[:, 0].long(), outputs).double()
     means = wanted.nanmean(0).nan_to_num()
     wanted = (wanted - means).nan_to_num()  # a missing label counts as the mean
     descriptors = _descriptors(graphs, encoder)
@@ -98,7 +175,7 @@ def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
         left_out = wanted[sample] - errors[partner["mix"], ridge]
         slopes, bias = _to_logits(left_out, targets[sample], encoder)
 
-    matrix = _kernel(partner, graphs, encoder)
+    matrix = _in_blocks(lambda block: _kernel(partner, block, encoder), graphs, partner["library"])
     matrix.diagonal().add_(ridge)
     weights = torch.cholesky_solve(wanted, torch.linalg.cholesky(matrix))
     return partner | {"weights": weights * slopes, "bias": bias}
@@ -106,7 +183,8 @@ def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
 
 def _left_out_errors(graphs: Graphs, descriptors: Tensor, wanted: Tensor) -> dict[tuple[float, float], Tensor]:
     """(N, P) for each mix and ridge. One eigendecomposition serves all ridges."""
-    tanimoto = similarities(graphs, library_of(graphs)).double()
+    library = library_of(graphs)
+    tanimoto = _in_blocks(lambda block: _similarities(block, library), graphs, library).double()
     gaussian = _gaussian(descriptors, descriptors)
     errors = {}
     for mix in MIXES:

@@ -6,26 +6,63 @@ A TU folder has NAME_graph_indicator.txt, NAME_A.txt, and any labels and attribu
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.graphs.arrays import Graph, Header
+from common.graphs.arrays import Graph, Graphs, Header
 from common.graphs.molecules import chemistry, molecule_graph
-from common.graphs.targets import Record
+from common.graphs.targets import ID_NAMES, GraphOptions, choose_targets, read_labels
+from common.tables.cells import Chunk
+from common.tables.columns import name_key
 from common.tables.text import TextFile
 
 SDF_END = "$$$$"
 SDF_PROPERTY = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.*)", re.MULTILINE)  # its name, and its value on the next line
 STRUCTURE_KEYS = ["nodes", "features", "edges"]
-
 MAX_DEGREE = 50  # as a node's label
+SAMPLE_RECORDS = 2000  # by which the targets are chosen
+
+
+class Record(NamedTuple):
+    """A graph from a format that gives it named values."""
+
+    line: int
+    graph: Graph
+    values: dict[str, str]
+    value_lines: Mapping[str, int] = {}  # where they differ from `line`
+
+
+def graphs_of_records(path: Path, records: Iterable[Record], options: GraphOptions, header: Header) -> Graphs:
+    """The records' values become ids and labels."""
+    described = []
+
+    def noting_values() -> Iterator[Graph]:  # one at a time, since a Graph takes far more memory than its arrays
+        for record in records:
+            described.append(record._replace(graph=Graph({})))
+            ids = {name: value for name, value in record.values.items() if name_key(name) in ID_NAMES}
+            yield record.graph._replace(ids={**ids, **record.graph.ids})
+
+    graphs = Graphs.of(noting_values(), header)
+    names = dict.fromkeys(name for record in described for name in record.values)
+    first = described[:SAMPLE_RECORDS]
+    sample = {name: [record.values.get(name, "") for record in first] for name in names}
+
+    columns = {}
+    for name in choose_targets(sample, options.target, header, path):  # as a table, so that numbers are read alike
+        cells = [record.values.get(name, "").replace("\0", "") for record in described]
+        lines = [record.value_lines.get(name, record.line) for record in described]
+        chunk = Chunk.of_cells(path, cells, lines)
+        chunk.decimal = options.decimal
+        columns[name] = ([chunk], 0)
+    graphs.labels = read_labels(columns, len(graphs), header)
+    return graphs
 
 
 def sdf_records(file: TextFile, header: Header) -> Iterator[Record]:

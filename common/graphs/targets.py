@@ -1,32 +1,31 @@
 """Which of a file's columns or properties are targets, and their cells as labels."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from common.errors import InputError
-from common.graphs.arrays import Graph, Graphs, Header
-from common.graphs.options import GraphOptions
+from common.graphs.arrays import Header, numbered
 from common.tables.cells import Chunk, cells_of
 from common.tables.checks import check_classes, missing_labels
 from common.tables.columns import find_column, listed_names, name_key
+from common.tables.options import ReadOptions
 from common.tables.values import common_affix, is_missing, numeric_share
 
 ID_NAMES = ["id", "name", "title", "molid", "moleculeid", "compoundid", "cid", "index"]
-SAMPLE_RECORDS = 2000  # by which the targets are chosen
 
 Column = tuple[Sequence[Chunk], int]  # a file's chunks, and the column's number in them
 
 
-class Record(NamedTuple):
-    """A graph from a format that gives it named values."""
+@dataclass(frozen=True)
+class GraphOptions(ReadOptions):
+    """What the flags say about reading graphs. What is None is guessed."""
 
-    line: int
-    graph: Graph
-    values: dict[str, str]
-    value_lines: Mapping[str, int] = {}  # where they differ from `line`
+    target: str | None = None
+    smiles_column: str | None = None
+    features: str = "rich"
 
 
 def find_targets(names: Sequence[str], typed: str, source: object) -> list[int]:
@@ -92,7 +91,7 @@ def read_labels(columns: Mapping[str, Column], rows: int, header: Header) -> np.
             found -= missing_labels(found)
         if is_training and len(found) > 2:
             check_classes(chunks[0].path, found, rows, "--target")
-        numbers = {cell: number for number, cell in enumerate(sorted(found))}
+        numbers = numbered(sorted(found))
         labels[:, place] = [numbers.get(cell, np.nan) for cell in cells]
         header["classes"].append(list(numbers))
     return labels
@@ -109,29 +108,3 @@ def _numbers(name: str, chunks: Sequence[Chunk], column: int, decimals: dict[str
     if marks:
         decimals[key] = marks[column]
     return np.concatenate(parts)
-
-
-def graphs_of_records(path: Path, records: Iterable[Record], options: GraphOptions, header: Header) -> Graphs:
-    """The records' values become ids and labels."""
-    described = []
-
-    def noting_values() -> Iterator[Graph]:  # one at a time, since a Graph takes far more memory than its arrays
-        for record in records:
-            described.append(record._replace(graph=Graph({})))
-            ids = {name: value for name, value in record.values.items() if name_key(name) in ID_NAMES}
-            yield record.graph._replace(ids={**ids, **record.graph.ids})
-
-    graphs = Graphs.of(noting_values(), header)
-    names = dict.fromkeys(name for record in described for name in record.values)
-    first = described[:SAMPLE_RECORDS]
-    sample = {name: [record.values.get(name, "") for record in first] for name in names}
-
-    columns = {}
-    for name in choose_targets(sample, options.target, header, path):  # as a table, so that numbers are read alike
-        cells = [record.values.get(name, "").replace("\0", "") for record in described]
-        lines = [record.value_lines.get(name, record.line) for record in described]
-        chunk = Chunk.of_cells(path, cells, lines)
-        chunk.decimal = options.decimal
-        columns[name] = ([chunk], 0)
-    graphs.labels = read_labels(columns, len(graphs), header)
-    return graphs

@@ -1,18 +1,21 @@
-"""LanczosNetwork's own flags, config keys, folders of pickled graphs, and training statistics."""
+"""LanczosNetwork's own flags, config keys, folders of pickled graphs, reports and snapshots, and its mode -t."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from common import cli, log
 from common.errors import InputError
 from common.graphs.arrays import BONDS, Graph, Graphs, Header
-from common.graphs.data import Eigenpairs, Part
-from common.graphs.encoder import Encoder, LabelScale, atom_names
+from common.graphs.data import SPLITS, Read, usable
+from common.graphs.encoder import Encoder, atom_names
+from common.hardware import select_hardware
 from common.run import Run
+from common.tables import options, serving
 from common.upstream import config, pickles, snapshots
 
 CONFIG_KEYS = {  # each is the flag of its last name
@@ -41,157 +44,244 @@ IDLE_KEYS = [
     "train.num_workers",
     "test.num_workers",
 ]
+PUBLISHED: dict[str, dict[str, Any]] = {  # what `upstream` and `paper` also set for single networks
+    "AdaLanczosNet": {"short_diffusion_dist": [1, 2, 3], "long_diffusion_dist": [5, 7, 10, 20, 30]},
+    "GCNFP": {"num_layer": 3},
+    "GAT": {"hidden_dim": [16]},
+    "GGNN": {"num_layer": 1, "num_prop": 15},
+    "GPNN": {"num_layer": 1, "num_prop": 10},
+    "MPNN": {"num_layer": 1, "num_prop": 7},
+    "LanczosNetGeneral": {"batch_size": 10, "valid_epoch": 100},
+}
+ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
+OWN_FLAGS = {  # flags that shape only some networks, and those networks
+    "short_diffusion_dist long_diffusion_dist num_eig_vec": "LanczosNet LanczosNetGeneral AdaLanczosNet",
+    "spectral_filter_kind spectral_filter_width": "LanczosNet LanczosNetGeneral AdaLanczosNet",
+    "use_reorthogonalization": "AdaLanczosNet",
+    "polynomial_order": "ChebyNet",
+    "diffusion_dist": "DCNN",
+    "agg_func num_sample_neighbors": "GraphSAGE",
+    "num_heads": "GAT",
+    "num_prop msg_func aggregate_type": "GGNN GPNN MPNN",
+    "update_func": "GGNN GPNN",
+    "num_partition num_prop_cluster num_prop_cut": "GPNN",
+    "num_step_set2vec": "MPNN",
+}
+DECLARED_WIDTHS = {  # what configs state, though the data shows it: the encoder's list of that length, and its meaning
+    "output_dim": ("mean", "targets"),
+    "graph_emb_dim": ("mean", "targets"),
+    "node_emb_dim": ("feature_mean", "float features"),
+    "num_bond_type": ("edge_kinds", "kinds of edge"),
+    "num_edge_type": ("edge_kinds", "kinds of edge"),
+}
 SPLIT_NAMES = {"training": "train", "validation": "dev", "test": "test"}
 REPAIRED = ["GAT", "AdaLanczosNet"]
 
 
-def add_flags(add: Callable[..., None]) -> None:
-    snapshots.add_flags(add)
-    add("-t", "--test", **cli.OFF, help="Only score --checkpoint, or the run's best model, on the test data.")
-    add("--meta_data_path", metavar="FILE", help="The file QM8_meta.p, which has the labels' mean and deviation.")
-    add(
-        "--loader_name",
-        choices=["QM8Data", "GraphData"],
-        default="QM8Data",
-        help="What the pickles hold. `QM8Data` has atom ids, and `GraphData` float features.",
-    )
-    add(
-        "--test.batch_size",
-        dest="test_batch_size",
-        type=cli.positive,
-        default=64,
-        help="The number of graphs that are scored at a time.",
-    )
-    add("--num_atom", type=cli.positive, default=70, help="The rows of the embedding under --features elements.")
-    add("--output_dim", type=cli.positive, help="The number of targets. It is only checked against the data.")
-    add("--num_bond_type", type=cli.positive, help="The number of kinds of edge. It is only checked against the data.")
-    add("--num_edge_type", type=cli.positive, help="This is checked like --num_bond_type.")
-    add("--node_emb_dim", type=cli.positive, help="The number of float features. It is only checked against the data.")
-    add("--graph_emb_dim", type=cli.positive, help="This is checked like --output_dim.")
+class Parser(cli.Parser):
+    """With upstream's flags, aliases and config files."""
+
+    def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
+        super().__init__(trainer, doc, presets, ALIASES, SPLITS)
+        title = "upstream's other flags and keys"
+        snapshots.add_flags(self, title)
+        add = self.group(title, affects="nothing")
+        add("-t", "--test", **cli.OFF, help="Only score --checkpoint, or the run's best model, on the test data.")
+        add("--meta_data_path", metavar="FILE", help="The file QM8_meta.p, which has the labels' mean and deviation.")
+        add("--display_iter", type=cli.count, default=100, help="Log one batch's loss every N steps. 0 means never.")
+        add = self.group(title)
+        add(
+            "--loader_name",
+            choices=["QM8Data", "GraphData"],
+            default="QM8Data",
+            help="What the pickles hold. `QM8Data` has atom ids, and `GraphData` float features.",
+        )
+        for name, (_, what) in DECLARED_WIDTHS.items():
+            add(f"--{name}", type=cli.positive, help=f"The number of {what}. It is only checked against the data.")
+
+    def resolve(self, argv: Sequence[str] | None) -> Namespace:
+        """The flags over any config file and their preset, which is `upstream` if they name the data in its ways."""
+        args = self.parse(argv)
+        if args.config_file:
+            config.apply(self, args, _config_as_flags(args))
+        as_upstream = args.config_file or args.data_path
+        if args.train_data:
+            args.data_path = None
+        implied = "tuned" if args.test and args.preset != "demo" else None
+        if as_upstream:
+            implied = "upstream"
+            args.output_dir = args.output_dir or str(Path(args.exp_dir or "exp", f"{args.model}_{args.dataset_name}"))
+        self.apply_preset(args, implied)
+        if args.preset in ("upstream", "paper"):
+            cli.inherit(args, PUBLISHED.get(args.model, {}))
+
+        if not args.test:
+            self.check_data_flags(args, args.data_path)
+        if as_upstream and not (args.train_data or args.data_path or args.test or args.predict):
+            self.error("there is no training data: give --train_data or dataset.data_path")
+        if not args.config_file:  # upstream's configs have keys that their network ignores
+            for names, models in OWN_FLAGS.items():
+                cli.warn_unused(args, names, args.model not in models.split(), f"in {args.model}")
+        cli.warn_unused(args, "lr_decay lr_decay_steps", args.lr_schedule != "steps", "without --lr_schedule steps")
+        snapshots.check_flags(args)
+        return args
 
 
-def config_as_flags(path: str, applying: bool) -> list[str]:
-    """For `Parser.add_config`. The config's test_model counts only when `applying` a trained model."""
-    values = config.read(path)
+def _config_as_flags(args: Namespace) -> list[str]:
+    values = config.read(args.config_file)
     if values.get("model.name") == "MPNN" and values.pop("model.update_func", "GRU") != "GRU":
         log.warn("model.update_func does nothing in MPNN")
-    if not applying:
+    if not (args.test or args.predict):
         values.pop("test.test_model", None)
     return config.as_flags(values, CONFIG_FLAGS, IDLE_KEYS)
 
 
-@dataclass(frozen=True)
-class DeclaredWidths:
-    """What upstream's configs state, though the data shows it. `cli.pick(DeclaredWidths, args)` fills these."""
-
-    output_dim: int | None
-    graph_emb_dim: int | None
-    node_emb_dim: int | None
-    num_bond_type: int | None
-    num_edge_type: int | None
-
-    def check(self, encoder: Encoder) -> None:
-        found = DeclaredWidths(
-            output_dim=len(encoder["mean"]),
-            graph_emb_dim=len(encoder["mean"]),
-            node_emb_dim=len(encoder["feature_mean"]),
-            num_bond_type=len(encoder["edge_kinds"]),
-            num_edge_type=len(encoder["edge_kinds"]),
-        )
-        for name, declared in asdict(self).items():
-            if declared not in (None, getattr(found, name)):
-                raise InputError(f"{name} is {declared}, but the data has {getattr(found, name)}")
-
-
-@dataclass(frozen=True)
-class PickledData:
-    """Upstream's folder, which has a file for each graph. `cli.pick(PickledData, args)` fills these."""
-
-    data_path: str | None  # without one there are no parts and no scale
-    meta_data_path: str | None
-    loader_name: str
-    num_atom: int
-
-    def label_scale(self) -> LabelScale | None:
-        """The mean and deviation by which the stored labels were standardised."""
-        if not self.data_path:
-            return None
-        if self.loader_name == "GraphData":
-            return LabelScale(0.0, 1.0)
-        path = Path(self.meta_data_path or Path(self.data_path, "QM8_meta.p"))
+def read_pickles(args: Namespace, part: str) -> Graphs | None:
+    """The "training", "validation" or "test" graphs of --data_path, which has a file for each, if there are any."""
+    if not args.data_path:
+        return None
+    atoms = atom_names(args.num_atom)
+    header: Header = {"scale": [0.0, 1.0], "metric": "mse"}
+    if args.loader_name == "QM8Data":
+        path = Path(args.meta_data_path or Path(args.data_path, "QM8_meta.p"))
         meta = pickles.load(path)
         if "mean" not in meta or "std" not in meta:
             raise InputError(f"{path} has no mean and std")
-        return LabelScale(np.ravel(meta["mean"]), np.ravel(meta["std"]))
+        scale = [np.ravel(meta[name]).tolist() for name in ("mean", "std")]
+        header = {"scale": scale, "features": "elements", "node_kinds": atoms}
+    split = SPLIT_NAMES[part]
+    paths = sorted(Path(args.data_path).glob(f"*_{split}_*.p"))
+    if not paths and part == "training":
+        raise InputError(f"{args.data_path} has no files named like QM8_preprocess_train_0000000.p")
+    if not paths:
+        return None
 
-    def read(self, part: str) -> Part | None:
-        """The "training", "validation" or "test" graphs, with labels in their own units, if there are any."""
-        scale = self.label_scale()
-        if not (self.data_path and scale):
-            return None
-        split = SPLIT_NAMES[part]
-        paths = sorted(Path(self.data_path).glob(f"*_{split}_*.p"))
-        if not paths and part == "training":
-            raise InputError(f"{self.data_path} has no files named like QM8_preprocess_train_0000000.p")
-        if not paths:
-            return None
+    listed = []
+    eigenpairs = []
+    widths = set()
+    for path in log.counted(paths, f"reading {split}", "graphs"):
+        try:
+            stored = pickles.load(path)
+            count = np.shape(stored["L_multi"])[2]
+            header["edge_kinds"] = BONDS if count == len(BONDS) else list(map(str, range(count)))
+            graph = _graph(path.name, stored, atoms, header)
+            values = np.array(stored["D_simple"], float)
+            vectors = np.array(stored["V_simple"], float).reshape(len(graph.nodes), -1)
+            widths.add((len(graph.labels), np.shape(stored["node_feat"])[1:], count))
+            if len(widths) > 1:
+                raise ValueError("its labels, features or bonds are not as wide as the first file's")
+        except (LookupError, ValueError, TypeError) as error:
+            raise InputError(f"{path} is not one of upstream's graphs for these settings: {error!r}") from error
+        listed.append(graph)
+        eigenpairs.append((torch.from_numpy(values), torch.from_numpy(vectors)))
 
-        atoms = atom_names(self.num_atom)
-        graphs = []
-        eigenpairs = []
-        widths = set()
-        for path in log.counted(paths, f"reading {split}", "graphs"):
-            try:
-                stored = pickles.load(path)
-                graph = _graph(path.name, stored, atoms, scale)
-                vectors = np.array(stored["V_simple"], float).reshape(len(graph.nodes), -1)
-                eigenpairs.append(Eigenpairs(np.array(stored["D_simple"], float), vectors))
-                edge_kinds = _edge_kinds(stored)
-                widths.add((len(graph.labels), np.shape(stored["node_feat"])[1:], len(edge_kinds)))
-                if len(widths) > 1:
-                    raise ValueError("its labels, features or bonds are not as wide as the first file's")
-            except (LookupError, ValueError, TypeError) as error:
-                raise InputError(f"{path} is not one of upstream's graphs for these settings: {error!r}") from error
-            graphs.append(graph)
-
-        header: Header = {}
-        if self.loader_name == "QM8Data":
-            header = {"features": "elements", "node_kinds": atoms}
-        targets = [str(k + 1) for k in range(len(graphs[0].labels))]
-        header |= {"targets": targets, "classes": [None] * len(targets), "edge_kinds": edge_kinds}
-        return Part(Graphs.of(graphs, header), eigenpairs)
+    targets = [str(k + 1) for k in range(len(graph.labels))]
+    graphs = Graphs.of(listed, header | {"targets": targets, "classes": [None] * len(targets)})
+    graphs.eigenpairs = eigenpairs
+    return graphs
 
 
-def _edge_kinds(stored: Mapping[str, Any]) -> list[str]:
-    count = np.shape(stored["L_multi"])[2]
-    return BONDS if count == len(BONDS) else [str(k) for k in range(count)]
-
-
-def _graph(name: str, stored: Mapping[str, Any], atoms: list[str], scale: LabelScale) -> Graph:
+def _graph(name: str, stored: Mapping[str, Any], atoms: list[str], header: Header) -> Graph:
+    """The stored labels are standardised, and these are in their own units."""
     nodes = np.asarray_chkfinite(stored["node_feat"])  # (n,) atom ids, or (n, d) float features
     n = len(nodes)
     bonds = np.asarray(stored["L_multi"])[:n, :n]  # (n, n, kinds of edge)
-    edge_kinds = _edge_kinds(stored)
     present = np.ravel(stored.get("label_weight", 1)) != 0
-    labels = np.ravel(stored["label"]) * scale.deviation + scale.mean
+    mean, deviation = header["scale"]
+    labels = np.ravel(stored["label"]) * deviation + mean
     return Graph(
         ids={"file": name},
         labels=np.where(present, labels, np.nan).tolist(),
         nodes=[atoms[atom] for atom in nodes] if nodes.ndim == 1 else [""] * n,
-        edges=[(i, j, edge_kinds[kind]) for i, j, kind in np.argwhere(bonds).tolist()],
+        edges=[(i, j, header["edge_kinds"][kind]) for i, j, kind in np.argwhere(bonds).tolist()],
         features=nodes if nodes.ndim == 2 else None,
     )
 
 
-def refuse_unrepaired(saved: Mapping[str, Any], model: str) -> None:
+def _refuse_unrepaired(saved: Mapping[str, Any], model: str) -> None:
     """Upstream's snapshots, which have no encoders, fit two of the networks only as starting weights."""
     if saved and "encoders" not in saved and model in REPAIRED:
         problem = f"upstream's {model} has a fault that is repaired here, so its weights would predict wrongly"
         raise InputError(f"{problem}. Train on from them with --init_from")
 
 
-def save_stats(run: Run) -> None:
-    """Write train_stats.p from the losses in `run.state`."""
-    stats = {name: run.state[name] for name in ("train_loss", "val_loss")}
-    stats["best_val_loss"] = sorted(stats["val_loss"])[:1]
-    snapshots.save_stats(run, stats)
+class Runner:
+    """What upstream's runner does around the steps. `run.state` keeps the losses of all steps and validations."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.args = run.args
+
+    def starting_weights(self) -> dict[str, Any]:
+        """Those of is_resume or --init_from. Call it before the data is loaded, since it may resume the run."""
+        resumed = snapshots.resume(self.run, self.args.resume_model) if self.args.is_resume else {}
+        _refuse_unrepaired(resumed, self.args.model)
+        self.run.refuse_changed_file("meta_data_path")
+        self.train_losses = self.run.state.setdefault("train_loss", [])
+        self.valid_losses = self.run.state.setdefault("val_loss", [])
+        return resumed or self.run.starting_weights()
+
+    def check(self, encoder: Encoder) -> None:
+        """Refuse data of other widths than the config states, and name the network in the log."""
+        args = self.args
+        for name, (key, _) in DECLARED_WIDTHS.items():
+            declared = getattr(args, name)
+            if declared not in (None, len(encoder[key])):
+                raise InputError(f"{name} is {declared}, but the data has {len(encoder[key])}")
+        remark = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream"
+        log.info(f"network: {args.model}{remark if args.model == 'GraphSAGE' else ''}")
+
+    def after_step(self, figures: Mapping[str, float], epoch: int) -> None:
+        step = self.run.step + 1
+        loss = figures["train_loss"]
+        self.train_losses.append(loss)
+        self.run.metrics.add_events(step, figures)
+        if self.args.display_iter and step % self.args.display_iter == 0:
+            log.info(f"Loss @ epoch {epoch:04d} iteration {step:08d} = {loss:.6g}")
+
+    def has_stalled(self, loss: float | None) -> bool:
+        """Whether to stop early, after a validation with this loss."""
+        if loss is not None:
+            self.valid_losses.append(loss)
+        return snapshots.has_stalled(self.valid_losses, self.args.patience)
+
+    def after_epoch(self, epoch: int) -> None:
+        """Write what is due after this many epochs, and after any validation."""
+        run = self.run
+        if not epoch:
+            snapshots.save_config(run, CONFIG_FLAGS)
+        if run.best.get("step") == run.step:
+            snapshots.save(run, "best", epoch + 1)
+        if epoch and epoch % self.args.snapshot_epoch == 0:
+            snapshots.save(run, f"{epoch:07d}", epoch)
+
+    def finish(self, epochs: int) -> None:
+        snapshots.save(self.run, "last", epochs + 1)
+        stats = {"train_loss": self.train_losses, "val_loss": self.valid_losses}
+        snapshots.save_stats(self.run, stats | {"best_val_loss": sorted(self.valid_losses)[:1]})
+
+
+def load_trained(args: Namespace, trainer: str, load_data: Callable[..., Any]) -> dict[str, Any]:
+    """serving.load_trained. Upstream's snapshots have no encoder, so theirs is fitted on the training data again."""
+    saved = serving.load_trained(args, trainer)
+    _refuse_unrepaired(saved, args.model)
+    if "encoders" in saved:
+        args.seed = saved["settings"]["seed"]  # from which some networks draw inputs
+    elif args.data_path or args.train_data:
+        saved["encoders"] = load_data(args, None)["training"].encoder
+    else:
+        raise InputError("upstream's snapshots hold neither settings nor the labels' scale: give their config with -c")
+    return saved
+
+
+def test(args: Namespace, load_predictor: Callable[..., serving.Model], read: Read) -> None:
+    """The mode -t: predict the test data only for the scores that this logs."""
+
+    def read_test(path: str | None, reading: options.ReadOptions, like: Header) -> Graphs:
+        graphs = usable(read(path, reading, like), path, like) if path else read_pickles(args, "test")
+        if not graphs:
+            raise InputError("-t needs --test_data, or test files in dataset.data_path")
+        return graphs
+
+    model = load_predictor(args, select_hardware(args), read_test)
+    list(model.blocks(args.test_data, options.pick(options.ReadOptions, args)))
