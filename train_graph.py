@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from common import checkpoint, cli, graphs, ranks, rates
 from common.errors import InputError
 from common.hardware import Hardware
-from common.kernels.edge_mlp import EdgeMLPs
+from common.kernels.edge_mlp import EdgeMLP
 from common.kernels.linear import LargeLinear
 from common.kernels.rare_channels import RareChannels
 from common.run import Run
@@ -110,7 +110,39 @@ def build_parser() -> lanczos_network.Parser:
         help="`gated` averages the nodes' gated outputs. `pooled` is an MLP on their sum and maximum. MPNN ignores it.",
     )
 
-    add_training_flags(parser)
+    add = parser.group("training")
+    add("--max_epoch", type=cli.positive, default=200, help="The number of passes over the data.")
+    add(
+        "--batch_size",
+        "--train.batch_size",
+        type=cli.positive,
+        default=64,
+        help="The number of graphs in a step, over all devices.",
+    )
+    add("--loss", choices=["MSE", "L1"], default="MSE", help="The loss for regression, on standardised labels.")
+    add("--optimizer", choices=["Adam", "AdamW", "SGD"], default="Adam", help="The optimizer.")
+    add("--lr", type=cli.factor, default=1e-4, help="The learning rate.")
+    add("--wd", type=cli.factor, default=0.0, help="The weight decay, which AdamW decouples.")
+    add("--momentum", type=cli.fraction, default=0.9, help="The momentum of SGD.")
+    add(
+        "--lr_schedule",
+        choices=["steps", "one_cycle"],
+        default="steps",
+        help="`steps` lowers the rate at set epochs. `one_cycle` raises it to --lr, and then lowers it to 0.",
+    )
+    add("--lr_decay", type=cli.factor, default=0.1, help="The factor by which `steps` lowers the rate.")
+    add("--lr_decay_steps", type=distances, default=[10000], help="The epochs at which `steps` lowers the rate.")
+    add("--shuffle", **cli.ON, help="Take the graphs in random order.")
+    add("--bucket", **cli.ON, help="When shuffling, batch graphs of similar size, which spares padding.")
+    add("--keep", choices=["best", "last"], default="best", help="Keep the weights that validate best, or the last.")
+    add("--valid_epoch", type=cli.positive, default=1, help="The number of epochs between validations.")
+    add(
+        "--patience",
+        type=cli.count,
+        default=0,
+        help="Stop after N validations without a new best. With 0, stop after ten in a row whose loss does not fall.",
+    )
+
     add_network_flags(parser)
     graphs.add_flags(parser)
     return parser
@@ -149,41 +181,6 @@ def add_network_flags(parser: lanczos_network.Parser) -> None:
     add("--num_prop_cut", type=cli.repeats(0), default=1, help="The number of steps between those parts in a round.")
 
 
-def add_training_flags(parser: lanczos_network.Parser) -> None:
-    add = parser.group("training")
-    add("--max_epoch", type=cli.positive, default=200, help="The number of passes over the data.")
-    add(
-        "--batch_size",
-        "--train.batch_size",
-        type=cli.positive,
-        default=64,
-        help="The number of graphs in a step, over all devices.",
-    )
-    add("--loss", choices=["MSE", "L1"], default="MSE", help="The loss for regression, on standardised labels.")
-    add("--optimizer", choices=["Adam", "AdamW", "SGD"], default="Adam", help="The optimizer.")
-    add("--lr", type=cli.factor, default=1e-4, help="The learning rate.")
-    add("--wd", type=cli.factor, default=0.0, help="The weight decay, which AdamW decouples.")
-    add("--momentum", type=cli.fraction, default=0.9, help="The momentum of SGD.")
-    add(
-        "--lr_schedule",
-        choices=["steps", "one_cycle"],
-        default="steps",
-        help="`steps` lowers the rate at set epochs. `one_cycle` raises it to --lr, and then lowers it to 0.",
-    )
-    add("--lr_decay", type=cli.factor, default=0.1, help="The factor by which `steps` lowers the rate.")
-    add("--lr_decay_steps", type=distances, default=[10000], help="The epochs at which `steps` lowers the rate.")
-    add("--shuffle", **cli.ON, help="Take the graphs in random order.")
-    add("--bucket", **cli.ON, help="When shuffling, batch graphs of similar size, which spares padding.")
-    add("--keep", choices=["best", "last"], default="best", help="Keep the weights that validate best, or the last.")
-    add("--valid_epoch", type=cli.positive, default=1, help="The number of epochs between validations.")
-    add(
-        "--patience",
-        type=cli.count,
-        default=0,
-        help="Stop after N validations without a new best. With 0, stop after ten in a row whose loss does not fall.",
-    )
-
-
 def parse_flags(argv: Sequence[str] | None) -> Namespace:
     parser = build_parser()
     args = parser.resolve(argv)
@@ -193,7 +190,7 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         numbers = getattr(args, name)
         if numbers != "auto" and 1 < len(numbers) < args.num_layer:
             parser.error(f"--{name} needs one number, or one for each of the {args.num_layer} layers")
-    if issubclass(MODELS[args.model], RecurrentNet) and "num_layer" in args.typed and args.num_layer != 1:
+    if issubclass(MODELS[args.model], GGNN) and "num_layer" in args.typed and args.num_layer != 1:
         parser.error(f"{args.model} has one layer, which it applies --num_prop times")
     if args.model in ("GGNN", "GPNN") and args.msg_func != "MLP":
         parser.error(f"{args.model} takes only --msg_func MLP")
@@ -228,7 +225,7 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
 
 Batch = dict[str, Any]  # common/graphs/batches.py lists its tensors
 Needs = dict[str, Any]  # the arguments of graphs.Encoded.prepare
-EPSILON = torch.finfo(torch.float32).eps
+EPSILON = 2**-23  # float32's
 BREAKDOWN = 1e-4  # the length of a Lanczos vector below which the iteration has ended
 
 
@@ -245,9 +242,8 @@ def powers(matrix: Tensor, exponents: Sequence[int]) -> list[Tensor]:
 
 
 def apply_operators(operators: Tensor, h: Tensor) -> Tensor:
-    """(B, n, m, k), (B, k, d) -> (B, n, m d): each operator times h, side by side, in one product."""
-    products = torch.bmm(operators.flatten(1, 2), h)
-    return products.view(*operators.shape[:2], -1)
+    """(B, n, m, n), (B, n, d) -> (B, n, m d): each operator times h, side by side, in one product."""
+    return torch.einsum("bimj,bjd->bimd", operators, h).flatten(2)
 
 
 class GraphNet(nn.Module):
@@ -345,12 +341,11 @@ class GCN(GraphNet):
         """Each is (B, n, n), and is the same in every layer."""
         return list(batch["L"].unbind(1))
 
-    def widths(self) -> list[int]:
-        return self.per_layer(self.args.hidden_dim)
-
     def build(self, inputs: int) -> int:
         self.head_name = f"filter.{self.args.num_layer}"
-        widths = self.widths()
+        widths = self.per_layer(self.args.hidden_dim)
+        if isinstance(self, GraphSAGE):  # upstream never runs its last layer
+            widths.pop()
         self.input_widths = widths if self.args.residual else [inputs, *widths[:-1]]
         self.filter = nn.ModuleDict()
         for t, d in enumerate(self.input_widths):
@@ -421,9 +416,6 @@ class GraphSAGE(GCN):
     def needs(self) -> Needs:
         return {"neighbours": self.args.num_sample_neighbors}
 
-    def widths(self) -> list[int]:
-        return super().widths()[:-1]  # upstream never runs its last layer
-
     def build(self, inputs: int) -> int:
         width = super().build(inputs)
         if self.args.agg_func == "LSTM":
@@ -441,16 +433,12 @@ class GraphSAGE(GCN):
             messages = apply_operators(operators, h)
         else:
             messages = self.combine(t, h, batch["neighbours"]).view(*h.shape[:2], -1)
-        h = self.filter[str(t)](messages).relu()
-        return h / (h.norm(dim=2, keepdim=True) + EPSILON)
+        return F.normalize(self.filter[str(t)](messages).relu(), dim=2)
 
     def combine(self, t: int, h: Tensor, neighbours: Tensor) -> Tensor:
         """(B, n, d), (B, n, S, C) -> (B n C, d), by the maximum or by an LSTM."""
-        _, n, d = h.shape
-        offsets = n * torch.arange(len(h), device=h.device).view(-1, 1, 1, 1)
-        places = (neighbours + offsets).movedim(2, 0)
-        drawn = h.flatten(0, 1).index_select(0, places.flatten())
-        drawn = drawn.view(len(places), -1, d)  # (S, B n C, d)
+        drawn = h.take_along_dim(neighbours.flatten(1)[..., None], 1).unflatten(1, neighbours.shape[1:])
+        drawn = drawn.movedim(2, 0).flatten(1, 3)  # (S, B n C, d)
         if self.args.agg_func == "Max":
             return drawn.amax(0)
         state: Any = None
@@ -508,9 +496,8 @@ class LanczosNet(GCN):
         """The R operators, (B, n, R, n)."""
         v = batch["eigenvectors"]  # (B, n, K)
         u = self.spectral_filter[t](batch["powers"])  # (B, K, R)
-        senders = (v * batch["counts"][..., None]).mT
-        scaled = v[:, :, None] * u.mT[:, None]  # (B, n, R, K)
-        return apply_operators(scaled, senders).unflatten(2, (-1, v.shape[1]))
+        senders = v * batch["counts"][..., None]
+        return torch.einsum("bik,bkr,bjk->birj", v, u, senders)
 
     def layer(self, t: int, h: Tensor, operators: Tensor, batch: Batch) -> Tensor:
         if self.args.long_diffusion_dist:
@@ -565,7 +552,7 @@ def lanczos(operator: Tensor, start: Tensor, sizes: Tensor, steps: int, reorthog
     basis = [F.normalize(start)[..., None]]  # each (B, n, 1)
     alphas = []  # the diagonal, each (B, 1, 1)
     betas: list[Tensor] = []  # what is beside it
-    for j in range(min(steps, start.shape[1])):
+    for j in range(steps):
         z = operator @ basis[j]
         alphas.append(basis[j].mT @ z)
         z = z - alphas[j] * basis[j]
@@ -582,13 +569,14 @@ def lanczos(operator: Tensor, start: Tensor, sizes: Tensor, steps: int, reorthog
 
     above = torch.cat(betas, 2)[:, 0, :-1].diag_embed(1)
     tridiagonal = torch.cat(alphas, 2)[:, 0].diag_embed() + above + above.mT
-    missing = steps - len(alphas)
-    tridiagonal = F.pad(tridiagonal, (0, missing, 0, missing))
-    return tridiagonal, F.pad(torch.cat(basis[:-1], 2), (0, missing))
+    return tridiagonal, torch.cat(basis[:-1], 2)
 
 
-class RecurrentNet(GraphNet):
-    """The second family: in every round, one recurrent cell updates each node from the messages of all channels."""
+class GGNN(GraphNet):
+    """The second family: in every round, one recurrent cell updates each node from the messages of all channels.
+
+    Here a message is an MLP of the sender's state.
+    """
 
     def build(self, inputs: int) -> int:
         d = self.args.hidden_dim[0]
@@ -603,16 +591,14 @@ class RecurrentNet(GraphNet):
         return nn.GRUCell(inputs, d)
 
     def build_messages(self, d: int) -> None:
-        raise NotImplementedError
+        self.msg_func = nn.ModuleList(mlp(d, 128, d) for _ in range(self.channels))
 
     def messages(self, h: Tensor, links: Tensor) -> Tensor:
         """(B, n, d), and (B, C, n, n) the weight of each neighbour -> (B, C, n, d)."""
-        raise NotImplementedError
+        return links @ torch.stack([message(h) for message in self.msg_func], 1)
 
     def aggregator(self, links: Tensor) -> Tensor:
-        if self.args.aggregate_type == "avg":
-            return links / (links.sum(-1, keepdim=True) + EPSILON)
-        return links
+        return F.normalize(links, p=1, dim=-1) if self.args.aggregate_type == "avg" else links
 
     def before_round(self, h: Tensor, batch: Batch) -> Tensor:
         return h
@@ -629,16 +615,6 @@ class RecurrentNet(GraphNet):
 
 def update_nodes(cell: nn.Module, messages: Tensor, h: Tensor) -> Tensor:
     return cell(messages.flatten(0, 1), h.flatten(0, 1)).view_as(h)
-
-
-class GGNN(RecurrentNet):
-    """A message is an MLP of the sender's state."""
-
-    def build_messages(self, d: int) -> None:
-        self.msg_func = nn.ModuleList(mlp(d, 128, d) for _ in range(self.channels))
-
-    def messages(self, h: Tensor, links: Tensor) -> Tensor:
-        return links @ torch.stack([message(h) for message in self.msg_func], 1)
 
 
 class GPNN(GGNN):
@@ -671,20 +647,20 @@ class GPNN(GGNN):
         return self.state_func(torch.cat([h, within, across], 2))
 
 
-class MPNN(RecurrentNet):
+class MPNN(GGNN):
     """A message is an MLP of an edge's two ends, or the sender's state times a matrix for the kind of edge."""
 
     embedding_name = "node_embedding"
 
     def build_messages(self, d: int) -> None:
         if self.args.msg_func == "MLP":
-            self.edge_func = EdgeMLPs(self.channels, d, hidden=64)
+            self.edge_func = nn.ModuleList(EdgeMLP(d, hidden=64) for _ in range(self.channels))
         else:
             self.edge_embedding = nn.Embedding(self.channels, d * d)
 
     def messages(self, h: Tensor, links: Tensor) -> Tensor:
         if self.args.msg_func == "MLP":
-            return self.edge_func(h, links)
+            return torch.stack([message(h, links[:, c]) for c, message in enumerate(self.edge_func)], 1)
         d = h.shape[2]
         return links @ h[:, None] @ self.edge_embedding.weight.view(-1, d, d)
 
@@ -761,11 +737,10 @@ class GAT(GraphNet):
     def project(self, t: int, h: Tensor) -> Tensor:
         """(B, n, inputs) -> (B, H, n, d)."""
         weights = self.stacked("filter.{t}.{c}.{k}.weight", t)  # (H, d, inputs)
-        heads = len(weights)
+        h = h[:, None]
         if self.training and self.args.dropout:  # each head drops other inputs
-            return self.drop(h[:, None].expand(-1, heads, -1, -1)) @ weights.mT
-        z = F.linear(h, weights.flatten(0, 1))
-        return z.unflatten(2, (heads, -1)).transpose(1, 2).contiguous()
+            h = self.drop(h.expand(-1, len(weights), -1, -1))
+        return torch.einsum("bhni,hdi->bhnd", h, weights).contiguous()
 
     def score(self, net: str, t: int, z: Tensor) -> Tensor:
         """(B, H, n, d) -> (B, H, n)."""
@@ -850,17 +825,17 @@ def train_step(
 ) -> dict[str, float]:
     """One update on these rows of `data`. Returns figures whose means go into metrics.csv."""
     labels = max(1, int((~data.targets[rows].isnan()).sum()))
-    total = torch.zeros((), dtype=torch.float64, device=hardware.device)
+    total = 0.0
     optimizer.zero_grad()
     for piece in data.pieces(ranks.share(rows)):  # only one, unless the graphs are large
         batch = data.batch(piece, hardware.device, draw=epoch)
         outputs = hardware.forward(model, batch).float()
         loss = compute_loss(outputs, batch["targets"], data.encoder["classes"], args.loss) / labels
         loss.backward()
-        total += loss.detach()
+        total += loss.item()
     ranks.sum_gradients(model.parameters())
     optimizer.step()
-    return {"train_loss": ranks.total(total.item())}
+    return {"train_loss": ranks.total(total)}
 
 
 # ----------------------------------------------------------------------------------------------------------- loop
@@ -893,7 +868,6 @@ def train(args: Namespace) -> None:
         for part in data.values():
             part.prepare(**model.needs())
 
-        order = training.order(args.batch_size, args.shuffle, args.bucket)
         per_epoch = math.ceil(len(training) / args.batch_size)
         may_change = ["merge_twins"]
         if args.lr_schedule == "steps":  # one cycle depends on the run's length
@@ -911,6 +885,7 @@ def train(args: Namespace) -> None:
         if not run.finished:
             for epoch in run.stretches(itertools.count(0, per_epoch)):  # epoch 0 has no steps
                 model.train()
+                order = training.order(run.step // per_epoch, args.batch_size, args.shuffle, args.bucket)
                 for rows in run.batches(order):  # it times and counts steps, saves, and stops on a signal
                     rates.set_rate(optimizer, learning_rate(args, run.step, per_epoch))
                     figures = train_step(model, optimizer, rows, args, hardware, training, epoch)

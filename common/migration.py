@@ -68,7 +68,7 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
         state.setdefault("kept", (saved["model"]["mask"][0] != 0).int().tolist())
 
     if trainer == "train_graph":
-        recent = state.get("train_loss", [])[max(saved["validated"], 0) :]
+        recent = state.get("train_loss", [])[state.get("validated", 0) :]
         saved["sums"] = {"train_loss": [sum(recent), len(recent)]} if recent else {}
 
     if trainer == "train_autoencoder":

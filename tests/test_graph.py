@@ -17,7 +17,7 @@ from common.graphs.closing import score_target
 from common.graphs.data import SPLITS, held_out
 from common.hardware import CPU
 from common.kernels import rare_channels
-from common.kernels.edge_mlp import EdgeMLPs
+from common.kernels.edge_mlp import EdgeMLP
 from tests.helpers import column, load, runner, table, write
 from tests.trainers import molecule_rows
 
@@ -133,16 +133,15 @@ def test_lanczos_net_takes_any_filter_without_the_rare_channels():
 
 def test_the_edge_mlp_equals_the_plain_form():
     torch.manual_seed(0)
-    mlps = EdgeMLPs(channels=3, d=4, hidden=5)
+    mlp = EdgeMLP(d=4, hidden=5)
     h = torch.randn(2, 6, 4, requires_grad=True)
-    weights = torch.rand(2, 3, 6, 6) * (torch.rand(2, 3, 6, 6) < 0.4)
+    weights = torch.rand(2, 6, 6) * (torch.rand(2, 6, 6) < 0.4)
     senders = h[:, None].expand(2, 6, 6, 4)
     pairs = torch.cat([senders, senders.transpose(1, 2)], 3)
-    messages = torch.stack([mlp(pairs) for mlp in mlps], 1)
-    plain = (weights[..., None] * messages).sum(3)
-    quick = mlps(h, weights)
+    plain = (weights[..., None] * torch.nn.Sequential(*mlp)(pairs)).sum(2)
+    quick = mlp(h, weights)
     torch.testing.assert_close(quick, plain)
-    inputs = [h, *mlps.parameters()]
+    inputs = [h, *mlp.parameters()]
     gradients = [torch.autograd.grad(y.square().sum(), inputs) for y in (quick, plain)]
     torch.testing.assert_close(*gradients)
 

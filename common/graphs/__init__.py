@@ -6,7 +6,6 @@ is a dict of padded tensors, which batches.py lists. A model takes such a batch,
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -83,8 +82,8 @@ def predictor(model: Any, saved: Mapping[str, Any], args: Namespace, read: Read)
     encoder = saved["encoders"]
 
     def predict(source: Source, given: options.ReadOptions) -> Iterator[Block]:
-        reading = replace(options.pick(GraphOptions, args), **vars(given) | {"keep_empty": True})
-        graphs = read(source, reading, encoder["header"])
+        flags: Any = vars(given) | {"keep_empty": True, "smiles_column": args.smiles_column}
+        graphs = read(source, GraphOptions(**flags), encoder["header"])
         report_unusable(graphs, source, "left empty")
         data = Encoded(graphs, encoder, args)
         data.prepare(**model.needs())

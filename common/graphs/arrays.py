@@ -17,7 +17,8 @@ from common.errors import InputError
 from common.kernels.ranges import ranges
 
 FORMAT_VERSION = 1
-ARRAYS = ["num_nodes", "num_edges", "keys", "scaffolds", "labels", "nodes", "features", "edges"]
+PER_GRAPH = ["num_nodes", "num_edges", "keys", "scaffolds", "labels"]
+ARRAYS = [*PER_GRAPH, "nodes", "features", "edges"]
 MAX_NODES = 2000  # since the operators are dense
 MAX_EDGE_KINDS = 64
 HASH_BITS = 56
@@ -112,18 +113,14 @@ class Graphs:
     def __len__(self) -> int:
         return len(self.num_nodes)
 
-    def __getitem__(self, chosen: np.ndarray) -> "Graphs":
-        """The graphs that an array of numbers or a mask chooses."""
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Graphs":
+        """The graphs that a slice, an array of numbers or a mask chooses."""
         chosen = np.arange(len(self))[chosen]
         nodes = _places(self.num_nodes, chosen)
         return Graphs(
             header=self.header,
             rows={name: [cells[g] for g in chosen] for name, cells in self.rows.items()},
-            num_nodes=self.num_nodes[chosen],
-            num_edges=self.num_edges[chosen],
-            keys=self.keys[chosen],
-            scaffolds=self.scaffolds[chosen],
-            labels=self.labels[chosen],
+            **{name: getattr(self, name)[chosen] for name in PER_GRAPH},
             nodes=self.nodes[nodes],
             features=self.features[nodes],
             edges=self.edges[_places(self.num_edges, chosen)],
@@ -131,7 +128,7 @@ class Graphs:
 
     def joined(self, other: "Graphs") -> "Graphs":
         """These graphs and then the others, which must number their kinds alike."""
-        arrays = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in ARRAYS}
+        arrays: Any = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in ARRAYS}
         return Graphs(self.header, {"note": self.rows["note"] + other.rows["note"]}, **arrays)
 
     def fingerprint(self) -> str:
@@ -211,8 +208,8 @@ def load_npz(path: Path) -> Graphs:
 
 def _is_sound(graphs: Graphs) -> bool:
     """Whether the shapes agree, and the values are in range."""
-    per_graph: list[Any] = [graphs.num_edges, graphs.keys, graphs.scaffolds, graphs.rows["note"]]
-    per_graph += graphs.rows.values()
+    per_graph = [getattr(graphs, name) for name in PER_GRAPH]
+    per_graph += [graphs.rows["note"], *graphs.rows.values()]
     targets = len(graphs.header["targets"])
     whole_numbers = [graphs.num_nodes, graphs.nodes, graphs.edges]
     size_of_own_graph = np.repeat(graphs.num_nodes, graphs.num_edges)  # for each edge

@@ -17,7 +17,6 @@ and also what `Encoded.prepare` was asked for.
 import zlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -85,10 +84,10 @@ class Encoded:
             elif kept:
                 values, vectors = structure.leading_eigenpairs(adjacency, kept, whole_eigenspaces)
             if parts:
-                own["partition"] = structure.k_means(vectors[:, :parts], self.args.seed)
+                own["partition"] = structure.k_means(vectors[:, :parts].double(), self.args.seed)
             if eigenpairs:
-                own["eigenvalues"] = _of_width(values, kept)
-                own["eigenvectors"] = _of_width(vectors, kept)
+                own["eigenvalues"] = F.pad(values, (0, kept - len(values))).float()  # which also cuts
+                own["eigenvectors"] = F.pad(vectors, (0, kept - vectors.shape[1])).float()
             if twins:
                 self._group(g, structure.find_twins(atoms, adjacency, own.get("eigenvectors")))
 
@@ -105,28 +104,19 @@ class Encoded:
             edges = self.edges[g]
             self.edges[g] = np.c_[groups[edges[:, :2]], edges[:, 2]]
 
-    def order(self, batch_size: int, shuffle: bool, bucket: bool) -> Callable[[int], np.ndarray]:
-        """A function from a step to its graphs' numbers. With `bucket`, a shuffled batch has graphs of similar size."""
-        in_order = np.arange(len(self))
-        cuts = range(batch_size, len(self), batch_size)
-
-        @lru_cache(1)
-        def batches_of(epoch: int) -> list[np.ndarray]:
-            if not shuffle:
-                return np.split(in_order, cuts)
-            random = np.random.default_rng([self.args.seed, epoch])
-            order = random.permutation(len(self))
-            if bucket:
-                pools = in_order // (POOL * batch_size)
-                order = order[np.lexsort((self.sizes[order], pools))]
-            batches = np.split(order, cuts)
-            return [batches[k] for k in random.permutation(len(batches))]
-
-        def rows_at(step: int) -> np.ndarray:
-            epoch, batch = divmod(step, len(cuts) + 1)
-            return batches_of(epoch)[batch]
-
-        return rows_at
+    def order(self, epoch: int, batch_size: int, shuffle: bool, bucket: bool) -> Callable[[int], np.ndarray]:
+        """From a step of this epoch to its graphs' numbers. With `bucket`, a shuffled batch has graphs of like size."""
+        random = np.random.default_rng([self.args.seed, epoch])
+        order = np.arange(len(self))
+        pools = order // (POOL * batch_size)
+        if shuffle:
+            random.shuffle(order)
+        if shuffle and bucket:
+            order = order[np.lexsort((self.sizes[order], pools))]
+        batches = np.split(order, range(batch_size, len(self), batch_size))
+        if shuffle:
+            random.shuffle(batches)
+        return lambda step: batches[step % len(batches)]
 
     def pieces(self, rows: np.ndarray, most: int = MAX_CELLS) -> Iterator[np.ndarray]:
         """The rows by falling size, cut where padding them together would take too much memory.
@@ -174,8 +164,3 @@ class Encoded:
         if self.start:
             drawn["start"] = torch.from_numpy(random.standard_normal(n, np.float32))
         return drawn
-
-
-def _of_width(values: Tensor, width: int) -> Tensor:
-    """The last dimension is cut, or filled up with zeros."""
-    return F.pad(values, (0, width - values.shape[-1])).float()

@@ -1,6 +1,5 @@
 """Judging a graph network: its scores, its blend with the partner, and how far to trust its predictions."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from common import closing, log
+from common.closing import Partner
 from common.graphs import partner as ridge
 from common.graphs.batches import Encoded
 from common.graphs.encoder import decode
-from common.graphs.partner import Partner
 from common.run import Run
 from common.scores import auc
 from common.tables import predictions
@@ -43,8 +42,7 @@ def outputs_of(model: nn.Module, data: Encoded) -> Tensor:
 
 def by_part(deep: Tensor, partner: Partner | None, data: Encoded) -> dict[str, Tensor]:
     """The outputs of the "blend", given the network's. With a partner, also the "network"'s and the "partner"'s."""
-    apply = partial(ridge.partner_outputs, graphs=data.graphs, encoder=data.encoder)
-    return closing.outputs_by_part(deep, partner, apply)
+    return closing.outputs_by_part(deep, partner, lambda own: ridge.partner_outputs(own, data.graphs, data.encoder))
 
 
 def score_target(predicted: np.ndarray, labels: np.ndarray) -> Scores:
@@ -119,8 +117,7 @@ class _Judge:
         self.parts = {part: data[name] for part, name in names.items() if name in data}
         model = run.best_model()
         self.deep = {part: outputs_of(model, own) for part, own in self.parts.items()}
-        self.served: dict[str, Tensor] = {}  # the blend's outputs for the parts that have been scored
-        self.by_target: dict[str, Scores] = {}  # of the last of those
+        self.by_target: dict[str, Scores] = {}  # of the part that was scored last
         self.trust: Trust = {}
 
     def fit_partner(self) -> Partner | None:
@@ -130,11 +127,9 @@ class _Judge:
             return None
         log.info("partner: kernel ridge regression on fingerprints and descriptors")
         partner = ridge.fit(train.graphs, train.targets, train.encoder)
-        if "valid" in self.parts:
-            self.shallow = ridge.partner_outputs(partner, self.parts["valid"].graphs, train.encoder)
-            if train.encoder["classes"]:  # on a small set, a classifier ends up too sure of itself
-                sharpness = min(SHARPNESSES, key=lambda factor: self._losses(factor * self.deep["valid"]).sum())
-                partner["sharpnesses"] = [sharpness, 1.0]
+        if "valid" in self.parts and train.encoder["classes"]:  # on a small set, it ends up too sure of itself
+            sharpness = min(SHARPNESSES, key=lambda factor: self._losses(factor * self.deep["valid"]).sum())
+            partner["sharpnesses"] = [sharpness, 1.0]
         return partner
 
     def _losses(self, outputs: Tensor) -> np.ndarray:
@@ -143,27 +138,27 @@ class _Judge:
     def losses(self, partner: Partner) -> np.ndarray:
         if "valid" not in self.parts:
             return np.zeros(0)
-        return self._losses(closing.outputs_by_part(self.deep["valid"], partner, lambda _: self.shallow)["blend"])
+        return self._losses(by_part(self.deep["valid"], partner, self.parts["valid"])["blend"])
 
     def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
         if part not in self.parts:
             return {}
         data = self.parts[part]
         outputs = by_part(self.deep[part], partner, data)
-        self.served[part] = outputs["blend"]
+        self.errors = (outputs["blend"] - data.targets).abs().numpy()
         found = {name: score(own, data)[0] for name, own in outputs.items()}
         self.by_target = score(outputs["blend"], data)[1]
         if "scales" in self.trust:  # which are fitted once the validation graphs have been scored
-            margins = Z_95 * np.array(self.trust["scales"]) - self._relative_errors(part)
+            margins = np.multiply(Z_95, self.trust["scales"]) - self._relative_errors(data)
             margins = margins[~np.isnan(margins)]
             if len(margins):
-                found["blend"]["coverage"] = float((margins >= 0).mean())
+                found["blend"]["coverage"] = float(np.mean(margins >= 0))
         return found
 
-    def _relative_errors(self, part: str) -> np.ndarray:
-        data = self.parts[part]
+    def _relative_errors(self, data: Encoded) -> np.ndarray:
+        """For the part that was scored last."""
         similarity = ridge.nearest_similarity(data.graphs, self.trust["library"])
-        return (self.served[part] - data.targets).abs().numpy() / strangeness(similarity)[:, None]
+        return self.errors / strangeness(similarity)[:, None]
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         args = self.run.args
@@ -175,7 +170,7 @@ class _Judge:
         elif args.trust:
             final["trust"] = self.trust = {"library": ridge.library_of(train.graphs)}
             if valid and not train.encoder["classes"]:
-                self.trust["scales"] = list(map(_conformal_scale, self._relative_errors("valid").T))
+                self.trust["scales"] = list(map(_conformal_scale, self._relative_errors(valid).T))
         if partner:
             final["partner"] = partner
             if valid and args.valid_fraction and not args.valid_data:

@@ -30,7 +30,7 @@ from common.tables.typed import Frame, Source, first_text
 
 SPLITS = ["random", "scaffold", "last"]
 DEMO_TRAINING = 800
-DEMO_TEST = 200
+DEMO_GRAPHS = 1000
 FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals"]
 JSON_OBJECT = re.compile(rb'\s*\{\s*"')
 GRAPH_KEY = re.compile(rb'"(nodes|features|edges)"\s*:')
@@ -182,19 +182,18 @@ def held_out(graphs: Graphs, split: str, fraction: float, seed: object) -> np.nd
         fits = sizes[order].cumsum() <= round(fraction * len(graphs))
         held = np.zeros(len(groups), bool)
         held[order[fits]] = True
-    if held.all():
-        return np.zeros(len(graphs), bool)
-    return held[group_of]
+    return held[group_of] & ~held.all()
 
 
 def _write_demo(place: Path) -> tuple[str, str]:
     """Write the demo's training file and test file, and return their paths."""
     random = np.random.default_rng(0)
-    graphs = [_demo_graph(random, number) for number in range(DEMO_TRAINING + DEMO_TEST)]
+    listed = (_demo_graph(random, number) for number in range(DEMO_GRAPHS))
+    graphs = Graphs.of(listed, {"targets": ["contacts"], "classes": [None]})
     training = place / "demo_train.npz"
     test = place / "demo_test.npz"
-    for path, chosen in ((training, graphs[:DEMO_TRAINING]), (test, graphs[DEMO_TRAINING:])):
-        arrays.save_npz(path, Graphs.of(chosen, {"targets": ["contacts"], "classes": [None]}))
+    arrays.save_npz(training, graphs[:DEMO_TRAINING])
+    arrays.save_npz(test, graphs[DEMO_TRAINING:])
     return str(training), str(test)
 
 

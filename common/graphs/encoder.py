@@ -123,8 +123,8 @@ def encode(graphs: Graphs, encoder: Encoder, standardised: bool) -> Graphs:
 
     notes = list(graphs.rows["note"])
     for what, counts, kinds in (("edge", graphs.num_edges, edge_kinds), ("atom or node", graphs.num_nodes, nodes)):
-        owners = np.repeat(np.arange(len(graphs)), counts)
-        for g in np.unique(owners[kinds < 0]):
+        owners = np.arange(len(graphs)).repeat(counts)
+        for g in owners[kinds < 0]:
             notes[g] = f"has a kind of {what} unseen in training"
 
     mean = np.array(encoder["feature_mean"], np.float32)
@@ -157,17 +157,12 @@ def _labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
         classes = encoder["classes"][p] if encoder["classes"] else []
         if classes or own_classes:
             known = ~np.isnan(labels[:, p])
-            labels[known, p] = _renumbered(labels[known, p], own_classes, classes, target)
+            found = [own_classes[int(value)] if own_classes else _class_name(value) for value in labels[known, p]]
+            strangers = set(found) - set(classes)
+            if strangers:
+                raise InputError(f"{target} has the class {min(strangers)!r}, which the training data does not have")
+            labels[known, p] = _renumbering(found, numbered(classes))
     return labels
-
-
-def _renumbered(values: np.ndarray, own_classes: list[str] | None, classes: list[str], target: str) -> list[int]:
-    found = [own_classes[int(value)] if own_classes else _class_name(value) for value in values]
-    numbers = numbered(classes)
-    strangers = set(found) - numbers.keys()
-    if strangers:
-        raise InputError(f"{target} has the class {min(strangers)!r}, which the training data does not have")
-    return [numbers[name] for name in found]
 
 
 def decode(outputs: Tensor, encoder: Encoder) -> np.ndarray:

@@ -47,21 +47,26 @@ def chemistry() -> Any:
     return require("rdkit.Chem.AllChem", "reading molecules", "rdkit")
 
 
-def _parse(chem: Any, smiles: str) -> Any:
+def _parse(smiles: str) -> Any:
     """The molecule, or None."""
     if len(smiles) > MAX_SMILES_LENGTH or not smiles.isascii():
         return None
-    return chem.MolFromSmiles(smiles)
+    return chemistry().MolFromSmiles(smiles)
 
 
-def molecule_graph(chem: Any, molecule: Any, ids: Mapping[str, str], header: Header) -> Graph:
+def molecule_graph(molecule: Any, ids: Mapping[str, str], header: Header) -> Graph:
     """`elements` are upstream's inputs: hydrogens are nodes. Under `rich` they are counted in their atom's features."""
     if molecule is None or not molecule.GetNumAtoms():
         return Graph(ids, note="not a valid molecule")
     if molecule.GetNumAtoms() > MAX_NODES:  # it will be left out, so the work is spared
         return Graph(ids, nodes=["other"] * molecule.GetNumAtoms())
+    chem = chemistry()
     if molecule.GetNumHeavyAtoms() < molecule.GetNumAtoms():
-        molecule = _without_hydrogens(chem, molecule)
+        # RDKit's parser keeps the [H] that shows a double bond's shape. Isotopes and lone hydrogens stay.
+        removal = chem.RemoveHsParameters()
+        removal.removeDefiningBondStereo = True
+        removal.removeNontetrahedralNeighbors = True
+        molecule = chem.RemoveHs(molecule, removal)
     features = header["features"]
     key = chem.MolToSmiles(molecule)
     scaffold = "no ring"
@@ -71,21 +76,13 @@ def molecule_graph(chem: Any, molecule: Any, ids: Mapping[str, str], header: Hea
         molecule = chem.AddHs(molecule)
 
     edges = []
-    for bond in map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())):
+    for bond in molecule.GetBonds():
         for kind in _bond_kinds(bond):
             edges.append((bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), kind))
-    symbols = [molecule.GetAtomWithIdx(index).GetSymbol() for index in range(molecule.GetNumAtoms())]
+    symbols = [atom.GetSymbol() for atom in molecule.GetAtoms()]
     nodes = [symbol if symbol in ELEMENTS else "other" for symbol in symbols]
     rows = _rich_features(chem, molecule) if features == "rich" else None
     return Graph(ids, nodes=nodes, edges=edges, features=rows, key=key, scaffold=scaffold)
-
-
-def _without_hydrogens(chem: Any, molecule: Any) -> Any:
-    """RDKit's parser keeps the [H] that shows a double bond's shape. Isotopes and lone hydrogens stay."""
-    removal = chem.RemoveHsParameters()
-    removal.removeDefiningBondStereo = True
-    removal.removeNontetrahedralNeighbors = True
-    return chem.RemoveHs(molecule, removal)
 
 
 def _bond_kinds(bond: Any) -> list[str]:
@@ -102,10 +99,9 @@ def _bond_kinds(bond: Any) -> list[str]:
 def _rich_features(chem: Any, molecule: Any) -> list[list[float]]:
     """For each heavy atom, what RDKit knows of it, and then a few properties of the whole molecule."""
     chem.ComputeGasteigerCharges(molecule)
-    size = molecule.GetNumAtoms()
     rings = molecule.GetRingInfo()
     of_molecule = [
-        math.log(size),
+        math.log(molecule.GetNumAtoms()),
         *chem.CalcCrippenDescriptors(molecule),  # logP and molar refractivity
         chem.CalcTPSA(molecule),
         rings.NumRings(),
@@ -116,14 +112,11 @@ def _rich_features(chem: Any, molecule: Any) -> list[list[float]]:
         chem.CalcNumHBA(molecule),
         chem.CalcNumAromaticRings(molecule),
     ]
-    rows = []
-    for index in range(size):
-        of_atom = _atom_features(molecule.GetAtomWithIdx(index), rings.AtomRingSizes(index))
-        rows.append(of_atom + of_molecule)
-    return rows
+    return [_atom_features(atom, rings) + of_molecule for atom in molecule.GetAtoms()]
 
 
-def _atom_features(atom: Any, ring_sizes: tuple[int, ...]) -> list[float]:
+def _atom_features(atom: Any, rings: Any) -> list[float]:
+    ring_sizes = rings.AtomRingSizes(atom.GetIdx())
     degree = min(atom.GetDegree(), MAX_DEGREE)
     hydrogens = min(atom.GetTotalNumHs(), MAX_HYDROGENS)
     hybridisation = atom.GetHybridization().name
@@ -142,42 +135,36 @@ def _atom_features(atom: Any, ring_sizes: tuple[int, ...]) -> list[float]:
 
 
 def read_smiles(path: Path | Frame, options: GraphOptions, header: Header) -> Graphs:
-    chem = chemistry()
-    table = _open(chem, path, options, header)
-    if not _follows_training_file(table, header):
-        header["columns"] = _choose_columns(chem, table, options, header)
+    table = _open(path, options, header)
+    # A file without names that is as wide as the training file has the same columns, unless it is a .smi file.
+    is_as_wide = "columns" in header and len(table.names) == len(header["columns"]["names"])
+    if not is_as_wide or any(table.names) or ".smi" in table.path.suffixes:
+        header["columns"] = _choose_columns(table, options, header)
     columns = header["columns"]
     smiles = columns["smiles"]
     optional = [*columns["targets"].values(), *columns["ids"]]
     chunks = list(table.chunks(columns["names"], [smiles], optional, synonyms={smiles: ["smiles"]}))
     targets = {name: (chunks, column) for name, column in columns["targets"].items()}
     labels = read_labels(targets, sum(map(len, chunks)), header)  # first, since it is quick and may fail
-    graphs = Graphs.of(_molecules(chem, chunks, columns, header), header)
+    graphs = Graphs.of(_molecules(chunks, columns, header), header)
     graphs.labels = labels
     return graphs
 
 
-def _count_molecules(chem: Any, cells: Iterable[str]) -> int:
-    return sum(_parse(chem, cell) is not None for cell in cells if cell)
+def _count_molecules(cells: Iterable[str]) -> int:
+    return sum(_parse(cell) is not None for cell in cells if cell)
 
 
-def _open(chem: Any, path: Path | Frame, options: GraphOptions, header: Header) -> Table:
+def _open(path: Path | Frame, options: GraphOptions, header: Header) -> Table:
     known = ["smiles", *ID_NAMES, *header.get("targets", ()), options.smiles_column, options.target]
     open_file = TextFile if options.delimiter else _open_smi
     table = Table(path, options, known, SUFFIXES, open_file=open_file)
     if options.header is not None or any(table.names):
         return table
     first, *rest = table.sample[:ROWS_FOR_HEADER]
-    if WORDS.fullmatch("".join(first)) and not _count_molecules(chem, first) and _count_molecules(chem, chain(*rest)):
+    if WORDS.fullmatch("".join(first)) and not _count_molecules(first) and _count_molecules(chain(*rest)):
         return Table(path, options, first, SUFFIXES, open_file=open_file)  # words above molecules are a header
     return table
-
-
-def _follows_training_file(table: Table, header: Header) -> bool:
-    """A file without names that is as wide as the training file has the same columns, unless it is a .smi file."""
-    if not header.get("columns") or any(table.names) or ".smi" in table.path.suffixes:
-        return False
-    return len(table.names) == len(header["columns"]["names"])
 
 
 def _distinct_names(names: Sequence[str]) -> list[str]:
@@ -190,10 +177,10 @@ def _distinct_names(names: Sequence[str]) -> list[str]:
     return distinct
 
 
-def _choose_columns(chem: Any, table: Table, options: GraphOptions, header: Header) -> Columns:
+def _choose_columns(table: Table, options: GraphOptions, header: Header) -> Columns:
     def holds_smiles(cells: Sequence[str]) -> bool:
         first = cells[:ROWS_FOR_COLUMN]
-        return _count_molecules(chem, first) > len(first) / 2
+        return _count_molecules(first) > len(first) / 2
 
     names = _distinct_names(table.names)
     has_header = any(table.names)
@@ -215,7 +202,7 @@ def _choose_columns(chem: Any, table: Table, options: GraphOptions, header: Head
     return {"names": table.names, "smiles": roles.columns["SMILES"][0], "targets": targets, "ids": ids}
 
 
-def _molecules(chem: Any, chunks: Sequence[Chunk], columns: Columns, header: Header) -> Iterator[Graph]:
+def _molecules(chunks: Sequence[Chunk], columns: Columns, header: Header) -> Iterator[Graph]:
     smiles = columns["smiles"]
     for chunk in chunks:
         shown = {}  # the columns that a file of predictions repeats
@@ -229,7 +216,7 @@ def _molecules(chem: Any, chunks: Sequence[Chunk], columns: Columns, header: Hea
             if SPACE_INSIDE.match(cell):  # RDKit would read only what is before it
                 yield Graph(ids, note="the SMILES has a space in it")
             else:
-                yield molecule_graph(chem, _parse(chem, cell), ids, header)
+                yield molecule_graph(_parse(cell), ids, header)
 
 
 class _TwoColumns(TextFile):

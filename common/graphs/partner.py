@@ -6,7 +6,7 @@ method (Rogers and Hahn 2010), and is known by a hash, so no RDKit is needed. On
 different ones. N graphs, P outputs.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import stop
+from common.closing import Partner
 from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder
 
 # The fingerprints of some graphs. A dict, since it is stored in checkpoints: the sorted "keys" of the substructures,
 # the "places" among those of each graph's, one graph after another, and the "sizes" of the fingerprints.
 Library = dict[str, Any]
-# A dict, since it is stored in checkpoints: the training graphs' "library" and "descriptors", the "scales" of those,
-# the "mix" of the two kernels, and the "weights" and "bias" that give the outputs.
-Partner = dict[str, Any]
+# A partner has the training graphs' "library" and "descriptors", the "scales" of those, the "mix" of the two kernels,
+# and the "weights" and "bias" that give the outputs.
 
 MAX_GRAPHS = 8000  # whose kernel matrix and its factor take 1 GB
 TUNING_GRAPHS = 1500
@@ -41,26 +41,23 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 
 def _fingerprints(graphs: Graphs) -> tuple[np.ndarray, np.ndarray]:
     """Each substructure's graph, in rising order, and its key."""
-    colours = _mixed(graphs.nodes.astype(np.int64))
+    colours = _mixed(graphs.nodes)
     if graphs.header.get("features") == "rich":
         for column in graphs.features[:, :WHOLE_FEATURES].T:
             colours = _mixed(colours + (16 * column).round().astype(np.int64))  # they have been standardised
     first_nodes = graphs.num_nodes.cumsum() - graphs.num_nodes
     ends = graphs.edges[:, :2] + np.repeat(first_nodes, graphs.num_edges)[:, None]
-    kinds = _mixed(graphs.edges[:, 2].astype(np.int64))
+    kinds = _mixed(graphs.edges[:, 2:])
     by_radius = [colours]
     for _ in range(RADIUS):
         around = np.zeros_like(colours)
-        for here, there in (ends.T, ends.T[::-1]):
-            np.add.at(around, here, _mixed(colours[there] + kinds))
+        np.add.at(around, ends, _mixed(colours[np.fliplr(ends)] + kinds))
         colours = _mixed(3 * colours + around)
         by_radius.append(colours)
 
-    keys = np.concatenate(by_radius)
-    owners = np.tile(np.repeat(np.arange(len(graphs)), graphs.num_nodes), len(by_radius))
-    order = np.lexsort((keys, owners))
-    keys = keys[order]
-    owners = owners[order]
+    keys = np.stack(by_radius, 1).ravel()
+    owners = np.repeat(np.arange(len(graphs)), graphs.num_nodes * len(by_radius))
+    keys = keys[np.lexsort((keys, owners))]
     numbers = np.arange(len(keys))
     is_first = (np.diff(keys, prepend=0) != 0) | (np.diff(owners, prepend=-1) != 0)
     earlier_copies = numbers - np.maximum.accumulate(numbers * is_first)
@@ -68,40 +65,32 @@ def _fingerprints(graphs: Graphs) -> tuple[np.ndarray, np.ndarray]:
 
 
 def library_of(graphs: Graphs) -> Library:
-    owners, keys = _fingerprints(graphs)
-    known, places = np.unique(keys, return_inverse=True)
-    return {
-        "keys": torch.from_numpy(known),
-        "places": torch.from_numpy(places).int(),
-        "sizes": torch.from_numpy(np.bincount(owners, minlength=len(graphs))).int(),
-    }
+    known, places = np.unique(_fingerprints(graphs)[1], return_inverse=True)
+    sizes = graphs.num_nodes * (RADIUS + 1)  # a node has a substructure of each radius
+    return {"keys": torch.tensor(known), "places": torch.tensor(places).int(), "sizes": torch.tensor(sizes).int()}
 
 
-def _in_blocks(function: Callable[[Graphs], Tensor], graphs: Graphs, library: Library) -> Tensor:
-    """function(graphs), for as few graphs at a time as keeps their comparison with the library small."""
-    size = max(1, BLOCK_CELLS // max(len(library["keys"]), len(library["sizes"])))
-    blocks = np.split(np.arange(len(graphs)), range(size, len(graphs), size))
-    return torch.cat([function(graphs[rows]) for rows in blocks])
+def _similarities(graphs: Graphs, library: Library) -> Iterator[tuple[Graphs, Tensor]]:
+    """A block of graphs at a time, and for each of them and of the library's, the share of substructures in common."""
+    known = library["keys"].numpy()
+    sizes = library["sizes"]
+    starts = sizes.cumsum(0, dtype=torch.int32) - sizes
+    size = max(1, BLOCK_CELLS // max(len(known), len(sizes)))
+    for first in range(0, len(graphs), size):
+        stop.check()
+        block = graphs[first : first + size]
+        owners, keys = _fingerprints(block)
+        places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+        found = known[places] == keys
+        has_key = torch.zeros(len(known), len(block))
+        has_key[places[found], owners[found]] = 1
+        shared = F.embedding_bag(library["places"], has_key, starts, mode="sum").T
+        either = torch.from_numpy(block.num_nodes)[:, None] * (RADIUS + 1) + sizes - shared
+        yield block, shared / either
 
 
 def nearest_similarity(graphs: Graphs, library: Library) -> np.ndarray:
-    return _in_blocks(lambda block: _similarities(block, library).amax(1), graphs, library).numpy()
-
-
-def _similarities(graphs: Graphs, library: Library) -> Tensor:
-    """(graphs, the library's graphs): the substructures that both have, as a share of those that either has."""
-    stop.check()
-    known = library["keys"].numpy()
-    sizes = library["sizes"]
-    owners, keys = _fingerprints(graphs)
-    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-    found = known[places] == keys
-    has_key = torch.zeros(len(known), len(graphs))
-    has_key[places[found], owners[found]] = 1
-    starts = sizes.cumsum(0, dtype=torch.int32) - sizes
-    shared = F.embedding_bag(library["places"], has_key, starts, mode="sum").T
-    own_sizes = torch.from_numpy(np.bincount(owners, minlength=len(graphs)))
-    return shared / (own_sizes[:, None] + sizes - shared)
+    return np.concatenate([tanimoto.amax(1) for _, tanimoto in _similarities(graphs, library)])
 
 
 def label_losses(outputs: Tensor, targets: Tensor, encoder: Encoder) -> Tensor:
@@ -122,9 +111,7 @@ def _descriptors(graphs: Graphs, encoder: Encoder) -> Tensor:
     kinds = graphs.nodes[:, None] == np.arange(min(len(encoder["node_kinds"]), 100))
     values = torch.from_numpy(np.hstack([graphs.features, kinds], dtype=np.float32))
     sizes = torch.from_numpy(graphs.num_nodes)
-    owners = torch.repeat_interleave(sizes)[:, None].expand_as(values)
-    empty = torch.zeros(len(graphs), values.shape[1])
-    summaries = [empty.scatter_reduce(0, owners, values, way, include_self=False) for way in ("mean", "amax", "amin")]
+    summaries = [torch.segment_reduce(values, way, lengths=sizes) for way in ("mean", "max", "min")]
     return torch.cat([*summaries, sizes[:, None].log1p()], 1).double()
 
 
@@ -144,14 +131,16 @@ def _gaussian(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a.double(), b.double()).square_().mul_(-0.5).exp_()
 
 
-def _kernel(partner: Partner, graphs: Graphs, encoder: Encoder) -> Tensor:
-    gaussian = _gaussian(_descriptors(graphs, encoder) * partner["scales"], partner["descriptors"])
-    return gaussian.mul_(1 - partner["mix"]).add_(_similarities(graphs, partner["library"]), alpha=partner["mix"])
+def _kernel(partner: Partner, graphs: Graphs, encoder: Encoder) -> Iterator[Tensor]:
+    """Its rows for these graphs, in blocks."""
+    for block, tanimoto in _similarities(graphs, partner["library"]):
+        gaussian = _gaussian(_descriptors(block, encoder) * partner["scales"], partner["descriptors"])
+        yield gaussian.lerp_(tanimoto.double(), partner["mix"])
 
 
 def partner_outputs(partner: Partner, graphs: Graphs, encoder: Encoder) -> Tensor:
     """(N, P), in the network's units."""
-    sums = _in_blocks(lambda block: _kernel(partner, block, encoder) @ partner["weights"], graphs, partner["library"])
+    sums = torch.cat([rows @ partner["weights"] for rows in _kernel(partner, graphs, encoder)])
     return (sums + partner["bias"]).float()
 
 
@@ -175,7 +164,7 @@ def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
         left_out = wanted[sample] - errors[partner["mix"], ridge]
         slopes, bias = _to_logits(left_out, targets[sample], encoder)
 
-    matrix = _in_blocks(lambda block: _kernel(partner, block, encoder), graphs, partner["library"])
+    matrix = torch.cat(list(_kernel(partner, graphs, encoder)))
     matrix.diagonal().add_(ridge)
     weights = torch.cholesky_solve(wanted, torch.linalg.cholesky(matrix))
     return partner | {"weights": weights * slopes, "bias": bias}
@@ -183,8 +172,7 @@ def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
 
 def _left_out_errors(graphs: Graphs, descriptors: Tensor, wanted: Tensor) -> dict[tuple[float, float], Tensor]:
     """(N, P) for each mix and ridge. One eigendecomposition serves all ridges."""
-    library = library_of(graphs)
-    tanimoto = _in_blocks(lambda block: _similarities(block, library), graphs, library).double()
+    tanimoto = torch.cat([rows for _, rows in _similarities(graphs, library_of(graphs))]).double()
     gaussian = _gaussian(descriptors, descriptors)
     errors = {}
     for mix in MIXES:
@@ -199,17 +187,16 @@ def _left_out_errors(graphs: Graphs, descriptors: Tensor, wanted: Tensor) -> dic
 def _to_logits(left_out: Tensor, targets: Tensor, encoder: Encoder) -> tuple[Tensor, Tensor]:
     """The slopes and biases that turn the regression's values into logits (Platt 1999)."""
     trivial = torch.tensor(encoder["trivial"], dtype=torch.float64)
-    log_slopes = torch.zeros_like(trivial, requires_grad=True)
-    shifts = torch.zeros_like(trivial, requires_grad=True)
-    optimizer = torch.optim.LBFGS([log_slopes, shifts], line_search_fn="strong_wolfe")
+    changes = trivial.new_zeros(2, len(trivial), requires_grad=True)
+    optimizer = torch.optim.LBFGS([changes], line_search_fn="strong_wolfe")
 
     def line() -> tuple[Tensor, Tensor]:
+        log_slopes, shifts = changes
         return 4 * log_slopes.exp(), trivial + shifts  # a chance near a half moves its logit four times as far
 
     def closure() -> Tensor:
         slopes, bias = line()
-        loss = label_losses(slopes * left_out + bias, targets, encoder).sum()
-        loss = loss + log_slopes.square().sum() + shifts.square().sum()
+        loss = label_losses(slopes * left_out + bias, targets, encoder).sum() + changes.square().sum()
         optimizer.zero_grad()
         loss.backward()
         return loss

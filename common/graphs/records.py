@@ -3,7 +3,6 @@
 A TU folder has NAME_graph_indicator.txt, NAME_A.txt, and any labels and attributes.
 """
 
-import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,6 +21,7 @@ from common.graphs.targets import ID_NAMES, GraphOptions, choose_targets, read_l
 from common.tables.cells import Chunk
 from common.tables.columns import name_key
 from common.tables.text import TextFile
+from common.tables.typed import json_objects
 
 SDF_END = "$$$$"
 SDF_PROPERTY = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.*)", re.MULTILINE)  # its name, and its value on the next line
@@ -67,7 +67,6 @@ def graphs_of_records(path: Path, records: Iterable[Record], options: GraphOptio
 
 def sdf_records(file: TextFile, header: Header) -> Iterator[Record]:
     """The properties are read here, so that a record which RDKit rejects keeps its name and place."""
-    chem = chemistry()
     block: list[str] = []
     first_line = 1
     lines = chain(file.lines(), [(0, SDF_END)])  # the last record may lack its end
@@ -76,7 +75,7 @@ def sdf_records(file: TextFile, header: Header) -> Iterator[Record]:
             block.append(line)
         elif "".join(block).strip():
             text = "\n".join(block) + "\n"
-            graph = molecule_graph(chem, chem.MolFromMolBlock(text), {}, header)
+            graph = molecule_graph(chemistry().MolFromMolBlock(text), {}, header)
             ids = {"title": block[0].strip(), "smiles": graph.key}
             properties = list(SDF_PROPERTY.finditer(text))
             values = {found[1]: found[2].strip() for found in properties}
@@ -88,11 +87,8 @@ def sdf_records(file: TextFile, header: Header) -> Iterator[Record]:
 
 def json_records(file: TextFile) -> Iterator[Record]:
     widths = set()
-    for number, line in file.lines():
-        if not line.strip():
-            continue
+    for number, content in json_objects(file):
         try:
-            content = json.loads(line)
             graph = _json_graph(content)
             if graph.nodes:
                 widths.add(0 if graph.features is None else graph.features.shape[1])

@@ -57,15 +57,15 @@ class RareChannels:
         """
         if not self.rare:
             return layer(messages)
-        widths = [h.shape[2]] * (len(self.common) + len(self.rare))
-        of_others, *of_channels = layer.weight.split([layer.in_features - sum(widths), *widths], 1)
-        of_common = [of_channels[c] for c in self.common]
-        of_rare = [of_channels[c] for c in self.rare]
-        weight = torch.cat([of_others, *of_common, sum(of_rare[1:], of_rare[0])], 1)
+        of_messages = layer.weight.split(h.shape[2], 1)
+        others = len(of_messages) - len(self.common + self.rare)
+        of_common = [of_messages[others + c] for c in self.common]
+        of_rare = [of_messages[others + c] for c in self.rare]
+        weight = torch.cat([*of_messages[:others], *of_common, sum(of_rare[1:], of_rare[0])], 1)
         y = linear(messages, weight, layer.bias)
 
         states = h.flatten(0, 1)
         sums = F.embedding_bag(self.senders, states, self.row_starts, mode="sum", per_sample_weights=self.values)
-        by_channel = zip(sums.split(self.rows_per_channel), of_rare, strict=True)
-        corrections = torch.cat([F.linear(own_sums, own_weight) for own_sums, own_weight in by_channel])
+        by_channel = map(F.linear, sums.split(self.rows_per_channel), of_rare)
+        corrections = torch.cat(list(by_channel))
         return y.flatten(0, 1).index_add(0, self.receivers, corrections).view_as(y)

@@ -103,7 +103,12 @@ class Parser(cli.Parser):
         """The flags over any config file and their preset, which is `upstream` if they name the data in its ways."""
         args = self.parse(argv)
         if args.config_file:
-            config.apply(self, args, _config_as_flags(args))
+            values = config.read(args.config_file)
+            if values.get("model.name") == "MPNN" and values.pop("model.update_func", "GRU") != "GRU":
+                log.warn("model.update_func does nothing in MPNN")
+            if not (args.test or args.predict):
+                values.pop("test.test_model", None)
+            config.apply(self, args, config.as_flags(values, CONFIG_FLAGS, IDLE_KEYS))
         as_upstream = args.config_file or args.data_path
         if args.train_data:
             args.data_path = None
@@ -125,15 +130,6 @@ class Parser(cli.Parser):
         cli.warn_unused(args, "lr_decay lr_decay_steps", args.lr_schedule != "steps", "without --lr_schedule steps")
         snapshots.check_flags(args)
         return args
-
-
-def _config_as_flags(args: Namespace) -> list[str]:
-    values = config.read(args.config_file)
-    if values.get("model.name") == "MPNN" and values.pop("model.update_func", "GRU") != "GRU":
-        log.warn("model.update_func does nothing in MPNN")
-    if not (args.test or args.predict):
-        values.pop("test.test_model", None)
-    return config.as_flags(values, CONFIG_FLAGS, IDLE_KEYS)
 
 
 def read_pickles(args: Namespace, part: str) -> Graphs | None:
@@ -165,15 +161,15 @@ def read_pickles(args: Namespace, part: str) -> Graphs | None:
             count = np.shape(stored["L_multi"])[2]
             header["edge_kinds"] = BONDS if count == len(BONDS) else list(map(str, range(count)))
             graph = _graph(path.name, stored, atoms, header)
-            values = np.array(stored["D_simple"], float)
-            vectors = np.array(stored["V_simple"], float).reshape(len(graph.nodes), -1)
+            values = torch.tensor(stored["D_simple"])
+            vectors = torch.tensor(stored["V_simple"]).reshape(len(graph.nodes), -1)
             widths.add((len(graph.labels), np.shape(stored["node_feat"])[1:], count))
             if len(widths) > 1:
                 raise ValueError("its labels, features or bonds are not as wide as the first file's")
-        except (LookupError, ValueError, TypeError) as error:
+        except (LookupError, ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is not one of upstream's graphs for these settings: {error!r}") from error
         listed.append(graph)
-        eigenpairs.append((torch.from_numpy(values), torch.from_numpy(vectors)))
+        eigenpairs.append((values, vectors))
 
     targets = [str(k + 1) for k in range(len(graph.labels))]
     graphs = Graphs.of(listed, header | {"targets": targets, "classes": [None] * len(targets)})
