@@ -88,7 +88,8 @@ def test_every_graph_network(command, bench, network, mode):
     flags += f" --num_layer {1 + (network == 'GraphSAGE')} --valid_fraction 0 --num_heads 1"
     flags += " --num_prop 1 --num_eig_vec 3 --agg_func LSTM --num_sample_neighbors 2 --features elements"
     first = stop_resume_and_predict(command, bench, flags, mode)
-    assert first.per_step["waits"] <= 1
+    lists_of_edges = 7 * (1 + ("--gpu_ids" in mode)) if network == "MPNN" else 0  # one for each channel and device
+    assert first.per_step["waits"] <= 1 + lists_of_edges
 
 
 @pytest.mark.parametrize("trainer", [trainer for trainer in TRAINERS if trainer.exact], ids=lambda own: own.name)

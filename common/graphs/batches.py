@@ -32,6 +32,7 @@ from common.graphs.encoder import Encoder, encode
 from common.hardware import CPU
 
 MAX_CELLS = 1 << 21  # of one B x n x n operator; a larger batch is computed in pieces
+SMALL_GRAPH = 40  # up to this many nodes, padding costs less than another piece would
 MATRICES_PER_CHANNEL = 6  # roughly, of n x n, that any network holds for one graph
 POOL = 32  # batches whose graphs are sorted by size together: enough to spare the padding, few enough to mix anew
 
@@ -118,8 +119,8 @@ class Encoded:
             random.shuffle(batches)
         return lambda step: batches[step % len(batches)]
 
-    def pieces(self, rows: np.ndarray, most: int = MAX_CELLS) -> Iterator[np.ndarray]:
-        """The rows by falling size, cut where padding them together would take too much memory.
+    def pieces(self, rows: np.ndarray, most: int | None = None) -> Iterator[np.ndarray]:
+        """The rows by falling size, cut where padding them together would waste most of the work, or memory.
 
         Graphs without nodes are left out.
         """
@@ -127,7 +128,11 @@ class Encoded:
         rows = rows[num_nodes[rows] > 0]
         rows = rows[np.argsort(-num_nodes[rows], kind="stable")]
         while len(rows):
-            count = np.clip(MAX_CELLS // num_nodes[rows[0]] ** 2, 1, most)
+            sizes = num_nodes[rows[:most]]
+            n = sizes[0]
+            if n > SMALL_GRAPH:
+                sizes = sizes[sizes > n // 2]
+            count = np.clip(MAX_CELLS // n**2, 1, len(sizes))
             yield rows[:count]
             rows = rows[count:]
 
