@@ -225,7 +225,7 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
 
 Batch = dict[str, Any]  # common/graphs/batches.py lists its tensors
 Needs = dict[str, Any]  # the arguments of graphs.Encoded.prepare
-EPSILON = 2**-23  # float32's
+EPSILON = torch.finfo(torch.float32).eps
 BREAKDOWN = 1e-4  # the length of a Lanczos vector below which the iteration has ended
 
 
@@ -716,8 +716,8 @@ class GAT(GraphNet):
             self.filter.append(self.linear_per_head(t, inputs, d, bias=False))
             self.att_net_1.append(self.linear_per_head(t, d, 1))
             self.att_net_2.append(self.linear_per_head(t, d, 1))
-            for name in self.names("bias_{k}_{c}_{t}", t):
-                self.register_parameter(name, nn.Parameter(torch.zeros(d)))
+            for c, k in np.ndindex(self.channels, self.heads[t]):
+                self.register_parameter(f"bias_{k}_{c}_{t}", nn.Parameter(torch.zeros(d)))
             inputs = self.channels * self.heads[t] * d
         return d
 
@@ -727,12 +727,10 @@ class GAT(GraphNet):
             by_channel.append(nn.ModuleList(nn.Linear(inputs, outputs, bias) for _ in range(self.heads[t])))
         return by_channel
 
-    def names(self, pattern: str, t: int) -> list[str]:
-        return [pattern.format(t=t, c=c, k=k) for c, k in np.ndindex(self.channels, self.heads[t])]
-
     def stacked(self, pattern: str, t: int) -> Tensor:
         """One parameter of all H heads."""
-        return torch.stack(attrgetter(*self.names(pattern, t))(self))
+        names = [pattern.format(t=t, c=c, k=k) for c, k in np.ndindex(self.channels, self.heads[t])]
+        return torch.stack(attrgetter(*names)(self))
 
     def project(self, t: int, h: Tensor) -> Tensor:
         """(B, n, inputs) -> (B, H, n, d)."""

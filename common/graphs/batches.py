@@ -68,7 +68,7 @@ class Encoded:
         CPU.require_memory(4 * largest**2 * matrices, f"a graph of {largest:,} nodes", "Leave out the largest graphs")
         self.neighbours = neighbours
         self.start = start
-        self.sizes = graphs.num_nodes.copy()  # by which they are batched
+        self.sizes = graphs.num_nodes.copy()  # by which they are batched; a group of twins counts once
         self.edges = np.split(graphs.edges, graphs.num_edges.cumsum())
         self.inputs: dict[int, dict[str, Tensor]] = {}
         all_atoms = torch.from_numpy(graphs.nodes).split(self.sizes.tolist())

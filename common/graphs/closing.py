@@ -127,7 +127,7 @@ class _Judge:
             return None
         log.info("partner: kernel ridge regression on fingerprints and descriptors")
         partner = ridge.fit(train.graphs, train.targets, train.encoder)
-        if "valid" in self.parts and train.encoder["classes"]:  # on a small set, it ends up too sure of itself
+        if "valid" in self.parts and train.encoder["classes"]:  # which on a small set ends up too sure of itself
             sharpness = min(SHARPNESSES, key=lambda factor: self._losses(factor * self.deep["valid"]).sum())
             partner["sharpnesses"] = [sharpness, 1.0]
         return partner
@@ -149,7 +149,7 @@ class _Judge:
         found = {name: score(own, data)[0] for name, own in outputs.items()}
         self.by_target = score(outputs["blend"], data)[1]
         if "scales" in self.trust:  # which are fitted once the validation graphs have been scored
-            margins = np.multiply(Z_95, self.trust["scales"]) - self._relative_errors(data)
+            margins = Z_95 * np.array(self.trust["scales"]) - self._relative_errors(data)
             margins = margins[~np.isnan(margins)]
             if len(margins):
                 found["blend"]["coverage"] = float(np.mean(margins >= 0))
