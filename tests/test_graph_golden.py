@@ -138,6 +138,7 @@ def test_a_snapshot_of_ours_resumes_exactly():
     run(f"{CONFIG} --shuffle --dropout 0.1 --is_resume --resume_model first/model_snapshot_0000002.pth")
     assert same_weights(load("checkpoint.pt")["model"], expected_weights)
     assert column("valid_mae", "out/metrics.csv") == expected_scores
+    assert Path("out/config.yaml").exists()
 
 
 @pytest.mark.parametrize("flags, validations", [("", 10), ("--patience 3", 4)])

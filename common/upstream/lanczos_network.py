@@ -244,8 +244,7 @@ class Runner:
     def after_epoch(self, epoch: int) -> None:
         """Write what is due after this many epochs, and after any validation."""
         run = self.run
-        if not epoch:
-            snapshots.save_config(run, CONFIG_FLAGS)
+        snapshots.save_config(run, CONFIG_FLAGS)
         if run.best.get("step") == run.step:
             snapshots.save(run, "best", epoch + 1)
         if epoch and epoch % self.args.snapshot_epoch == 0:
