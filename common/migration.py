@@ -65,11 +65,10 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
     if trainer == "train_autofis" and not state["stage"]:  # the first runs kept every open gate
         state.setdefault("kept", (saved["model"]["mask"][0] != 0).int().tolist())
 
-    losses = {
-        "train_loss": state.pop("losses", []),  # the autoencoder's
-        "train_nmll": state.get("stats", {}).get("train_loss", [])[state.get("validated", 0) :],  # the GP's
-    }
-    saved["sums"] = {name: [sum(own), len(own)] for name, own in losses.items() if own}
+    losses = state.get("stats", state).get("train_loss", [])[state.get("validated", 0) :]  # the graphs' or the GP's
+    losses = state.pop("losses", losses)  # the autoencoder's
+    name = "train_nmll" if trainer == "train_gp" else "train_loss"
+    saved["sums"] = {name: [sum(losses), len(losses)]} if losses else {}
 
     if trainer == "train_textnas":
         loss, right, texts = state.pop("sums", [0, 0, 0])
