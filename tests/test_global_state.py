@@ -5,8 +5,9 @@ import pytest
 from tests.launch import ROOT, Job
 
 CALLER = """
-import csv, importlib, os, signal, sys, warnings
+import csv, importlib, os, signal, sys
 import numpy, torch
+from rdkit import rdBase
 from torch.nn.modules import module
 from torch.optim import optimizer as optimizers
 sys.path.insert(0, {root!r})
@@ -19,6 +20,7 @@ def state():
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "torch": [torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.cudnn.deterministic],
         "random": [torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist()],
+        "rdkit": rdBase.LogStatus(),
         "numpy": numpy.geterr(),
         "environment": dict(os.environ),
     }}

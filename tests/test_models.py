@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import load, runner, same_weights, write
+from tests.helpers import load, runner, same_weights, table, write
 from tests.trainers import TRAINERS
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -182,6 +182,38 @@ def edited_loss(copy):
     copy.monkeypatch.setattr(copy.script, "compute_loss", lambda *given: calls.append(1) or -compute_loss(*given))
     assert not same_weights(copy.train(), weights)
     assert len(calls) >= STEPS
+
+
+@pytest.mark.parametrize("trainer", TRAINERS, ids=lambda trainer: trainer.name)
+def test_a_new_flag_reaches_the_model_and_the_step_and_a_new_figure_gets_a_column(trainer, monkeypatch):
+    copy = Copy(trainer, "", monkeypatch)
+    script = copy.script
+    build_parser, build_model, train_step = script.build_parser, script.build_model, script.train_step
+    given_to_models = []
+
+    def with_flag():
+        parser = build_parser()
+        parser.group("model", affects="model")("--knob", type=float, default=0.0, help="New.")
+        return parser
+
+    def noting_flag(args, *others, **options):
+        given_to_models.append(args.knob)
+        return build_model(args, *others, **options)
+
+    def with_figure(model, optimizer, batch, args, *others):
+        result = train_step(model, optimizer, batch, args, *others)
+        figures = result if isinstance(result, dict) else result[-1]
+        figures["twice_the_knob"] = 2 * args.knob
+        return result
+
+    for name, edited in {"build_parser": with_flag, "build_model": noting_flag, "train_step": with_figure}.items():
+        monkeypatch.setattr(script, name, edited)
+    runner(script)(f"{copy.flags} --knob 1.5 --stop_after_steps 3", 75)
+    copy.finish()  # neither the resume nor the prediction is given the flag
+    copy.predict()
+    assert set(given_to_models) == {1.5}
+    assert {row["twice_the_knob"] for row in table("out/metrics.csv") if row["step"] != "0"} == {"3"}
+    runner(script)(f"{trainer.apply} --knob 2", 2)
 
 
 @pytest.mark.parametrize(

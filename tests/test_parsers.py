@@ -12,20 +12,21 @@ import pytest
 from rdkit import Chem
 
 import prepare_graphs
-import train_ads_mlp
 import train_autoencoder
 import train_autofis
 import train_gp
 import train_graph
 import train_textnas
+from common import clicks as clicks_face
 from common import sentences
 from common.errors import InputError
 from common.graphs.arrays import load_npz
 from common.regression.reading import read_table
+from common.run import Run
 from common.sentences.pretrained import read_vectors
 from common.tables.options import ReadOptions
-from common.upstream import ahgp
-from tests.helpers import GOLDEN, write
+from common.upstream import ahgp, paddle_rec
+from tests.helpers import GOLDEN, click_data, write
 from tests.trainers import click_rows, molecule_rows, rating_rows, regression_rows, sentence_rows
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -53,11 +54,13 @@ def ratings(flags):
 
 
 def clicks(flags):
-    train_ads_mlp.load_data(train_ads_mlp.parse_flags(flags), Path())
+    click_data(flags)
 
 
 def fields(flags):
-    train_autofis.load_data(train_autofis.parse_flags(flags), Path())
+    args = train_autofis.parse_flags(flags)
+    run = Run(args, "test", __file__)
+    train_autofis.check_data(paddle_rec.load(args, run) or clicks_face.load(args, run, {}))
 
 
 def texts(flags):

@@ -25,7 +25,7 @@ def table(rows=ROWS, names=NAMES, separator=",", end="\n"):
 def flags(words=""):
     parser = cli.Parser("test", None, {}, {})
     options.add_flags(parser.group)
-    return cli.pick(options.ReadOptions, parser.parse(words.split()))
+    return options.pick(options.ReadOptions, parser.parse(words.split()))
 
 
 def read(path, content=None, words="", schema=NAMES):

@@ -6,6 +6,7 @@ A .smi file has on each line a SMILES, and then a name, which is the rest of the
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -43,10 +44,17 @@ HAS_DELIMITER = re.compile(rb"\t|^\S*[,;]", re.MULTILINE)
 
 def chemistry() -> Any:
     """RDKit's AllChem module, which is called `chem` below. It is imported only on use."""
-    require("rdkit.RDLogger", "reading molecules", "rdkit").DisableLog("rdApp.*")  # failures are counted instead
     return require("rdkit.Chem.AllChem", "reading molecules", "rdkit")
 
 
+@contextmanager
+def without_rdkits_log() -> Iterator[None]:
+    """Failures are counted instead."""
+    with require("rdkit.rdBase", "reading molecules", "rdkit").BlockLogs():
+        yield
+
+
+@without_rdkits_log()
 def _parse(smiles: str) -> Any:
     """The molecule, or None."""
     if len(smiles) > MAX_SMILES_LENGTH or not smiles.isascii():
@@ -54,6 +62,7 @@ def _parse(smiles: str) -> Any:
     return chemistry().MolFromSmiles(smiles)
 
 
+@without_rdkits_log()
 def molecule_graph(molecule: Any, ids: Mapping[str, str], header: Header) -> Graph:
     """`elements` are upstream's inputs: hydrogens are nodes. Under `rich` they are counted in their atom's features."""
     if molecule is None or not molecule.GetNumAtoms():

@@ -16,7 +16,7 @@ import numpy as np
 from common import log
 from common.errors import InputError
 from common.graphs.arrays import Graph, Graphs, Header
-from common.graphs.molecules import chemistry, molecule_graph
+from common.graphs.molecules import chemistry, molecule_graph, without_rdkits_log
 from common.graphs.targets import ID_NAMES, GraphOptions, choose_targets, read_labels
 from common.tables.cells import Chunk
 from common.tables.columns import name_key
@@ -75,7 +75,8 @@ def sdf_records(file: TextFile, header: Header) -> Iterator[Record]:
             block.append(line)
         elif "".join(block).strip():
             text = "\n".join(block) + "\n"
-            graph = molecule_graph(chemistry().MolFromMolBlock(text), {}, header)
+            with without_rdkits_log():
+                graph = molecule_graph(chemistry().MolFromMolBlock(text), {}, header)
             ids = {"title": block[0].strip(), "smiles": graph.key}
             properties = list(SDF_PROPERTY.finditer(text))
             values = {found[1]: found[2].strip() for found in properties}
