@@ -4,8 +4,8 @@
 of He et al. 2014, Practical Lessons from Predicting Clicks on Ads at Facebook.
 
 The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data the
-predictions blend the network with a logistic regression, and both end by learning from the held-out rows. To see the
-network alone as it was validated, add --blend false --catch_up 0.
+predictions blend the network with a logistic regression, and both end by learning from most of the held-out rows. To
+see the network alone as its curves show it, add --blend false --catch_up 0.
 
   python train_ads_mlp.py                           # a demo on a generated log
   python train_ads_mlp.py --train_data clicks.csv   # the same command resumes a stopped run
@@ -371,7 +371,7 @@ def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=bool(args.output_dir)) as run:
         hardware = run.hardware
         start = run.starting_weights()
-        data = ads_trainer.load(args, run) or clicks.load(args, run, start)  # the second reads --train_data
+        data = ads_trainer.load(args, run) or clicks.load(args, run)  # the second reads --train_data
         size_to_data(args, len(data.train))
         make_model = partial(build_model, args, data.encoder, sparse=True)
         model = hardware.build(make_model, "Lower --hidden, --sparse_dim or mod")
@@ -401,7 +401,7 @@ def train(args: Namespace) -> None:
             return batch, logits, figures
 
         def catch_up(best: AdsMLP) -> None:
-            """Train the best model on the held-out rows too. The learning rate falls from the best step's to 0.
+            """Train the best model on the latest rows too. The learning rate falls from the best step's to 0.
 
             If the click rate has drifted there is much to learn, so it starts from an early step's higher rate.
             """

@@ -4,8 +4,8 @@ Stage 0 searches: each pair has a gate, which the gRDA optimizer drives to exact
 trains a fresh model on the pairs that are left. Liu et al., KDD 2020, arXiv:2003.11235; "upstream" is PaddleRec's.
 
 The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data the
-predictions blend the network with a logistic regression, and both end by learning from the held-out rows. To see the
-network alone as it was validated, add --blend false --catch_up 0.
+predictions blend the network with a logistic regression, and both end by learning from most of the held-out rows. To
+see the network alone as its curves show it, add --blend false --catch_up 0.
 
   python train_autofis.py                           # a demo on a generated log
   python train_autofis.py --train_data clicks.csv   # both stages; the same command resumes a stopped run
@@ -409,7 +409,7 @@ def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
         hardware = run.hardware
         start = run.starting_weights()
-        data = paddle_rec.load(args, run) or clicks.load(args, run, start)
+        data = paddle_rec.load(args, run) or clicks.load(args, run)
         check_data(data)
         size_to_data(args, len(data.train))
         order = data.order(args.train_batch_size, args.seed, args.shuffle, smallest=2)
@@ -455,7 +455,7 @@ def train(args: Namespace) -> None:
                 validate(run, model, optimizers[-1], data, tally, order.per_pass)
 
         def catch_up(best: AutoFIS) -> None:
-            """Train the best model on the held-out rows too. The learning rate falls from the best step's to 0.
+            """Train the best model on the latest rows too. The learning rate falls from the best step's to 0.
 
             If the click rate has drifted there is much to learn, so it starts from an early step's higher rate.
             """

@@ -42,7 +42,7 @@ read_graphs = graphs.read  # every file goes through it, so a function of your o
 # ---------------------------------------------------------------------------------------------- flags and presets
 
 TUNED = {
-    "features": "rich",
+    "features": "stereo",
     "standardise": True,
     "input_dim": 32,
     "hidden_dim": "auto",  # size_to_data settles each "auto"
@@ -198,6 +198,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         parser.error("--short_diffusion_dist repeats a distance")
     if args.model == "GraphSAGE" and args.num_layer < 2:
         parser.error("GraphSAGE runs one layer fewer than --num_layer, as upstream, so give at least 2")
+    if "patience" in args.typed and args.keep == "last":
+        parser.error("--patience stops some epochs after the best weights, so it contradicts --keep last")
     return args
 
 
@@ -213,7 +215,7 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
     rate = 0.001 if classifies and not is_large else 0.002
     # A small validation set would pick the best epoch by chance. After one cycle, the last weights are a safer choice.
-    keeps_last = not is_large and args.lr_schedule == "one_cycle"
+    keeps_last = not is_large and args.lr_schedule == "one_cycle" and "patience" not in args.typed
     cli.settle(args, hidden_dim=[width], batch_size=64 if is_large else 32, max_epoch=epochs)
     cli.settle(args, lr=rate, bucket=len(train) >= 500, keep="last" if keeps_last else "best")
 
@@ -841,9 +843,9 @@ def train_step(
 OWN_FILES = ["model_snapshot_*.pth", "train_stats.p", "targets.csv"]
 
 
-def load_data(args: Namespace, folder: Path | None) -> dict[str, graphs.Encoded]:
+def load_data(args: Namespace, folder: Path | None, learnt: Tensor | None = None) -> dict[str, graphs.Encoded]:
     """The "training" graphs, and any "validation" and "test" graphs. The flags are then settled."""
-    data = graphs.load(args, folder, read_graphs, lanczos_network.read_pickles)
+    data = graphs.load(args, folder, read_graphs, lanczos_network.read_pickles, learnt)
     training = data["training"]
     size_to_data(args, training.graphs, bool(training.encoder["classes"]))
     return data
@@ -854,7 +856,9 @@ def train(args: Namespace) -> None:
         hardware = run.hardware
         upstream = lanczos_network.Runner(run)
         start = upstream.starting_weights()
-        data = load_data(args, run.workspace())
+        if "settings" in start:  # it must read the data in the same way
+            cli.inherit(args, {name: start["settings"][name] for name in ("features", "task")})
+        data = load_data(args, run.workspace(), run.state.get("learnt"))
         training = data["training"]
         encoder = training.encoder
         upstream.check(encoder)

@@ -416,7 +416,7 @@ def train(args: Namespace) -> None:
         architecture = choose_architecture(args)
         records = nni.Records(run)  # upstream's checkpoints and log lines
         start = records.earlier or run.starting_weights()
-        data = sentences.load(args, hardware)
+        data = sentences.load(args, hardware, run.state.get("learnt"))
         data.include("architecture", architecture)
         size_to_data(args, data.train.lengths)
         model = data.starting_model(run, start, build_model)  # with the weights of `start`, or any word vectors

@@ -34,11 +34,12 @@ def scores(train: np.ndarray, test: np.ndarray, mean: np.ndarray, deviation: np.
 
 def ours(table: Path, _: Path, seed: int) -> dict[str, float]:
     import train_gp
-    from common.regression.fitted import METHOD, Regression
+    from common.regression.fitted import METHOD
+    from common.regression.forecast import Forecaster
 
     train, test = split(table, seed)
     method = {name: train_gp.PRESETS["tuned"][name] for name in METHOD}
-    parts = Regression(train_gp.load().network, train[:, :-1], train[:, -1], **method).predict(test[:, :-1])
+    parts = Forecaster(train_gp.load().network, train[:, :-1], train[:, -1], **method).predict(test[:, :-1])
     alone = {f"{name} rmse": scores(train, test, *parts[name])["rmse"] for name in parts if name != "blend"}
     return scores(train, test, *parts["blend"]) | alone
 

@@ -168,7 +168,7 @@ def write_log(path: Path, rows: int) -> None:
 
 def encode(flags: list[str]) -> None:
     args = mlp.build_parser().resolve([*flags, "--silent", "--restart"])
-    clicks.load(args, Run(args, mlp.TRAINER, __file__), {})
+    clicks.load(args, Run(args, mlp.TRAINER, __file__))
 
 
 def time_encoding() -> None:

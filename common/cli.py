@@ -140,6 +140,7 @@ class Parser(argparse.ArgumentParser):
         add("--stop_after_steps", type=count, default=0, help="Save and stop after N more steps. 0 means never.")
         add("--checkpoint_seconds", type=nonnegative, default=300, help="Save this often. 0 means at every step.")
         add("--restart", **OFF, help="Move the folder's run into a subfolder, and start over.")
+        add("--allow_edits", **OFF, help="Go on with the folder's run, though the code has been edited since it began.")
         add("--init_from", metavar="FILE", help="Start a new run from these weights, which are matched by id.")
 
         add = self.group("machine and reports")

@@ -29,7 +29,10 @@ class Judge(Protocol):
         """Those of the "blend", and with a partner of the "network" and the "partner". Empty without such rows."""
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
-        """Once validation is over, learn from the held-out rows too. Returns what best.pt gains or has replaced."""
+        """Once validation is over, learn from the held-out rows too. Returns what best.pt gains or has replaced.
+
+        If it keeps some of them back, the new `scores` on those are under "valid".
+        """
 
     def baseline(self, part: str) -> Scores:
         """The trivial predictor's scores."""
@@ -47,6 +50,7 @@ def close(run: Run, judge: Judge, export: Callable[[], None] | None = None) -> N
         partner = blends[first_as_good_as_best(np.array(list(map(judge.losses, blends))))]
     valid = judge.scores("valid", partner)
     final = judge.complete(partner)
+    valid = final.pop("valid", valid)
     test = judge.scores("test", final.get("partner"))
     baselines = judge.baseline("valid"), judge.baseline("test")
 

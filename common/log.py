@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -31,7 +32,7 @@ def reset(silent: bool = False) -> None:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """This thread's messages go nowhere."""
+    """This thread's messages go nowhere, except that its warnings become Python's."""
     token = _muted.set(True)
     try:
         yield
@@ -51,6 +52,8 @@ def info(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    if _muted.get():
+        warnings.warn(message, stacklevel=2)
     _say(f"WARNING: {message}", None if _silent else sys.stderr)
 
 

@@ -4,12 +4,13 @@ import csv
 from typing import Any
 
 FORMAT_VERSION = 2
+RELEASE = "0.2.0"  # other code under the same release is an edit, and under another an upgrade
 
 # Flags that the first runs of format 1 lack, with the values that give their recipe.
 NEWER_FLAGS: dict[str, dict[str, Any]] = {
     "train_autoencoder": {"counts": False, "give_up_below": 0.0, "sparse": True},
-    "train_ads_mlp": {"peaks_apart": False, "catch_up": 0},
-    "train_autofis": {"peaks_apart": False, "catch_up": 0, "validate_pairs": False},
+    "train_ads_mlp": {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0},
+    "train_autofis": {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "validate_pairs": False},
     "train_textnas": {"encoder": None, "patience": 0},
     "train_graph": {"keep": "best", "trust": False},
     "train_gp": {"seasons": False},
@@ -38,6 +39,8 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
             schema = saved["encoders"]["schema"]
             schema.setdefault("label_rules", {"not_missing": schema["classes"], "two_labels": False})
             schema.setdefault("more_text", [])
+        if saved["trainer"] == "train_graph" and not saved["encoders"]["classes"]:  # grades were not asked about
+            saved["settings"]["task"] = "regression"
         if "optimizers" in saved:
             _upgrade_progress(saved)
     return saved | {"format_version": FORMAT_VERSION}

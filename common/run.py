@@ -92,20 +92,28 @@ class Run:
         """Make this the checkpoint that `begin` restores."""
         self._saved = saved
         self.resuming = saved is not None
-        self.saved_settings: dict[str, Any] = saved["settings"] if saved else {}
-        self.saved_encoders: dict[str, Any] = saved["encoders"] if saved else {}
+        # Those of the run that is resumed, or else of the starting weights.
+        self.earlier_settings: dict[str, Any] = saved["settings"] if saved else {}
+        self.earlier_encoders: dict[str, Any] = saved["encoders"] if saved else {}
         # The script's own plain values and tensors, such as its epoch. They are saved and restored with the run.
         self.state: dict[str, Any] = saved["state"] if saved else {}
-        if self.saved_settings.get("preset") == self.args.preset:
-            cli.inherit(self.args, self.saved_settings)
+        if self.earlier_settings.get("preset") == self.args.preset:
+            cli.inherit(self.args, self.earlier_settings)
 
     def starting_weights(self, implied: Path | None = None) -> dict[str, Any]:
-        """The checkpoint that a new run starts from: --init_from, else `implied`, else an empty dict."""
+        """The checkpoint that a new run starts from: --init_from, else `implied`, else an empty dict.
+
+        `state["learnt"]` gets the keys of the rows that it has learnt from, which must not be validated on.
+        """
         path = self.args.init_from or implied
         if not path or self.resuming:
             return {}
         log.info(f"starting from the weights of {path}")
-        return checkpoint.load(Path(path), self.trainer)
+        start = checkpoint.load(Path(path), self.trainer)
+        self.earlier_settings = start.get("settings", {})
+        self.earlier_encoders = start.get("encoders", {})
+        self.state["learnt"] = self.earlier_encoders.get("learnt")
+        return start
 
     def refuse_changed_file(self, flag: str, default: Path | None = None) -> None:
         """Remember the content of the file that a flag names, and resume with no other. The file may be gone."""
@@ -144,6 +152,7 @@ class Run:
             "format_version": migration.FORMAT_VERSION,
             "trainer": self.trainer,
             "code": self.code,
+            "release": migration.RELEASE,
             "settings": settings,
             "data": dict(data),
         }
@@ -174,8 +183,11 @@ class Run:
         if saved["step"] > self.steps:
             raise InputError(f"{self.folder} holds a run that is already past this many epochs. {folder.WAYS_OUT}")
         if saved["code"] != self.code:
-            log.warn("THE CODE HAS CHANGED since this run began, so its results are not this code's. See --restart")
-            self.config["code"] = saved["code"]
+            change = f"THE CODE HAS CHANGED since the run in {self.folder} began, so its results are not this code's"
+            if saved.get("release") == migration.RELEASE and not self.args.allow_edits:
+                raise InputError(f"{change}. {folder.WAYS_OUT}. To go on with it all the same, add --allow_edits")
+            log.warn(f"{change}. See --restart")
+            self.config |= {"code": saved["code"], "release": saved.get("release")}
         try:
             self.model.load_state_dict(saved["model"])
             for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
@@ -381,7 +393,7 @@ class Run:
         """The closing lines: scores beside the baseline's, and what to type next, by default to predict."""
         log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
         if self.args.preset == "tuned" and not self.summary["valid"] and self.args.valid_fraction:
-            log.warn("there were too few distinct rows to hold any out, so the model is unchecked")
+            log.warn("no rows were left to validate on, so the model is unchecked")
         report_scores(self.summary, metric, baseline_name)
         if next_flags is None:
             demo_file = self.args.preset == "demo" and self.args.test_data

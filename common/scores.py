@@ -30,6 +30,8 @@ def report_scores(summary: Scores, metric: str, baseline_name: str) -> None:
         log.scores(scores, baseline_name, baseline, title)
         if scores.get(metric) is not None and not is_better(metric, scores[metric], baseline[metric]):
             log.warn(f"the model's {part} {metric} is no better than the baseline's")
+    if summary.get("partner_share") == 1:
+        log.info("the network has no share, so an edit to it has no effect on the predictions; see --blend false")
 
 
 def first_as_good_as_best(losses: np.ndarray) -> int:

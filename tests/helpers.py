@@ -70,7 +70,7 @@ def click_data(flags):
     """The data that train_ads_mlp.py would train on."""
     args = train_ads_mlp.build_parser().resolve(flags)
     run = Run(args, "test", __file__, write=bool(args.output_dir))
-    return ads_trainer.load(args, run) or clicks.load(args, run, {})
+    return ads_trainer.load(args, run) or clicks.load(args, run)
 
 
 def said(capsys):

@@ -411,20 +411,36 @@ def test_after_training_on_ones_a_zero_is_no_interaction(capsys):
     run("--checkpoint out/model.last --train_data train.csv --recommend 1", 2)
 
 
-def test_onnx_predicts_the_same_at_any_batch_size():
-    train(
-        [line.replace(",1", ",0") if line.endswith(",1") else line for line in ROWS],
-        "--major user --onnx --blend false",
-    )
-    data, session = load(Path("train.csv").read_text().splitlines()), onnxruntime.InferenceSession("out/model.onnx")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["columns"]) == data.items
+@pytest.mark.parametrize(
+    "layout, flags",
+    [
+        ("{0},{1},{2}", ""),
+        ("{1},{0},{2}", "--split last"),
+        ("{0},{1},{2}", "--major user --split last --blend false"),
+        ("{0},{1},{3}", "--major user --split last"),
+        ("{0},{1}", "--split last"),
+        ("{1},{0}", "--split last"),
+        ("{1},{0}", "--split last --blend false"),
+    ],
+)
+def test_onnx_answers_as_predict_does_at_any_batch_size(layout, flags):
+    """The partner may be solved by either side, 0 may be a rating, and training lacks the last user and item."""
+    cells = [line.split(",") for line in [*ROWS[1:], "late,i1,2", "u1,new,3", "late,i2,5", "u2,new,4", "u3,new,1"]]
+    lines = [layout.format(*row, int(row[2]) - 1) for row in cells]
+    run(f"--train_data {write('train.csv', lines)} --hidden_layers 8 --num_epochs 3 --onnx {flags}")
+    data = load(lines)
     pairs = write("pairs.csv", [f"{user},{item}" for user in data.users for item in data.items])
     expected = np.reshape([float(row["prediction"]) for row in apply(f"--predict {pairs}")], data.known.shape)
-    x = data.known.dense().numpy()
-    rated = data.known.rated().dense().numpy()
-    for size in (1, 40):
-        outputs = session.run(None, {"ratings": x[:size], "rated": rated[:size]})[0]
-        np.testing.assert_allclose(outputs.clip(0, 5), expected[:size], atol=1e-4)
+    inputs = {"ratings": data.known.dense().numpy(), "rated": data.known.rated().dense().numpy()}
+    session = onnxruntime.InferenceSession("out/model.onnx")
+    columns = json.loads(session.get_modelmeta().custom_metadata_map["columns"])
+    if columns != data.items:
+        assert columns == data.users
+        inputs = {name: array.T for name, array in inputs.items()}
+        expected = expected.T
+    for size in (1, len(expected)):
+        (outputs,) = session.run(None, {own.name: inputs[own.name][:size] for own in session.get_inputs()})
+        np.testing.assert_allclose(outputs, expected[:size], atol=2e-3 * expected.max())  # EASE is in float16
 
 
 def test_onnx_without_the_extra_is_a_note_unless_asked_for(monkeypatch, capsys):

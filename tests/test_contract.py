@@ -119,7 +119,7 @@ def test_changed_settings_or_data_are_refused(finished):
     assert finished.files() == before
 
 
-def test_an_edit_to_the_script_or_anywhere_in_common_is_noticed(finished):
+def test_an_edit_to_the_script_or_anywhere_in_common_is_refused_unless_allowed(finished):
     shutil.copytree(ROOT / "common", finished.folder / "common")
     finished.script = shutil.copy(ROOT / finished.script, finished.folder)
     assert "CHANGED" not in finished.train().ends(0).err
@@ -127,7 +127,11 @@ def test_an_edit_to_the_script_or_anywhere_in_common_is_noticed(finished):
         path = finished.folder / name
         original = path.read_text()
         path.write_text(original + "# edited\n")
-        assert "CHANGED" in finished.train().ends(0).err
+        before = finished.files()
+        job = finished.train().ends(2)
+        assert all(way_out in job.err for way_out in ("--restart", "--output_dir", "--allow_edits"))
+        assert "baseline" not in job.out and finished.files() == before
+        assert "CHANGED" in finished.train("--allow_edits").ends(0).err
         path.write_text(original)
 
 

@@ -222,7 +222,7 @@ def test_a_folder_of_parquet_partitions():
     assert cells("log") == {"x": ["1", "3", "2"], "day": ["a b", "a b", "c"]}
 
 
-def test_a_sheet_with_a_title_a_margin_and_totals(capsys):
+def test_a_sheet_with_a_title_a_margin_and_totals():
     book = openpyxl.Workbook()
     rows = [["Sales"], [], ["size", "price"], *([n, n / 2] for n in range(1, 9)), ["Total", 18]]
     for row in rows:
@@ -232,7 +232,13 @@ def test_a_sheet_with_a_title_a_margin_and_totals(capsys):
     found = cells("t.xlsx")
     assert list(found) == ["size", "price"]
     assert found["price"] == ["0.5", "1", "1.5", "2", "2.5", "3", "3.5", "4"]
-    assert "only 'Sheet' is read" in said(capsys)
+    book["notes"].append(["remark"])
+    book["notes"].append(["none"])
+    book.save("t.xlsx")
+    with pytest.raises(InputError, match="Set --sheet to one of: Sheet, notes"):
+        cells("t.xlsx")
+    assert cells("t.xlsx", sheet="Sheet") == found
+    assert cells("t.xlsx", sheet="notes", header=True) == {"remark": ["none"]}
 
 
 @pytest.mark.parametrize("name, package", [("t.parquet", "pyarrow"), ("t.xlsx", "openpyxl")])

@@ -61,7 +61,7 @@ def test_a_run_resumes_without_the_side_file_or_without_a_record_of_it():
     assert run(flags, 75)["steps"] == 2
 
     saved = load("checkpoint.pt")
-    del saved["state"]["content of embedding_path"]  # as release 404238c stored it
+    del saved["state"]["content of embedding_path"]  # the first runs of format 1 have none
     checkpoint.save(Path("out/checkpoint.pt"), saved)
     vectors(1)
     assert run(flags, 75)["steps"] == 3

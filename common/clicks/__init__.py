@@ -62,6 +62,7 @@ def add_flags(parser: cli.Parser) -> None:
     add = parser.group("after training")
     add("--blend", **cli.OFF, help="Also fit logistic regression on crossed fields, and predict with a blend of both.")
     add("--catch_up", type=cli.repeats(0), default=0, help="Under --split last, make N passes with the latest rows.")
+    add("--keep_back", type=cli.fraction, default=0.3, help="The share of those rows that is only for the scores.")
     options.add_flags(parser.group)
 
 

@@ -31,7 +31,7 @@ class Data:
     train: Rows
     valid: Rows | None = None
     test: Rows | None = None
-    latest: Rows | None = None  # under --split last, the held-out rows and some of the others, to catch up on
+    latest: Rows | None = None  # under --split last, most held-out rows and some of the others, to catch up on
     drifts: bool = False  # whether the held-out rows' click rate is unlike the others'
 
     @property
@@ -52,7 +52,7 @@ class Data:
         if self.drifts:  # there is much to learn
             passes *= 3
         order = Order(len(self.latest), size, seed, shuffle=True, smallest=2)
-        log.info(f"catching up: {passes} passes over {len(self.latest):,} rows, the held-out ones among them")
+        log.info(f"catching up: {passes} passes over {len(self.latest):,} rows, with most of the held-out ones")
         steps = passes * order.per_pass
         for step in log.counted(range(steps), "catching up", "steps"):
             yield 1 - step / steps, self.latest.batch(order(step), device)
@@ -142,7 +142,7 @@ def _open(cache: Path, saved: Mapping[str, Any]) -> Data:
     )
 
 
-def _hashes(batch: Arrays) -> np.ndarray:
+def row_hashes(batch: Arrays) -> np.ndarray:
     """One number for each row, from its label and its inputs."""
     words = np.column_stack([batch["label"].view(np.int32), batch["ids"], batch["dense"].view(np.int32)])
     factors = np.random.default_rng(0).integers(1 << 62, size=words.shape[1:]) | 1
@@ -155,7 +155,7 @@ def _hashes(batch: Arrays) -> np.ndarray:
 
 def _sample(store: Store) -> np.ndarray:
     rows = store.open()
-    return _hashes(rows.take(np.arange(0, len(rows), len(rows) // SAMPLE_ROWS + 1)))
+    return row_hashes(rows.take(np.arange(0, len(rows), len(rows) // SAMPLE_ROWS + 1)))
 
 
 def check_overlap(part: str, other: Store, train: Store) -> None:
@@ -165,7 +165,7 @@ def check_overlap(part: str, other: Store, train: Store) -> None:
     wanted, places = np.unique(np.concatenate([theirs, ours]), return_inverse=True)
     counts = np.zeros(len(wanted), np.int64)
     for _, block in train.blocks():
-        hashes = _hashes(block)
+        hashes = row_hashes(block)
         nearest = np.searchsorted(wanted, hashes).clip(max=len(wanted) - 1)
         counts += np.bincount(nearest[wanted[nearest] == hashes], minlength=len(wanted))
     shared = int(np.count_nonzero(counts[places[: len(theirs)]]))

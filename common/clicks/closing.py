@@ -3,6 +3,7 @@
 import copy
 import io
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -91,10 +92,14 @@ class _Judge:
         if data.valid and data.latest and self.catch_up:
             self.catch_up(self.model.train())
             final["model"] = checkpoint.snapshot(self.model)
+            is_kept = data.encoder["kept back"].numpy()
             if partner:
                 train = logistic.in_memory(data.train)
-                every_row = {name: np.concatenate([train[name], data.valid.arrays[name]]) for name in train}
-                final["partner"] = partner | logistic.fit(every_row, self.plan)
+                learnt = {name: np.concatenate([train[name], data.valid.arrays[name][~is_kept]]) for name in train}
+                final["partner"] = partner | logistic.fit(learnt, self.plan)
+            log.info(f"the final validation scores are on the {is_kept.sum():,} held-out rows that were kept back")
+            self.data = replace(data, valid=as_rows(data.valid.take(np.flatnonzero(is_kept))))
+            final["valid"] = self.scores("valid", final.get("partner"))
         return final
 
     def baseline(self, part: str) -> Scores:

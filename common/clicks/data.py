@@ -1,8 +1,9 @@
 """Loading a click log: parse it, hold out rows for validation, fit the encoder, and encode every part."""
 
 import math
+import zlib
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,20 +14,22 @@ import torch
 
 from common import files, log
 from common.clicks import columns
-from common.clicks.cache import PART_TITLES, Data, cached, check_overlap
+from common.clicks.cache import PART_TITLES, Data, cached, check_overlap, row_hashes
 from common.clicks.columns import ColumnFlags, Schema
 from common.clicks.encoder import Encoder, encode, fit, parse, transform
 from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
 from common.run import Run
 from common.tables.cells import Chunk, Vocabulary, is_day_first
+from common.tables.checks import as_learnt, unlearnt
 from common.tables.options import ReadOptions, Sources, pick
 
-HeldOut = Callable[[np.ndarray, Arrays], np.ndarray]
 TIME_SAMPLE_ROWS = 1_000_000
 REPLAYED_ROWS = 300_000  # of the training rows, in catching up; but at least one in MAX_REPLAY_GAP
 MAX_REPLAY_GAP = 10
 DRIFT_RATIO = 1.25
+LEAST_DISTINCT_SHARE = 0.9  # of a log whose rows can be told apart by their own cells
+SPAN_OF_REPEATS = 16
 
 DEMO_FIELDS = ["site", "app", "device", "country", "browser", "banner", "advertiser", "weekday"]
 DEMO_PAIRS = [("site", "banner"), ("device", "advertiser"), ("country", "weekday")]
@@ -35,8 +38,8 @@ DEMO_ROWS = 25_000
 DEMO_TRAINING_ROWS = 20_000
 
 
-def load(args: Namespace, run: Run, start: Mapping[str, Any], given: Schema | None = None) -> Data:
-    """The log that the flags name, or else the demo's. `start` is the checkpoint with the starting weights, if any.
+def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
+    """The log that the flags name, or else the demo's. Call it after `run.starting_weights`.
 
     A `given` schema is upstream's: no column is guessed then, and numbers are only standardised.
     """
@@ -45,7 +48,7 @@ def load(args: Namespace, run: Run, start: Mapping[str, Any], given: Schema | No
     sources = pick(Sources, args)
     reading = pick(ReadOptions, args)
     typed = pick(ColumnFlags, args)
-    stored = _stored_schema(run, start, typed)
+    stored = _stored_schema(run, typed)
     paths = {"train": sources.train_data, "valid": sources.valid_data, "test": sources.test_data}
     with_times = sources.holds_out and sources.split == "last"
     catches_up = with_times and args.catch_up > 0
@@ -64,14 +67,15 @@ def load(args: Namespace, run: Run, start: Mapping[str, Any], given: Schema | No
         for block in _labelled(sources.train_data, reading, schema, parse_chunk, is_training=True):
             raw.append(block)
 
-        is_held = held_out(raw.open(), sources)
+        keys, span = _keys(raw, vocabularies, run.earlier_encoders.get("span"))
+        is_held = unlearnt(held_out(raw.open(), sources), keys, run.state.get("learnt"))
+        is_unlearnt = is_held & (keys % 100 < 100 * args.keep_back) if catches_up else is_held
         fitted = fit(
-            ((block, ~is_held(numbers, block)) for numbers, block in raw.blocks()),
+            ((block, ~is_held[numbers], ~is_unlearnt[numbers]) for numbers, block in raw.blocks()),
             len(raw.open()),
             schema,
             vocabularies,
             logarithm=not given,
-            knows_held_values=catches_up,
             **encoding,
         )
         encoder = fitted.encoder
@@ -83,24 +87,27 @@ def load(args: Namespace, run: Run, start: Mapping[str, Any], given: Schema | No
         replay_every = min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
         counts = np.zeros(sum(encoder["sizes"]), np.int64)
         for numbers, block in raw.blocks():
-            held = is_held(numbers, block)
+            held = is_held[numbers]
             block = transform(block, fitted)
             np.add.at(counts, block["ids"][~held].ravel(), 1)
             stores["train"].append(select(block, ~held))
             stores["valid"].append(select(block, held))
             if catches_up:
-                stores["latest"].append(select(block, held | (numbers % replay_every == 0)))
+                is_replayed = held | (numbers % replay_every == 0)
+                stores["latest"].append(select(block, is_replayed & ~is_unlearnt[numbers]))
         for part in ("valid", "test"):
             if paths[part]:
                 for block in _labelled(paths[part], reading, schema, encode(encoder)):
                     stores[part].append(block)
                 check_overlap(PART_TITLES[part], stores[part], stores["train"])
-        return encoder | {"counts": torch.from_numpy(counts)}
+        encoder |= {"learnt": as_learnt(keys[~is_unlearnt]), "span": span}
+        return encoder | {"counts": torch.from_numpy(counts), "kept back": torch.from_numpy(is_unlearnt[is_held])}
 
     every_path: list[str] = []
     for named in filter(None, paths.values()):
         every_path += [named] if isinstance(named, str) else named
-    data = cached(run, every_path, (sources, reading, typed, encoding, catches_up, given), build)
+    settings = sources, reading, typed, encoding, catches_up, args.keep_back, args.init_from, given
+    data = cached(run, every_path, settings, build)
     if data.valid and with_times:
         data.drifts = _drifts(data.train, data.valid)
     return data
@@ -118,12 +125,30 @@ def _drifts(earlier: Rows, latest: Rows) -> bool:
     return True
 
 
-def _stored_schema(run: Run, start: Mapping[str, Any], typed: ColumnFlags) -> Schema | None:
+def _stored_schema(run: Run, typed: ColumnFlags) -> Schema | None:
     """That of a resumed run, or of the starting weights, unless a column flag has changed."""
-    settings = run.saved_settings or start.get("settings", {})
-    encoder = run.saved_encoders or start.get("encoders", {})
-    same_flags = all(settings.get(name) == value for name, value in asdict(typed).items())
-    return encoder.get("schema") if same_flags else None
+    same_flags = all(run.earlier_settings.get(name) == value for name, value in asdict(typed).items())
+    return run.earlier_encoders.get("schema") if same_flags else None
+
+
+def _keys(raw: Store, vocabularies: list[Vocabulary], span: int | None) -> tuple[np.ndarray, int]:
+    """A hash of each row that is the same in tomorrow's log, and the `span` of rows that went into it.
+
+    Where equal rows are common, a new one must not pass for an old one. So it is known by the rows before it too.
+    """
+    of_codes = [np.array([zlib.crc32(name.encode()) for name in [*own.ids(), ""]]) for own in vocabularies]
+    parts = []
+    for _, block in raw.blocks():
+        ids = block["codes"].astype(np.int64)
+        for column, hashes in zip(ids.T, of_codes, strict=True):
+            column[:] = hashes[column]
+        parts.append(row_hashes(block | {"ids": ids, "dense": np.ascontiguousarray(block["numbers"])}))
+    hashes = np.concatenate(parts)
+    if not span:
+        distinct = np.count_nonzero(np.diff(np.sort(hashes))) + 1
+        span = 1 if distinct >= LEAST_DISTINCT_SHARE * len(hashes) else SPAN_OF_REPEATS
+    factors = np.random.default_rng(0).integers(1 << 62, size=span) | 1
+    return np.convolve(hashes, factors)[: len(hashes)] >> 32, span
 
 
 def _labelled(
@@ -149,33 +174,24 @@ def _labelled(
         log.warn(f"{path}: skipped {skipped:,} rows without a label")
 
 
-def held_out(rows: Rows, sources: Sources) -> HeldOut:
-    """A test for whether a block of rows, given by their numbers and their content, are for validation."""
+def held_out(rows: Rows, sources: Sources) -> np.ndarray:
+    """A mask of the rows that are for validation."""
+    held = np.zeros(len(rows), bool)
     wanted = min(round(sources.valid_fraction * len(rows)), len(rows) - 1)
     if not (sources.holds_out and wanted):
-        return lambda numbers, _: np.zeros(len(numbers), bool)
-
-    def at_random(numbers: np.ndarray, _: Arrays) -> np.ndarray:
-        stream = np.random.PCG64(sources.split_seed).advance(int(numbers[0]))  # so the blocks' size does not matter
-        draws = np.random.Generator(stream).random(len(numbers))
-        return (draws < sources.valid_fraction) & (numbers > 0)
-
+        return held
     if sources.split == "random":
-        return at_random
-    if "time" not in rows.arrays:
-        return lambda numbers, _: numbers >= len(rows) - wanted
-
-    times = rows.arrays["time"]
-    sample = np.arange(0, len(rows), len(rows) // TIME_SAMPLE_ROWS + 1)
-    by_time = sample[np.argsort(times[sample], kind="stable")]
-    first_row = by_time[-max(1, wanted * len(sample) // len(rows))]
-    first_time = times[first_row]
-
-    def latest(numbers: np.ndarray, block: Arrays) -> np.ndarray:
-        ties = (block["time"] == first_time) & (numbers >= first_row)
-        return (block["time"] > first_time) | ties
-
-    return latest
+        held[1:] = np.random.default_rng(sources.split_seed).random(len(rows))[1:] < sources.valid_fraction
+    elif "time" not in rows.arrays:
+        held[-wanted:] = True
+    else:
+        times = rows.arrays["time"]
+        sample = np.arange(0, len(rows), len(rows) // TIME_SAMPLE_ROWS + 1)
+        by_time = sample[np.argsort(times[sample], kind="stable")]
+        first_row = by_time[-max(1, wanted * len(sample) // len(rows))]
+        held = times > times[first_row]
+        held[first_row:] |= times[first_row:] == times[first_row]
+    return held
 
 
 def write_demo(folder: Path) -> tuple[str, str]:

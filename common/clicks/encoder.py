@@ -22,6 +22,8 @@ from common.tables.cells import Chunk, Vocabulary
 #   values, edges    the known values of each categorical column, and the bucket edges of each numeric one
 #   sizes, counts    the number of table rows of each field, and how often training has each row
 #   clicks           the weight of the training rows without and with a click
+#   learnt, span     a hash of each row that the network learns from, and how many rows go into one
+#   kept back        which of the held-out rows it never learns from
 Encoder = dict[str, Any]
 
 UNKNOWN, ABSENT, FIRST_VALUE = range(3)
@@ -69,7 +71,7 @@ class _Moments:
 
 
 def fit(
-    blocks: Iterable[tuple[Arrays, np.ndarray]],
+    blocks: Iterable[tuple[Arrays, np.ndarray, np.ndarray]],
     rows: int,
     schema: Schema,
     vocabularies: list[Vocabulary],
@@ -78,19 +80,17 @@ def fit(
     buckets: int | None,
     logarithm: bool,
     peaks_apart: bool = False,
-    knows_held_values: bool = False,
 ) -> Fitted:
     """`blocks` are the `rows` parsed rows, each block with a mask of those that are for training.
 
-    With `knows_held_values`, a category that only the held-out rows have gets a table row too, for catching up on them.
+    A second mask adds the rows to catch up on. A category that only they have gets a table row too.
     """
     tallies = [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in vocabularies]
     moments = _Moments(len(schema["numeric"]))
     clicks = np.zeros(2)
     samples = []
-    for block, is_training in blocks:
-        counted = block["codes"] if knows_held_values else block["codes"][is_training]
-        for tally, codes in zip(tallies, counted.T, strict=True):
+    for block, is_training, is_learnt in blocks:
+        for tally, codes in zip(tallies, block["codes"][is_learnt].T, strict=True):
             np.add.at(tally, codes, 1)  # a missing value is -1, the last
         samples.append(block["numbers"][is_training][:: rows // SAMPLE_ROWS + 1].copy())
         clicks += np.bincount(block["label"][is_training].astype(int), block["weight"][is_training], 2)

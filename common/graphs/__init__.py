@@ -37,9 +37,10 @@ def add_reading_flags(group: Callable[..., Callable[..., object]]) -> None:
     add = group("graphs")
     add(
         "--features",
-        choices=["elements", "rich"],
-        default="rich",
-        help="What is known of an atom. `elements` are upstream's inputs, and `rich` adds RDKit's properties.",
+        choices=["elements", "rich", "stereo"],
+        default="stereo",
+        help="What is known of an atom. `elements` are upstream's inputs, `rich` adds RDKit's properties, and `stereo` "
+        "also its chirality and the shape of its double bond.",
     )
     options.add_flags(group)
 

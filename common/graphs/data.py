@@ -13,6 +13,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from common import cli, files, folder, log, ranks
 from common.errors import InputError
@@ -23,7 +24,7 @@ from common.graphs.encoder import choose_classes, fit_encoder
 from common.graphs.molecules import SUFFIXES, read_smiles
 from common.graphs.targets import GraphOptions, find_targets
 from common.tables import text
-from common.tables.checks import warn_of_overlap
+from common.tables.checks import as_learnt, unlearnt, warn_of_overlap
 from common.tables.columns import name_key
 from common.tables.options import pick
 from common.tables.typed import Frame, Source, first_text
@@ -45,10 +46,12 @@ def load(
     place: Path | None,
     read: Read,
     read_unnamed: Callable[[Namespace, str], Graphs | None],
+    learnt: Tensor | None = None,
 ) -> dict[str, Encoded]:
     """The "training" part, and any "validation" and "test" parts. `place` is a folder for the cache and the demo.
 
-    `read_unnamed` is asked for each part that the flags have no file for.
+    `read_unnamed` is asked for each part that the flags have no file for. Graphs that are `learnt` already are not held
+    out.
     """
     if place and not (args.train_data or args.data_path):
         args.train_data, args.test_data = _write_demo(place)
@@ -73,7 +76,7 @@ def load(
     classes = choose_classes(train, args.task)
     features = train.header.get("features")
     cli.warn_unused(args, "features", args.features != features, "here: it applies only when molecules are converted")
-    if features == "rich":  # which include a weight and a charge
+    if features in ("rich", "stereo"):  # which include a weight and a charge
         args.standardise = True
 
     # A classifier memorises similar molecules, so a random split would give it too large a share of the blend.
@@ -82,7 +85,7 @@ def load(
     if args.split == "scaffold" and not features:
         raise InputError("--split scaffold is for molecules")
     if "validation" not in parts and args.valid_fraction:
-        held = held_out(train, args.split, args.valid_fraction, args.split_seed)
+        held = unlearnt(held_out(train, args.split, args.valid_fraction, args.split_seed), train.keys, learnt)
         if held.any():
             parts = {name: replace(graphs, eigenpairs=()) for name, graphs in parts.items()}  # all are then computed
             parts |= {"training": train[~held], "validation": train[held]}
@@ -92,6 +95,7 @@ def load(
     targets = ", ".join(train.header["targets"])
     log.info(f"classifying {targets} into {', '.join(classes[0][:20])}" if classes else f"regression on {targets}")
     encoder = fit_encoder(parts["training"], classes, args.num_atom, args.standardise)
+    encoder["learnt"] = as_learnt(parts["training"].keys)
     return {name: Encoded(graphs, encoder, args) for name, graphs in parts.items()}
 
 

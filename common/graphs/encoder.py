@@ -12,6 +12,7 @@ from common.graphs.arrays import ELEMENTS, Graphs, numbered
 from common.tables.columns import name_key
 
 MAX_CLASSES = 10_000
+MAX_GRADES = 11  # as from 0 to 10
 MAX_FEATURE = 12  # in deviations
 Classes = list[list[str]] | None  # the class names of each target, or None for regression
 
@@ -35,6 +36,11 @@ def _class_name(value: float) -> str:
     return f"{value:.15g}"
 
 
+def _may_be_grades(values: np.ndarray, graphs: int) -> bool:
+    """Whether the distinct labels are a few whole numbers that recur."""
+    return 2 < len(values) <= min(MAX_GRADES, graphs / 2) and not (values % 1).any()
+
+
 def choose_classes(train: Graphs, task: str | None) -> Classes:
     """Without a `task`, it is classification if every target is text or has two values."""
     named = train.header["classes"]
@@ -48,6 +54,9 @@ def choose_classes(train: Graphs, task: str | None) -> Classes:
     targets = list(zip(named, values, strict=True))
     if not task and may_guess and all(names or len(found) == 2 for names, found in targets):
         task = "classification"
+    if not task and may_guess and len(values) == 1 and _may_be_grades(values[0], len(train)):
+        problem = f"the labels are the whole numbers {values[0][0]:g} to {values[0][-1]:g}, which could be classes"
+        raise InputError(f"{problem}. Set --task classification or --task regression")
     if task != "classification":
         if any(named):
             raise InputError("regression needs numbers, but a target has classes; choose some with --target")
@@ -107,6 +116,8 @@ def encode(graphs: Graphs, encoder: Encoder, standardised: bool) -> Graphs:
     """
     of_molecules = encoder["header"].get("features")
     width = len(encoder["feature_mean"])
+    if (of_molecules, graphs.header.get("features")) == ("rich", "stereo"):  # which has two more columns
+        graphs = replace(graphs, header=graphs.header | {"features": "rich"}, features=graphs.features[:, :width])
     fits = graphs.header.get("features") == of_molecules and graphs.features.shape[1] == width
     if len(graphs.nodes) and not fits:
         wanted = f"plain graphs of {width} float features"

@@ -6,7 +6,7 @@ A .smi file has on each line a SMILES, and then a name, which is the rest of the
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ MAX_DEGREE = 5
 MAX_HYDROGENS = 4
 HYBRIDISATIONS = ["SP", "SP2", "SP3"]
 RING_SIZES = range(3, 9)
+CIP_SIGNS = {"R": 1, "S": -1, "E": 1, "Z": -1}  # the descriptors of Cahn, Ingold and Prelog
+MAX_CIP_STEPS = 100_000
 MAX_CHARGE = 10  # Gasteiger's method gives NaN or infinity for metals
 ROWS_FOR_HEADER = 20  # how many are parsed to tell a header from data
 ROWS_FOR_COLUMN = 50  # and to find the column of SMILES
@@ -64,7 +66,7 @@ def _parse(smiles: str) -> Any:
 
 @without_rdkits_log()
 def molecule_graph(molecule: Any, ids: Mapping[str, str], header: Header) -> Graph:
-    """`elements` are upstream's inputs: hydrogens are nodes. Under `rich` they are counted in their atom's features."""
+    """`elements` are upstream's inputs: hydrogens are nodes. Otherwise they are counted in their atom's features."""
     if molecule is None or not molecule.GetNumAtoms():
         return Graph(ids, note="not a valid molecule")
     if molecule.GetNumAtoms() > MAX_NODES:  # it will be left out, so the work is spared
@@ -90,7 +92,9 @@ def molecule_graph(molecule: Any, ids: Mapping[str, str], header: Header) -> Gra
             edges.append((bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), kind))
     symbols = [atom.GetSymbol() for atom in molecule.GetAtoms()]
     nodes = [symbol if symbol in ELEMENTS else "other" for symbol in symbols]
-    rows = _rich_features(chem, molecule) if features == "rich" else None
+    rows = None if features == "elements" else _rich_features(chem, molecule)
+    if rows and features == "stereo":
+        rows = [row + marks for row, marks in zip(rows, _stereo_features(chem, molecule), strict=True)]
     return Graph(ids, nodes=nodes, edges=edges, features=rows, key=key, scaffold=scaffold)
 
 
@@ -122,6 +126,20 @@ def _rich_features(chem: Any, molecule: Any) -> list[list[float]]:
         chem.CalcNumAromaticRings(molecule),
     ]
     return [_atom_features(atom, rings) + of_molecule for atom in molecule.GetAtoms()]
+
+
+def _stereo_features(chem: Any, molecule: Any) -> list[list[int]]:
+    """For each atom, the sign of its own descriptor and of its double bond's. No order of atoms changes these."""
+    with suppress(RuntimeError):  # for a cage that takes too long, the parser's rougher descriptors stay
+        chem.AssignCIPLabels(molecule, maxRecursiveIterations=MAX_CIP_STEPS)
+
+    def sign(part: Any) -> int:
+        return CIP_SIGNS.get(part.GetProp("_CIPCode").upper(), 0) if part.HasProp("_CIPCode") else 0
+
+    marks = [[sign(atom), 0] for atom in molecule.GetAtoms()]
+    for bond in filter(sign, molecule.GetBonds()):
+        marks[bond.GetBeginAtomIdx()][1] = marks[bond.GetEndAtomIdx()][1] = sign(bond)
+    return marks
 
 
 def _atom_features(atom: Any, rings: Any) -> list[float]:

@@ -42,7 +42,7 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 def _fingerprints(graphs: Graphs) -> tuple[np.ndarray, np.ndarray]:
     """Each substructure's graph, in rising order, and its key."""
     colours = _mixed(graphs.nodes)
-    if graphs.header.get("features") == "rich":
+    if graphs.header.get("features") in ("rich", "stereo"):
         for column in graphs.features[:, :WHOLE_FEATURES].T:
             colours = _mixed(colours + (16 * column).round().astype(np.int64))  # they have been standardised
     first_nodes = graphs.num_nodes.cumsum() - graphs.num_nodes

@@ -25,7 +25,7 @@ class GraphOptions(ReadOptions):
 
     target: str | None = None
     smiles_column: str | None = None
-    features: str = "rich"
+    features: str = "stereo"
 
 
 def find_targets(names: Sequence[str], typed: str, source: object) -> list[int]:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common import folder, log
 from common.ratings.matrix import Ratings
 from common.ratings.reading import Lines, Reader, Schema, confidences, look_like_counts, usable
 from common.tables.cells import Vocabulary
-from common.tables.checks import check_ids, warn_of_overlap
+from common.tables.checks import as_learnt, check_ids, unlearnt, warn_of_overlap
 from common.tables.options import ReadOptions, pick
 
 DEMO_USERS = 500
@@ -43,6 +44,17 @@ class Data:
         valid = self.valid or self.known.where(np.zeros_like(self.known.values, bool))
         return replace(valid.where(valid.columns < width).take(np.arange(height)), shape=self.known.shape)
 
+    def keys(self, pairs: Ratings, seed: int = 0) -> np.ndarray:
+        """A hash of each pair's two ids, so its side of a split stays the same when the file is reordered or grows."""
+        user_hashes = _hashes(self.users, 2 * seed)
+        item_hashes = _hashes(self.items, 2 * seed + 1) | np.uint64(1)  # odd, so that a product loses no bits
+        keys = np.empty(len(pairs.values), np.uint64)
+        for first, piece in pairs.pieces():
+            mixed = user_hashes[first + piece.rows()] * item_hashes[piece.columns]
+            mixed ^= mixed >> np.uint64(32)
+            keys[pairs.starts[first] :][: len(mixed)] = mixed * np.uint64(0x9E3779B97F4A7C15)
+        return keys
+
     def fingerprints(self) -> dict[str, str]:
         marks = {"training": folder.fingerprint(*self.known.arrays(), self.users, self.items)}
         for name, part in (("validation", self.valid), ("test", self.test)):
@@ -58,13 +70,14 @@ class Data:
             "items": self.items,
             "schema": self.schema,
             "learned": torch.tensor(counts > 0),  # for each entry of an input vector, whether training sees it
+            "learnt": as_learnt(self.keys(self.train)),
             "known": list(map(torch.from_numpy, self.known.arrays())),
             "validated": list(map(torch.from_numpy, self.validated().arrays())),
         }
 
 
-def load(args: Namespace) -> Data:
-    """The data that the flags name, or without any, the demo's."""
+def load(args: Namespace, learnt: Tensor | None = None) -> Data:
+    """The data that the flags name, or without any, the demo's. Pairs that are `learnt` already are not held out."""
     reader = Reader(args, pick(ReadOptions, args))
     holds_out = args.valid_fraction and not args.valid_data
     splits_last = holds_out and args.split == "last"
@@ -101,7 +114,9 @@ def load(args: Namespace) -> Data:
     del lines  # before the split needs its memory
     data = Data(users.ids(), items.ids(), schema, known=known, train=known)
     if holds_out and not splits_last:
-        held = _held_at_random(data, args.valid_fraction, args.split_seed)
+        held = data.keys(known, args.split_seed) < args.valid_fraction * 2.0**64
+    if held is not None and learnt is not None:
+        held = unlearnt(held, data.keys(known), learnt)
     if held is not None and held.any() and not held.all():
         data.train = known.where(~held)
         data.valid = known.where(held)
@@ -143,19 +158,6 @@ def _shared_pairs(part: Ratings, known: Ratings) -> int:
         own = part.take(first + np.arange(piece.shape[0]))
         shared += np.isin(keys(own), keys(piece), assume_unique=True).sum()
     return shared
-
-
-def _held_at_random(data: Data, fraction: float, seed: int) -> np.ndarray:
-    """A pair's fate depends on its two ids alone, so it stays the same when the file is reordered or grows."""
-    user_hashes = _hashes(data.users, 2 * seed)
-    item_hashes = _hashes(data.items, 2 * seed + 1) | np.uint64(1)  # odd, so that a product loses no bits
-    held = []
-    for first, piece in data.known.pieces():
-        mixed = user_hashes[first + piece.rows()] * item_hashes[piece.columns]
-        mixed ^= mixed >> np.uint64(32)
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
-        held.append(mixed < fraction * 2.0**64)
-    return np.concatenate(held)
 
 
 def _hashes(ids: Sequence[str], seed: int) -> np.ndarray:

@@ -119,13 +119,13 @@ class Ratings:
 class Biases:
     """A rating is about mean + rows[row] + columns[column]. They are fitted by alternating least squares."""
 
-    def __init__(self, ratings: Ratings) -> None:
+    def __init__(self, ratings: Ratings, rounds: int = BIAS_ROUNDS) -> None:
         self.mean = float(ratings.values.mean(dtype=np.float64))
         squares = ratings.column_sums(lambda piece: (piece.values - np.float64(self.mean)) ** 2)
         self.spread = float(np.sqrt(squares.sum() / len(ratings.values))) or 1.0  # the ratings' standard deviation
         counts = ratings.column_sums()
         self.columns = np.zeros(ratings.shape[1])
-        for _ in range(BIAS_ROUNDS):
+        for _ in range(rounds):
             self.columns = ratings.column_sums(self.less_row_biases) / (counts + PRIOR_RATINGS)
         self.rows = np.concatenate([self.of_rows(piece) for _, piece in ratings.pieces()])
 

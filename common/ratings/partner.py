@@ -36,6 +36,7 @@ class Ease:
     """On the ratings that are `known`. Call `solve`, or give it the `stored` result of that."""
 
     def __init__(self, known: Ratings, implicit: bool, stored: Partner | None = None) -> None:
+        self.known = known
         self.implicit = implicit
         self.item_scales = known.column_sums().clip(1) ** -ITEM_EXPONENT
         self.biases = Biases(known)

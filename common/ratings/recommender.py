@@ -87,6 +87,7 @@ class Recommender:
         self.known = known
         self.vectors = known if self.by_user else known.transposed()
         self.learned = learned.numpy()
+        self.usual_users = evenly(np.flatnonzero(self.learned), 256)  # under item vectors, a sample of the columns
         self.biases = Biases(self.vectors)
         self.liked_from = -math.inf if model.implicit else min(self.biases.mean, known.values.max())
         self.item_counts = known.column_sums()
@@ -175,7 +176,8 @@ class Recommender:
             return self.model(*inputs(self.model, profiles)).cpu()
         y = self._columns_of(users.clip(0)).T.contiguous()
         for row in np.flatnonzero((users < 0) | ~self.learned[users]):
-            y[row] = self._blend_of_known_users(profiles.take(np.array([row])))
+            mean, departures = self._known_tastes
+            y[row] = mean[:, 0] + departures @ self.mix_of_tastes(profiles.take(np.array([row])))
         return y
 
     def _columns_of(self, users: np.ndarray) -> Tensor:
@@ -193,22 +195,23 @@ class Recommender:
         model.hidden = lru_cache(1)(torch.inference_mode()(model.hidden))  # so that none may write to what is kept
         return partial(model, *inputs(model, self.vectors))
 
+    def tastes(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Some items' outputs for the S `usual_users` -> their mean (items, 1), and the departures (items, S)."""
+        mean = y.mean(1, keepdim=True)
+        return mean, (y - mean) / math.sqrt(len(self.usual_users))
+
     @cached_property
     def _known_tastes(self) -> tuple[Tensor, Tensor]:
-        """The mean prediction (items,), and the departures from it of a sample of S users (items, S)."""
-        users = evenly(np.flatnonzero(self.learned), 256)
-        y = self._columns_of(users).double()
-        return y.mean(1), (y - y.mean(1, keepdim=True)) / math.sqrt(len(users))
+        return self.tastes(self._columns_of(self.usual_users).double())
 
-    def _blend_of_known_users(self, profile: Ratings) -> Tensor:
-        """Item vectors have no column for a new user, so fit a ridge regression on the columns of known ones."""
+    def mix_of_tastes(self, profile: Ratings) -> Tensor:
+        """(S,). Item vectors have no column for a new user, so fit a ridge regression on the columns of known ones."""
         stop.check()
         mean, departures = self._known_tastes
         rated = departures[profile.columns]
-        residuals = torch.from_numpy(profile.values) - mean[profile.columns]
+        residuals = torch.from_numpy(profile.values) - mean[profile.columns, 0]
         ridge = self.biases.spread**2 / 2 * torch.eye(rated.shape[1])
-        shares = torch.linalg.solve(rated.T @ rated + ridge, rated.T @ residuals)
-        return mean + departures @ shares
+        return torch.linalg.solve(rated.T @ rated + ridge, rated.T @ residuals)
 
     @cached_property
     def _choice_patterns(self) -> Tensor:

@@ -62,7 +62,7 @@ def add_flags(parser: cli.Parser) -> None:
     add("--target", metavar="COLUMN", help="The column to predict, by name or number from 1. By default, the last.")
     add("--ignore", metavar="COLUMNS", help="The columns to leave out, separated by commas.")
     add("--refine", type=cli.count, default=0, help="Improve the network's kernel by N steps on the likelihood.")
-    add("--seasons", **cli.OFF, help="Look for columns along which the target repeats, so as to forecast it.")
+    add("--seasons", **cli.OFF, help="Look for seasons, and check forecasts on the end of the table.")
     add("--blend", **cli.OFF, help="Blend with a GP that has one length scale for each column.")
     options.add_flags(parser.group)
 

@@ -15,7 +15,8 @@ from common import files, log
 from common.errors import InputError, WriteError
 from common.hardware import Hardware, select_hardware
 from common.regression.fitted import METHOD, Z_95, Regression, merge_copies, rms
-from common.regression.process import LOG_2_PI, X_SCALE
+from common.regression.forecast import Forecaster
+from common.regression.process import LOG_2_PI
 from common.regression.reading import SECONDS_PER_DAY, Columns, Rows, is_id, read_table, report_counts
 from common.tables import predictions, serving
 from common.tables.columns import ID_NAME, name_key
@@ -56,7 +57,7 @@ class Fitter:
         ignored = ignore if isinstance(ignore, str) else ",".join(ignore)
         with serving.quietly():
             columns, x, y = read_table(source, ReadOptions(**flags), target and str(target), ignored)
-            return predictor(Regression(self.network, x, y, *method), columns)
+            return predictor(Forecaster(self.network, x, y, *method), columns)
 
 
 def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
@@ -71,17 +72,18 @@ def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
 
 def fit_table(args: Namespace, load_predictor: Callable[[Namespace, Hardware], Fitter]) -> None:
     """--fit: predict the rows of --predict, or else report on held-out rows. Then draw the fit."""
+    if args.predict:
+        # They go beside the file to predict, since one network serves many tables and its folder is not theirs.
+        args.predictions_path = args.predictions_path or _beside(args.predict, "predictions.csv")
+        args.train_data = args.fit  # so that it is protected from being overwritten
+        path = serving.output_path(args)
     network = load_predictor(args, select_hardware(args)).network
     method = {name: getattr(args, name) for name in METHOD}
     log.info(log.fields(method))
     reading = pick(ReadOptions, args)
     data = read_table(args.fit, reading, args.target, args.ignore)
     if args.predict:
-        # They go beside the file to predict, since one network serves many tables and its folder is not theirs.
-        args.predictions_path = args.predictions_path or _beside(args.predict, "predictions.csv")
-        args.train_data = args.fit  # so that it is protected from being overwritten
-        path = serving.output_path(args)
-        gp = Regression(network, data.x, data.y, **method)
+        gp = Forecaster(network, data.x, data.y, **method)
         noise_std = gp.amplitude * gp.parts["network"].noise ** 0.5
         log.info(log.fields({"noise_std": noise_std, "kernel_seconds": gp.kernel_seconds}))
         _describe(gp, data.columns)
@@ -152,7 +154,7 @@ def _report_held_out(network: nn.Module, data: Rows, folds: list[np.ndarray], me
     scored = defaultdict(list)
     for held in log.counted(folds, "fitting", "folds"):
         gp: Any = None  # or two would be in memory
-        gp = Regression(network, x[~held], y[~held], **method)
+        gp = Forecaster(network, x[~held], y[~held], **method)
         for name, (mean, deviation) in gp.predict(x[held]).items():
             scored[name].append([y[held] - mean, deviation, y[held] - gp.y_mean])
     _describe(gp, columns)
@@ -172,9 +174,8 @@ def _report_held_out(network: nn.Module, data: Rows, folds: list[np.ndarray], me
 
 def _describe(gp: Regression, columns: Columns) -> None:
     """Log the seasons and the partner's share."""
-    for place, frequencies in gp.seasons:
+    for place, period in gp.periods():
         column = list(columns.means)[place]  # the numeric columns are the first inputs
-        period = gp.x_deviation[place] / X_SCALE / frequencies[0]
         unit = " days" if column in columns.day_first else ""
         log.info(f"season: {columns.name(column)} repeats every {period:.4g}{unit}")
     if partner := gp.parts.get("partner"):

@@ -124,6 +124,10 @@ class Regression:
         clipped = standardised.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
         return torch.tensor(clipped * X_SCALE).to(self.device, self.dtype)
 
+    def periods(self) -> list[tuple[int, float]]:
+        """The input and the period of each season, in the table's units."""
+        return [(column, self.x_deviation[column] / X_SCALE / frequencies[0]) for column, frequencies in self.seasons]
+
     def _blended(self, of_part: Callable[[Part], np.ndarray]) -> Any:
         return sum(part.share * of_part(part) for part in self.parts.values())
 

@@ -19,11 +19,10 @@ MAX_ROWS = 10_000
 MIN_ROWS = 3
 MAX_INPUTS = 200
 MAX_COLUMNS = 2_000  # with those that are constant or ignored
-MAX_CATEGORIES = 10
+FEW_VALUES = 10
 SECONDS_PER_DAY = 86_400
 ID_NAMES = ["id", "index", "rowid"]
 CONSTANT = "constant, so left out"
-FREE_TEXT = f"text of more than {MAX_CATEGORIES} values, so left out"
 
 
 @dataclass
@@ -149,11 +148,13 @@ def _choose_columns(table: Table, chunks: list[Chunk], target: str | None, ignor
         roles.give(role, [column])
 
     for role, own in roles.columns.items():
-        say = log.warn if role == FREE_TEXT else log.info
-        say(f"{role}: {', '.join(map(columns.name, own))}")
+        log.info(f"{role}: {', '.join(map(columns.name, own))}")
     inputs = sum(map(len, columns.groups().values()))
     if not 0 < inputs <= MAX_INPUTS:
-        raise InputError(f"{table.path} must give 1 to {MAX_INPUTS} inputs. Check the columns above, and see --ignore")
+        problem = f"{table.path} gives {inputs:,} inputs, but must give 1 to {MAX_INPUTS}"
+        for column, values in columns.categories.items():
+            problem += f"; {columns.name(column)} gives {len(values):,}, one for each of its values"
+        raise InputError(f"{problem}. Check the columns above, and see --ignore and --delimiter")
     return columns
 
 
@@ -163,7 +164,7 @@ def _add_input(columns: Columns, chunks: list[Chunk], column: int, day_first: bo
     distinct = sorted(set(cells))
     if len(distinct) == 1:
         return CONSTANT
-    has_few_values = len(distinct) <= MAX_CATEGORIES
+    has_few_values = len(distinct) <= FEW_VALUES
     # Few values may be categories such as 2, 4 and `more`, so they need a larger share of numbers.
     is_numeric = numeric_share(cells) > (0.9 if has_few_values else 0.5)
     if _holds_dates(distinct):
@@ -171,11 +172,11 @@ def _add_input(columns: Columns, chunks: list[Chunk], column: int, day_first: bo
         columns.day_first[column] = is_day_first(chunks, column) if day_first is None else day_first
     elif is_numeric or common_affix(cells):  # measurements such as `12 kg` are refused with their line, not left out
         role = "numbers"
-    elif has_few_values:
+    elif has_few_values or len(distinct) < len(cells):
         columns.categories[column] = distinct
         return "categories"
     else:
-        return FREE_TEXT
+        return "text that never repeats, so left out"
     values = np.concatenate([columns.values(chunk, column) for chunk in chunks])
     if np.nanmin(values) == np.nanmax(values):
         return CONSTANT

@@ -22,7 +22,7 @@ from common.sentences.demo import write_demo
 from common.sentences.encoding import GRADES, Encoded, build_vocabulary, vocabulary_rows
 from common.sentences.pretrained import Pretrained, read_vectors
 from common.sentences.texts import BINARY, Texts
-from common.tables.checks import check_classes, missing_labels, warn_of_overlap
+from common.tables.checks import as_learnt, check_classes, missing_labels, unlearnt, warn_of_overlap
 from common.tables.options import ReadOptions, pick
 from common.tables.values import is_missing
 
@@ -79,13 +79,16 @@ class Data:
         return model
 
 
-def load(args: Namespace, hardware: Hardware = CPU) -> Data:
-    """Read and encode the files, or else the demo's. This settles --max_input_length and --min_count."""
+def load(args: Namespace, hardware: Hardware = CPU, learnt: Tensor | None = None) -> Data:
+    """Read and encode the files, or else the demo's. This settles --max_input_length and --min_count.
+
+    Texts that are `learnt` already are not held out.
+    """
     if not args.train_data:
         write_demo(args)
     cli.warn_unused(args, "graded", not args.is_binary, "without --is_binary")
     schema: reading.Schema = {}
-    train, valid, test = _read_parts(args, schema)
+    train, valid, test = _read_parts(args, schema, learnt)
     long_text = np.quantile(train.lengths, 0.99)
     cli.settle(args, max_input_length=int(np.clip(1.5 * long_text, 64, 400)))
     if args.distinct:
@@ -104,6 +107,7 @@ def load(args: Namespace, hardware: Hardware = CPU) -> Data:
     log.info(f"classes: {log.fields({name: found[name] for name in classes[:CLASSES_SHOWN]})}")
     counts = [found[name] for name in classes]
     encoders = {"schema": schema, "classes": classes, "vocabulary": vocabulary, "counts": counts}
+    encoders["learnt"] = as_learnt(np.unique(train.keys))
     fingerprints = {}
     pretrained = args.encoder and Pretrained(args.encoder, hardware.device)
     if pretrained:
@@ -126,7 +130,7 @@ def load(args: Namespace, hardware: Hardware = CPU) -> Data:
     return Data(encoders, fingerprints, *parts)
 
 
-def _read_parts(args: Namespace, schema: reading.Schema) -> tuple[Texts, Texts, Texts]:
+def _read_parts(args: Namespace, schema: reading.Schema, learnt: Tensor | None) -> tuple[Texts, Texts, Texts]:
     def read_part(path: str, phrases: bool = True, keep_neutral: bool = False) -> Texts:
         sentences = reading.read(path, args, pick(ReadOptions, args), schema)
         texts = Texts.of(sentences, args.lowercase, args.split_seed, phrases)
@@ -146,7 +150,7 @@ def _read_parts(args: Namespace, schema: reading.Schema) -> tuple[Texts, Texts, 
         valid = read_part(args.valid_data)
         _check_overlap("validation", valid, train)
     else:
-        held = _held_out(train, args.split, args.valid_fraction)
+        held = unlearnt(_held_out(train, args.split, args.valid_fraction), train.keys, learnt)
         valid = train[held]
         train = train[~held]
         if args.is_binary:  # scores are on the two classes, even under --graded

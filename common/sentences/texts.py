@@ -4,6 +4,7 @@ import hashlib
 import re
 import sys
 import unicodedata
+import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -68,6 +69,7 @@ class Texts:
     labels: np.ndarray  # as written
     whole: np.ndarray  # whether the example is a sentence, and not a phrase
     draws: np.ndarray  # from 0 to 1, by the sentence's words: the random split keeps it on one side in any file
+    keys: np.ndarray  # a hash of those words that depends on no flag
     from_trees: bool
 
     @staticmethod
@@ -78,6 +80,7 @@ class Texts:
         starts = array("q")
         lengths = array("q")
         draws = array("d")
+        keys = array("q")
         labels = []
         whole = []
         from_trees = False
@@ -88,6 +91,7 @@ class Texts:
                 words = [word.lower() for word in words]
             digest = hashlib.blake2b(f"{split_seed} {' '.join(words)}".encode(), digest_size=6).digest()
             draw = int.from_bytes(digest) / 2**48
+            key = zlib.crc32(" ".join(words).lower().encode())
             examples = [(0, len(words), sentence.label)]
             if phrases:
                 examples += sentence.phrases
@@ -97,6 +101,7 @@ class Texts:
                 labels.append(_tidy(label))
                 whole.append(place == 0)
                 draws.append(draw)
+                keys.append(key)
             tokens.extend(map(numbers.__getitem__, words))
         return Texts(
             words=list(numbers),
@@ -106,6 +111,7 @@ class Texts:
             labels=np.array(labels, object),
             whole=np.array(whole, bool),
             draws=np.array(draws),
+            keys=np.array(keys),
             from_trees=from_trees,
         )
 
@@ -120,6 +126,7 @@ class Texts:
             labels=self.labels[rows],
             whole=self.whole[rows],
             draws=self.draws[rows],
+            keys=self.keys[rows],
         )
 
     def tokens_of(self, row: int) -> np.ndarray:

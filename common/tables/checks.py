@@ -4,6 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from common import log
 from common.errors import InputError
 from common.tables.columns import name_key
@@ -95,3 +99,18 @@ def warn_of_overlap(part: str, shared: int, rows: int, what: str) -> None:
     """`shared` of the `rows` of a user's validation or test file are also in the training data."""
     if shared:
         log.warn(f"{shared:,} of {rows:,} {part} {what} also occur in the training data, which flatters their scores")
+
+
+def as_learnt(keys: np.ndarray) -> Tensor:
+    """The hashes of the rows that a network learns from, as a checkpoint's encoders hold them under "learnt"."""
+    return torch.from_numpy(keys.astype(np.int32))
+
+
+def unlearnt(held: np.ndarray, keys: np.ndarray, learnt: Tensor | None) -> np.ndarray:
+    """The mask `held`, less the rows that the starting weights have `learnt` from. Those stay training rows."""
+    if learnt is None:
+        return held
+    is_new = held.copy()
+    is_new[held] = ~np.isin(as_learnt(keys[held]), learnt)
+    log.info(f"of {held.sum():,} rows to hold out, {is_new.sum():,} are new to the starting weights")
+    return is_new

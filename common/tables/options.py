@@ -42,10 +42,8 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     day_first: bool | None = None
+    sheet: str | None = None
     keep_empty: bool = False  # no flag: in a file to predict, a row of empty cells keeps its place
-
-
-FLAGS = ["delimiter", "header", "skip_rows", "quotes", "decimal", "encoding", "day_first"]
 
 
 def pick(kind: type[Picked], args: Namespace) -> Picked:
@@ -64,6 +62,7 @@ def add_flags(group: Callable[..., Callable[..., object]]) -> None:
     add("--decimal", choices=[".", ","], metavar="MARK", help="The decimal mark, a point or a comma.")
     add("--encoding", type=_encoding, help="The file's encoding, such as utf-8, utf-16 or shift_jis.")
     add("--day_first", **cli.GUESSED, help="Whether 01/02/2024 is the first of February. If false, it is in January.")
+    add("--sheet", metavar="NAME", help="The sheet to read, in a workbook that has several with data.")
 
 
 def _delimiter(text: str) -> str:

@@ -60,7 +60,7 @@ class Table:
                 self._add(source)
                 continue
             for part in parts(Path(source), suffixes):
-                file: File | None = open_typed(part, Path(source))
+                file: File | None = open_typed(part, Path(source), options.sheet)
                 if not file and JSON_LINES.match(TextFile(part, options.encoding).start()):
                     file = JsonLines(TextFile(part, options.encoding))
                 self._add(file or open_file(part, options.encoding))

@@ -254,7 +254,11 @@ class Parquet(Typed):
 
 
 class Workbook(TextFile):
-    """The first sheet that has cells, as CSV. People give sheets titles and totals, just as they do text files."""
+    """A sheet as CSV. People give sheets titles and totals, just as they do text files."""
+
+    def __init__(self, path: Path, sheet: str | None) -> None:
+        super().__init__(path)
+        self.sheet = sheet
 
     def blocks(self, size: int) -> Iterator[bytes]:
         stream = io.BytesIO(self._as_csv)
@@ -275,26 +279,25 @@ class Workbook(TextFile):
     def _rows(self) -> list[list[str]]:
         """A formula gives the value that was saved with it."""
         openpyxl = require("openpyxl", "reading a workbook")
-        rows: list[list[str]] = []
+        sheets = {}
         try:
             with self.path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it lacks
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-                for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                     sheet.reset_dimensions()  # some programs write a wrong size
                     rows = [list(map(spell, row)) for row in sheet.iter_rows(values_only=True)]
-                    if any(map(any, rows)):
-                        break
+                    if any(map(any, rows)) and (sheet.sheet_state == "visible" or sheet.title == self.sheet):
+                        sheets[sheet.title] = rows
         except Exception as error:  # broken bytes surface from the zip and XML readers as almost any type
             raise InputError(f"{self.path}: cannot read it as a workbook; save it again. {error}") from error
-        if len(book.worksheets) > 1 and rows:
-            log.warn(f"{self.path}: of its sheets only {sheet.title!r} is read. To read another, move it to the front")
-        return rows
+        if len(sheets) > 1 and self.sheet not in sheets:
+            raise InputError(f"{self.path} has several sheets with data. Set --sheet to one of: {', '.join(sheets)}")
+        return sheets.get(self.sheet) or next(iter(sheets.values()), [])
 
 
-def open_typed(path: Path, root: Path) -> Workbook | Parquet | None:
+def open_typed(path: Path, root: Path, sheet: str | None = None) -> Workbook | Parquet | None:
     """The file, unless it is text. `root` is the file or folder that the user named."""
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
-        return Workbook(path)
+        return Workbook(path, sheet)
     with path.open("rb") as file:
         return Parquet(path, root) if file.read(4) == b"PAR1" else None
 

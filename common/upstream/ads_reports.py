@@ -67,9 +67,9 @@ class Reports:
         if min(layer.density() for layer in best.pruned_layers()) > 0.99:
             log.warn("almost nothing was pruned. Raise --prune_thres, or use --prune_to DENSITY")
         if folder:
-            alone = {"model": checkpoint.snapshot(compressed), "partner": None}
-            checkpoint.save(folder / "sparse.pt", self.run.best_checkpoint() | alone)
-            log.info("sparse.pt holds the network alone")
+            checkpoint.save(
+                folder / "sparse.pt", self.run.best_checkpoint() | {"model": checkpoint.snapshot(compressed)}
+            )
 
     def _first_batch(self) -> Mapping[str, Tensor]:
         rows = np.arange(min(self.args.batchSize, len(self.data.train)))

@@ -103,7 +103,7 @@ def load(args: Namespace, run: Run) -> Data | None:
     """The data, if the flags name it in one of upstream's ways."""
     if args.benchmark:
         return _random_batch(args.batchSize, args.input_dim, "sparse" in args.model_type, args.seed)
-    return clicks.load(args, run, {}, _read_loader_config(args)) if args.loaderConfig else None
+    return clicks.load(args, run, _read_loader_config(args)) if args.loaderConfig else None
 
 
 def _read_loader_config(args: Namespace) -> Schema:

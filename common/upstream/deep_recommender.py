@@ -1,20 +1,17 @@
-"""DeepRecommender's flags, its modes, and its files: bare weights, predictions, lines of norms and the ONNX export."""
+"""DeepRecommender's flags, its modes, and its files: bare weights, predictions and lines of norms."""
 
-import json
-import logging
-import warnings
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from common import checkpoint, cli, files, log, ratings
+from common import checkpoint, cli, log, ratings
 from common.errors import InputError, require
 from common.ratings.answers import RatingModel, in_blocks
+from common.ratings.export import write_onnx
 from common.ratings.judge import rmse
 from common.ratings.reading import usable
 from common.run import Run
@@ -29,7 +26,6 @@ ALIASES = {
     "--checkpoint": "--save_path",
 }
 BENCHMARK_WIDTH = 197_951
-MAX_ONNX_WEIGHTS = 500_000_000
 
 
 class Parser(cli.Parser):
@@ -218,44 +214,4 @@ class Reports:
             path.unlink(missing_ok=True)  # of the run before it was extended
         is_wanted = run.args.onnx if run.finished else run.args.onnx is not False
         if is_wanted and not path.exists():
-            ids = run.encoders["items" if run.args.major == "user" else "users"]
-            *_, values = run.encoders["known"]
-            _write_onnx(path, run.best_model().cpu(), ids, values.numpy())
-
-
-def _write_onnx(path: Path, model: Any, ids: list[str], values: np.ndarray) -> None:
-    """One (batch, N) input, with the columns' ids in the metadata. Checked in onnxruntime if that is installed."""
-    if not find_spec("onnxscript"):
-        log.info("model.onnx is skipped; it needs: pip install onnx onnxscript")
-        return
-    if sum(map(torch.numel, model.parameters())) > MAX_ONNX_WEIGHTS:
-        log.warn("model.onnx is skipped: the format is limited to 2 GB")
-        return
-    example = np.resize(values[: 3 * len(ids)], (3, len(ids)))
-    inputs = {"ratings": example}
-    if model.centred and not values.all():  # 0 is a rating here, and cannot stand for "unrated"
-        inputs["rated"] = np.ones_like(example)
-    tensors = tuple(map(torch.from_numpy, inputs.values()))
-
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program: Any = torch.onnx.export(
-            model,
-            tensors,
-            input_names=list(inputs),
-            output_names=["predictions"],
-            dynamic_shapes=[{0: torch.export.Dim("batch")}] * len(inputs),
-            dynamo=True,
-            verbose=False,
-        )
-    program.model.metadata_props["columns"] = json.dumps(ids)
-    exported = program.model_proto.SerializeToString()
-    if find_spec("onnxruntime"):  # on another batch size than the export's
-        session = require("onnxruntime", "checking model.onnx").InferenceSession(exported)
-        (found,) = session.run(None, {name: array[:2] for name, array in inputs.items()})
-        expected = model(*tensors)[:2].detach().numpy()
-        if abs(found - expected).max() > 1e-3 * max(1, abs(expected).max()):
-            log.warn("model.onnx gives other outputs in onnxruntime than the model does")
-    with files.atomic(path) as file:
-        file.write(exported)
-    log.info(f"wrote {path}, which holds the network alone")
+            write_onnx(path, RatingModel(run.best_model().cpu(), run.best_checkpoint(), run.args))

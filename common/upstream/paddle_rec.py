@@ -203,7 +203,7 @@ def load(args: Namespace, run: Run) -> Data | None:
         counts = np.zeros(size, np.int64)
         classes = np.zeros(2)
         for numbers, block in stores["raw"].blocks():
-            held = is_held(numbers, block)
+            held = is_held[numbers]
             stores["train"].append(select(block, ~held))
             stores["valid"].append(select(block, held))
             np.add.at(counts, block["ids"][~held].ravel(), 1)
