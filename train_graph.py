@@ -843,9 +843,9 @@ def train_step(
 OWN_FILES = ["model_snapshot_*.pth", "train_stats.p", "targets.csv"]
 
 
-def load_data(args: Namespace, folder: Path | None, learnt: Tensor | None = None) -> dict[str, graphs.Encoded]:
+def load_data(args: Namespace, run: Run | None) -> dict[str, graphs.Encoded]:
     """The "training" graphs, and any "validation" and "test" graphs. The flags are then settled."""
-    data = graphs.load(args, folder, read_graphs, lanczos_network.read_pickles, learnt)
+    data = graphs.load(args, run, read_graphs, lanczos_network.read_pickles)
     training = data["training"]
     size_to_data(args, training.graphs, bool(training.encoder["classes"]))
     return data
@@ -856,9 +856,7 @@ def train(args: Namespace) -> None:
         hardware = run.hardware
         upstream = lanczos_network.Runner(run)
         start = upstream.starting_weights()
-        if "settings" in start:  # it must read the data in the same way
-            cli.inherit(args, {name: start["settings"][name] for name in ("features", "task")})
-        data = load_data(args, run.workspace(), run.state.get("learnt"))
+        data = load_data(args, run)
         training = data["training"]
         encoder = training.encoder
         upstream.check(encoder)

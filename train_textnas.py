@@ -110,10 +110,10 @@ def build_parser() -> nni.Parser:
     add("--child_lr_T_mul", type=cli.positive, default=2, help="Each cycle is N times as long as the one before.")
     add("--adam_eps", type=cli.share, default=1e-3, help="The epsilon of the Adam optimizer.")
     add("--child_l2_reg", type=cli.factor, default=3e-6, help="The weight of the L2 penalty.")
-    add("--child_grad_bound", type=cli.nonnegative, default=5.0, help="Clip each gradient to this norm. 0 means never.")
+    add("--child_grad_bound", type=cli.factor, default=5.0, help="Clip each gradient to this norm. 0 means never.")
     add(
         "--average_epochs",
-        type=cli.nonnegative,
+        type=cli.factor,
         default=0.0,
         help="Validate and keep a moving average of the weights over this many epochs. 0 means no average.",
     )

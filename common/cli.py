@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import math
 import re
 import shlex
 import sys
@@ -51,10 +50,10 @@ TRUTH |= dict.fromkeys(["n", "no", "f", "false", "off", "0"], False)
 boolean = _value(lambda text: TRUTH[text.lower()], lambda _: True, "true or false")
 count = _value(int, lambda value: 0 <= value < 2**63, "a whole number from 0")
 positive = _value(int, lambda value: 0 < value < 2**31, "a whole number from 1")
-nonnegative = _value(float, lambda value: 0 <= value < math.inf, "a number from 0")
 factor = _value(float, lambda value: 0 <= value <= 1e30, "a number from 0 to 1e30")  # which fits in float32
 fraction = _value(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
 share = _value(float, lambda value: 0 < value <= 1, "a number above 0, up to 1")
+_threads = _value(int, lambda value: 0 <= value <= MAX_THREADS, f"a whole number from 0 to {MAX_THREADS}")
 
 # Switches, by their default. `--name` turns one on, and `--name false` turns it off or undoes a preset.
 OFF: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "default": False, "metavar": "BOOL"}
@@ -136,18 +135,18 @@ class Parser(argparse.ArgumentParser):
         add("--split_seed", type=count, default=0, help="The seed of the random split.")
 
         add = self.group("batch jobs", affects="nothing")
-        add("--max_minutes", type=nonnegative, default=0, help="Save and stop after this long. 0 means never.")
+        add("--max_minutes", type=factor, default=0, help="Save and stop after this long. 0 means never.")
         add("--stop_after_steps", type=count, default=0, help="Save and stop after N more steps. 0 means never.")
-        add("--checkpoint_seconds", type=nonnegative, default=300, help="Save this often. 0 means at every step.")
+        add("--checkpoint_seconds", type=factor, default=300, help="Save this often. 0 means at every step.")
         add("--restart", **OFF, help="Move the folder's run into a subfolder, and start over.")
         add("--allow_edits", **OFF, help="Go on with the folder's run, though the code has been edited since it began.")
         add("--init_from", metavar="FILE", help="Start a new run from these weights, which are matched by id.")
 
         add = self.group("machine and reports")
         add("--seed", type=count, default=0, help="The seed of the starting weights, the data's order and dropout.")
-        add("--amp", **OFF, help="Compute in bfloat16 on a GPU, or the large layers on a CPU that has it.")
+        add("--amp", **OFF, help="Train in bfloat16, on a GPU or on a CPU that has it.")
         add = self.group("machine and reports", affects="nothing")
-        add("--threads", type=count, default=0, help="The number of CPU threads. 0 follows the job's allocation.")
+        add("--threads", type=_threads, default=0, help="The number of CPU threads. 0 follows the job's allocation.")
         add("--forcecpu", **OFF, help="Use the CPU even if there is a GPU.")
         add("--forcecuda", **OFF, help="Fail if there is no GPU.")
         add("--gpu_ids", type=_ids, default=[0], help="The GPUs to use. Several split each batch between them.")
@@ -160,6 +159,7 @@ class Parser(argparse.ArgumentParser):
 
         A resume refuses another value for a flag that affects "training" or the "model". Predicting refuses one that
         affects the "model". A flag that affects "nothing" in the weights may differ from one start to the next.
+        So may one that affects "reading", but unless it is typed, that keeps the run's value.
         """
         groups = {group.title: group for group in self._action_groups}
         group = groups.get(title) or self.add_argument_group(title)
@@ -222,8 +222,6 @@ class Parser(argparse.ArgumentParser):
         stop.after_minutes(args.max_minutes)
         if args.forcecpu and args.forcecuda:
             self.error("--forcecpu and --forcecuda contradict each other")
-        if args.threads > MAX_THREADS:
-            self.error(f"--threads is limited to {MAX_THREADS}")
         for name in ("train_data", "valid_data", "test_data", "output_dir", "predict", "checkpoint", "init_from"):
             if getattr(args, name) == "":  # usually an unset shell variable, which must not start a demo
                 self.error(f"{args.typed[name]} is empty")

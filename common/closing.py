@@ -9,11 +9,10 @@ from torch import Tensor
 from common.run import Run
 from common.scores import Scores, first_as_good_as_best
 
-# A dict, since it is stored in best.pt. Beside its own weights it has its "share" of the blend, and the "sharpnesses",
+# A dict, since it is stored in best.pt. Beside its own weights it has its "share" of the blend, and any "sharpnesses",
 # factors that calibrate the network's outputs and its own, so that the more confident part does not dominate.
 Partner = dict[str, Any]
-# The first that validates within one standard error of the best is taken. So with few rows the share leans to a half.
-SHARES = sorted((tenths / 10 for tenths in range(11)), key=lambda share: abs(share - 0.5))
+SHARES = [tenths / 10 for tenths in range(11)]
 
 
 class Judge(Protocol):
@@ -38,7 +37,7 @@ class Judge(Protocol):
         """The trivial predictor's scores."""
 
 
-def close(run: Run, judge: Judge, export: Callable[[], None] | None = None) -> None:
+def close(run: Run, judge: Judge, export: Callable[[], None] | None = None, usual_share: float = 0.5) -> None:
     """Finish the run. A stop on the way leaves it unfinished, and all of this is done again on the resume.
 
     `export` writes the script's own files, once `run.best_checkpoint()` is final.
@@ -46,8 +45,8 @@ def close(run: Run, judge: Judge, export: Callable[[], None] | None = None) -> N
     run.save()  # since what follows can take minutes
     partner = judge.fit_partner() if run.args.blend else None
     if partner:
-        blends = [{"sharpnesses": [1.0, 1.0]} | partner | {"share": share} for share in SHARES]
-        partner = blends[first_as_good_as_best(np.array(list(map(judge.losses, blends))))]
+        losses = np.array([judge.losses(partner | {"share": share}) for share in SHARES])
+        partner["share"] = choose_share(losses, usual_share)
     valid = judge.scores("valid", partner)
     final = judge.complete(partner)
     valid = final.pop("valid", valid)
@@ -65,11 +64,23 @@ def close(run: Run, judge: Judge, export: Callable[[], None] | None = None) -> N
     run.finish(run.final["valid"], test.get("blend", {}), *baselines, parts)
 
 
+def choose_share(losses: np.ndarray, usual: float = 0.5) -> float:
+    """(SHARES, rows) -> the share nearest to the `usual` one that is within one standard error of the best.
+
+    If one part alone is better than the other by two standard errors, it is the other that must earn its share.
+    """
+    lead = losses[0] - losses[-1]  # the partner's
+    if abs(lead.sum()) > 2 * np.linalg.norm(lead):
+        usual = float(lead.sum() > 0)
+    order = np.argsort([abs(share - usual) for share in SHARES], kind="stable")
+    return SHARES[order[first_as_good_as_best(losses[order])]]
+
+
 def outputs_by_part(deep: Tensor, partner: Partner | None, apply: Callable[[Partner], Tensor]) -> dict[str, Tensor]:
     """Given the network's outputs, and how to get a partner's, those of each part that `Judge.scores` names."""
     if not partner:
         return {"blend": deep}
     shallow = apply(partner)
-    for_network, for_partner = partner["sharpnesses"]
+    for_network, for_partner = partner.get("sharpnesses", (1, 1))
     blend = (for_network * deep).lerp(for_partner * shallow, partner["share"])
     return {"blend": blend, "network": deep, "partner": shallow}

@@ -127,14 +127,6 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
 
 
-def digest(path: Path) -> str | None:
-    """Of a file's bytes, if it can be read."""
-    if not (os.access(path, os.R_OK) and path.is_file()):
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def fingerprint(*parts: np.ndarray | Sequence[str] | bytes) -> str:
     """A digest of data as it was understood, so that a moved or re-saved file still counts as the same."""
     hashed = hashlib.sha256()
@@ -160,7 +152,7 @@ def refuse_changes(
     for name, affects in args.affects.items():
         value = getattr(args, name)
         before = saved["settings"].get(name, value)
-        if before != value and affects != "nothing" and name not in may_change:
+        if before != value and affects in ("training", "model") and name not in may_change:
             changes.append(f"--{name} (was {cli.as_typed(before)}, now {cli.as_typed(value)})")
     if changes:
         raise InputError(

@@ -3,9 +3,8 @@
 import math
 import os
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +16,6 @@ from common import log, ranks
 from common.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
-BFLOAT16_ON_CPU = ContextVar("bfloat16 on a CPU", default=False)
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
 
 
@@ -30,7 +28,7 @@ class AutocastParallel(nn.DataParallel[nn.Module]):
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
         if torch.is_autocast_enabled("cuda"):
-            replicas = [torch.autocast("cuda", torch.get_autocast_dtype("cuda"))(replica) for replica in replicas]
+            replicas = [torch.autocast("cuda", torch.bfloat16)(replica) for replica in replicas]
         return super().parallel_apply(replicas, inputs, kwargs)
 
 
@@ -40,27 +38,12 @@ class Hardware:
     gpu_ids: Sequence[int] = ()
     amp: bool = False
 
-    def parallel(self, model: nn.Module) -> nn.Module:
-        """What to call for a forward pass. Save `model` itself, whose names have no `module.` prefix."""
-        if self.device.type == "cuda" and len(self.gpu_ids) > 1:
-            return AutocastParallel(model, self.gpu_ids)
-        return model
-
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Under --amp, a GPU computes in bfloat16. A CPU does so only in the large products of kernels.linear."""
-        on_gpu = self.device.type == "cuda"
-        token = BFLOAT16_ON_CPU.set(self.amp and not on_gpu and _cpu_has_bfloat16())
-        try:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.amp and on_gpu):
-                yield
-        finally:
-            BFLOAT16_ON_CPU.reset(token)
-
     def forward(self, model: nn.Module, *inputs: Any) -> Any:
         """model(*inputs) for a training step, under --amp and on all of --gpu_ids."""
-        with self.autocast():
-            return self.parallel(model)(*inputs)
+        if len(self.gpu_ids) > 1:
+            model = AutocastParallel(model, self.gpu_ids)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.amp):
+            return model(*inputs)
 
     def build(self, make: Callable[[], Model], remedy: str, batch_bytes: float = 0) -> Model:
         """The model that `make` returns, on the device, unless training it would not fit in memory."""
@@ -89,9 +72,10 @@ def select_hardware(args: Namespace) -> Hardware:
         raise InputError("--forcecuda: torch sees no GPU. Check the driver and the torch build, or drop the flag")
     if args.forcecpu or not torch.cuda.is_available():
         log.info(f"device: cpu, {torch.get_num_threads()} threads")
-        if args.amp and not _cpu_has_bfloat16():
+        amp = args.amp and "bf16" in cpu_info()
+        if args.amp and not amp:
             log.warn("--amp does nothing on a CPU without bfloat16")
-        return Hardware(CPU.device, amp=args.amp)
+        return Hardware(CPU.device, amp=amp)
     if ranks.count() > 1:  # each rank gets one GPU
         own = int(os.environ.get("LOCAL_RANK", "0"))
         if "gpu_ids" in args.typed:
@@ -104,8 +88,10 @@ def select_hardware(args: Namespace) -> Hardware:
     return Hardware(torch.device("cuda", args.gpu_ids[0]), args.gpu_ids, args.amp)
 
 
-def _cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+def cpu_info() -> str:
+    """What Linux says of the processor, with its maker and its instructions."""
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
 
 
 def _allocated_cores() -> int:

@@ -6,11 +6,12 @@ from typing import Any
 FORMAT_VERSION = 2
 RELEASE = "0.2.0"  # other code under the same release is an edit, and under another an upgrade
 
-# Flags that the first runs of format 1 lack, with the values that give their recipe.
+# Flags that runs of format 1 may lack, with the values that give their recipe.
+CLICK_FLAGS = {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "usual_share": 0.5}
 NEWER_FLAGS: dict[str, dict[str, Any]] = {
     "train_autoencoder": {"counts": False, "give_up_below": 0.0, "sparse": True},
-    "train_ads_mlp": {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0},
-    "train_autofis": {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "validate_pairs": False},
+    "train_ads_mlp": CLICK_FLAGS,
+    "train_autofis": CLICK_FLAGS | {"validate_pairs": False},
     "train_textnas": {"encoder": None, "patience": 0},
     "train_graph": {"keep": "best", "trust": False},
     "train_gp": {"seasons": False},

@@ -57,7 +57,7 @@ class Run:
         self.own_files = own_files
         self.folder = Path(args.output_dir) if write else None
         sources = [Path(script), *sorted(Path(__file__).parent.rglob("[!.]*.py"))]
-        self.code = folder.fingerprint(*map(Path.read_bytes, sources))
+        self.code = f"{migration.RELEASE} {folder.fingerprint(*map(Path.read_bytes, sources))}"
         self.step = 0
         self.validated = -1  # the step at which the last finished stretch ended
         self.seconds = 0.0  # spent in steps since the last `record`
@@ -115,13 +115,6 @@ class Run:
         self.state["learnt"] = self.earlier_encoders.get("learnt")
         return start
 
-    def refuse_changed_file(self, flag: str, default: Path | None = None) -> None:
-        """Remember the content of the file that a flag names, and resume with no other. The file may be gone."""
-        path = getattr(self.args, flag) or default
-        digest = path and folder.digest(Path(path))
-        if digest and self.state.setdefault(f"content of {flag}", digest) != digest:
-            raise InputError(f"{self.folder} holds a run that began with other content in --{flag}. {folder.WAYS_OUT}")
-
     def workspace(self) -> Path:
         """A place for caches: the run's folder, or a temporary one if it has none."""
         return self.folder or Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -152,7 +145,6 @@ class Run:
             "format_version": migration.FORMAT_VERSION,
             "trainer": self.trainer,
             "code": self.code,
-            "release": migration.RELEASE,
             "settings": settings,
             "data": dict(data),
         }
@@ -184,10 +176,10 @@ class Run:
             raise InputError(f"{self.folder} holds a run that is already past this many epochs. {folder.WAYS_OUT}")
         if saved["code"] != self.code:
             change = f"THE CODE HAS CHANGED since the run in {self.folder} began, so its results are not this code's"
-            if saved.get("release") == migration.RELEASE and not self.args.allow_edits:
+            if saved["code"].split()[0] == migration.RELEASE and not self.args.allow_edits:
                 raise InputError(f"{change}. {folder.WAYS_OUT}. To go on with it all the same, add --allow_edits")
             log.warn(f"{change}. See --restart")
-            self.config |= {"code": saved["code"], "release": saved.get("release")}
+            self.config["code"] = saved["code"]
         try:
             self.model.load_state_dict(saved["model"])
             for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):

@@ -1,9 +1,9 @@
 #!/bin/sh
-# Retrain every night on a file that grows by appending. FOLDER/current is always the last good run. In a crontab:
+# Retrain every night on the latest data. FOLDER/current is always the last good run. In a crontab:
 #   0 3 * * * /project/examples/nightly.sh /models/ratings /project/.venv/bin/python /project/train_autoencoder.py --train_data /data/ratings.csv
 #
-# Each night starts from the last good weights, and adds rows for new ids. Its validation rows have never been trained
-# on: under every default split, appending to a file moves no row from training to validation.
+# Each night starts from the last good weights, and adds rows for new ids. It validates only on rows that those
+# weights have not learnt from.
 set -eu
 command -v flock >/dev/null || { echo "nightly.sh needs flock, from util-linux, on the PATH" >&2; exit 2; }
 mkdir -p "$1"

@@ -423,8 +423,9 @@ def test_after_training_on_ones_a_zero_is_no_interaction(capsys):
         ("{1},{0}", "--split last --blend false"),
     ],
 )
-def test_onnx_answers_as_predict_does_at_any_batch_size(layout, flags):
+def test_onnx_answers_as_predict_does_at_any_batch_size(layout, flags, monkeypatch):
     """The partner may be solved by either side, 0 may be a rating, and training lacks the last user and item."""
+    monkeypatch.setattr(torch.Tensor, "half", torch.Tensor.float)  # so that rounding EASE's matrix hides no fault
     cells = [line.split(",") for line in [*ROWS[1:], "late,i1,2", "u1,new,3", "late,i2,5", "u2,new,4", "u3,new,1"]]
     lines = [layout.format(*row, int(row[2]) - 1) for row in cells]
     run(f"--train_data {write('train.csv', lines)} --hidden_layers 8 --num_epochs 3 --onnx {flags}")
@@ -440,7 +441,7 @@ def test_onnx_answers_as_predict_does_at_any_batch_size(layout, flags):
         expected = expected.T
     for size in (1, len(expected)):
         (outputs,) = session.run(None, {own.name: inputs[own.name][:size] for own in session.get_inputs()})
-        np.testing.assert_allclose(outputs, expected[:size], atol=2e-3 * expected.max())  # EASE is in float16
+        np.testing.assert_allclose(outputs, expected[:size], rtol=1e-4)
 
 
 def test_onnx_without_the_extra_is_a_note_unless_asked_for(monkeypatch, capsys):

@@ -13,9 +13,10 @@ import train_autofis
 import train_gp
 import train_graph
 import train_textnas
+from common.errors import InputError
 from common.regression.reading import read_table
 from common.tables.options import ReadOptions
-from tests.helpers import column, load, quick, said, table
+from tests.helpers import column, load, quick, runner, said, table
 
 CASES = Path(__file__).parent / "cases"
 
@@ -180,7 +181,7 @@ def test_backslash_quote():
 
 
 def test_cp1252_taken_for_utf8():
-    texts("--train_data t.csv --predict t.csv")
+    texts("--train_data t.csv --predict t.csv --encoding cp1252")
     lines = Path("t.csv").read_text("cp1252").splitlines()[1:]
     assert [row["text"] for row in table()] == [line.rpartition(",")[0] for line in lines]
 
@@ -254,3 +255,66 @@ def test_bounded_values(name, message, capsys):
     assert re.search(message, said(capsys))
     Path(name).write_text(re.sub(r"[<>](?=\d)", "", Path(name).read_text()))
     graphs(f"--train_data {name}")
+
+
+def test_code_page(capsys):
+    texts("--train_data gbk.csv", 2)
+    assert re.search(r"gbk.csv, line \d: not utf-8 text. Set --encoding .* gbk", said(capsys))
+    texts("--train_data gbk.csv --encoding gbk --stop_after_steps 1", 75)
+    texts("--train_data gbk.csv --predict gbk.csv")  # the run keeps its encoding
+    assert sorted(encoders()["classes"]) == ["好评", "差评"]
+    expected = [row["text"] for row in table()]
+    model = train_textnas.load("out")
+    assert model.predict("gbk.csv")["text"].tolist() == expected
+    content = Path("gbk.csv").read_text("gbk")
+    for saved_as, keywords in [("utf-8-sig", {}), ("utf-16", {}), ("utf-8", {"encoding": "utf-8"})]:
+        Path("other.csv").write_text(content, saved_as)
+        assert model.predict("other.csv", **keywords)["text"].tolist() == expected
+
+
+@pytest.mark.parametrize("run", [mlp, autofis])
+@pytest.mark.parametrize("trained_on", [r"\1", r"\1.0"])
+def test_ids_saved_as_floats(run, trained_on, capsys):
+    Path("train.csv").write_text(re.sub(r"(\d+)(?=,s)", trained_on, Path("train.csv").read_text()))
+    run("--train_data train.csv --predict whole.csv")
+    expected = column()
+    run("--predict floats.csv")
+    assert column() == expected
+    assert "unknown" not in said(capsys)
+    Path("padded.csv").write_text(re.sub(r"\n(?=\d)", "\n00", Path("whole.csv").read_text()))
+    run("--predict padded.csv")
+    assert "most values are unknown to the model in column shop_id" in said(capsys)
+
+
+def test_sentences_with_commas():
+    texts("--train_data train.csv --predict new.txt")
+    assert [row["text"] for row in table()] == Path("new.txt").read_text().splitlines()
+
+
+def test_spaces_then_name():
+    assert read_table("boats.data", ReadOptions(), target="1").x[0].tolist() == [6.8, 989, 3]
+    Path("boats.data").write_text(
+        Path("boats.data").read_text().replace(' two"', "", 9).replace('"', "") + "1 2 3 4\ta\n"
+    )
+    with pytest.raises(InputError, match="spaces separate the numbers, but a tab"):
+        read_table("boats.data", ReadOptions(), target="1")
+
+
+def test_year_dash_month():
+    with pytest.raises(InputError, match=r"line 2, column 1: '1-01' is no time\. Give all as numbers or like 2024-01"):
+        read_table("sales.csv", ReadOptions())
+    Path("sales.csv").write_text(Path("sales.csv").read_text().replace('\n"', '\n"200'))
+    assert np.diff(read_table("sales.csv", ReadOptions()).x[:3, 0]).tolist() == [31, 28]
+
+
+def test_no_break_spaces(capsys):
+    ratings("--train_data ratings.dat", 2)
+    assert "separated by the no-break space" in said(capsys)
+    Path("ratings.dat").write_text(Path("ratings.dat").read_text().replace("\xa0", " "))
+    ratings("--train_data ratings.dat")
+    assert len(encoders()["users"]) == 20
+
+
+def test_merged_cells():
+    assert runner(train_ads_mlp)("--train_data clicks.xlsx --split random --valid_fraction 0.3")["valid"]["auc"] > 0.75
+    assert len(encoders()["values"][click_columns("categorical").index("site")]) == 8

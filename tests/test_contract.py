@@ -60,7 +60,9 @@ def test_the_folder_is_as_documented(unbroken):
     rows = [row for row in rows if all(row.get(name) == rows[-1].get(name) for name in ("stage", "density"))]
     scores = [float(cell) for row in rows if (cell := row[f"valid_{unbroken.trainer.metric}"])]
     best = max(scores) if unbroken.trainer.higher_is_better else min(scores)
-    assert summary.get("network", summary)["valid"][unbroken.trainer.metric] == pytest.approx(best)
+    assert unbroken.load("checkpoint.pt")["best"]["valid"][unbroken.trainer.metric] == pytest.approx(best)
+    if "catch_up" not in config["settings"]:  # after which the network is another
+        assert summary.get("network", summary)["valid"][unbroken.trainer.metric] == pytest.approx(best)
 
 
 def test_stopping_and_resuming_changes_nothing(bench, unbroken):

@@ -286,7 +286,8 @@ def test_a_file_to_predict_may_have_other_columns(name, lines, flags, first):
     run(f"--predict {write(name, lines)} {flags}")
     [row] = table()
     prediction = float(row.pop("prediction"))
-    assert row == first | {"note": "", "similarity": "0.2", "std": ""}
+    assert float(row.pop("std")) > 0
+    assert row == first | {"note": "", "similarity": "0.2"}
     assert predictions_for(["CCO"]) == [prediction]
 
 

@@ -94,7 +94,7 @@ def test_the_sparse_export_answers_as_predict_does():
 def test_the_closing_lines_say_when_the_network_has_no_share(capsys):
     pairs = [f"u{user},i{item}" for user in range(100) for item in range(user % 10, 200, 10)]
     noise = [f"u{user},i{item}" for user, item in np.random.default_rng(0).integers(0, [100, 200], (300, 2))]
-    summary = ratings(f"--train_data {write('a.csv', ['user,item', *pairs, *noise])} --lr 1 --valid_fraction 0.3")
+    summary = ratings(f"--train_data {write('a.csv', ['user,item', *pairs, *noise])} --lr 1e-9 --valid_fraction 0.3")
     assert summary["partner_share"] == 1
     out = said(capsys)
     assert "an edit to it has no effect on the predictions" in out

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from common import hardware
 from common.kernels import linear
 from common.kernels.compressed import Compressed
 from common.kernels.dropout import dropout
@@ -67,7 +66,6 @@ def test_kept_gradients_are_cleared_added_to_and_hooked_like_any_others(with_hoo
     if with_hook:
         ours.register_hook(torch.sign)
         plain.register_hook(torch.sign)
-    addresses = set()
     for clear in (True, False, True):
         x = torch.randn(3, 9)
         if clear:
@@ -76,8 +74,9 @@ def test_kept_gradients_are_cleared_added_to_and_hooked_like_any_others(with_hoo
         backward_into_kept(tied.square().sum() + ours.abs().sum())
         ((x @ plain.T @ plain).square().sum() + plain.abs().sum()).backward()
         torch.testing.assert_close(ours.grad, plain.grad, rtol=1e-4, atol=1e-4)
-        addresses.add(ours.grad.data_ptr())
-    assert with_hook or addresses == {ours.kept_gradient.data_ptr()}
+    ours.grad = None
+    backward_into_kept(wide_linear(x, ours).sum())
+    assert with_hook or ours.grad.data_ptr() == ours.kept_gradient.data_ptr()
 
 
 def test_an_optimizer_in_memory_order_moves_a_transposed_matrix_as_usual():
@@ -92,29 +91,17 @@ def test_an_optimizer_in_memory_order_moves_a_transposed_matrix_as_usual():
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("has_operator", [True, False])
+@pytest.mark.parametrize("frozen", ["", "weight", "bias"])
 @pytest.mark.parametrize("shape", [(600, 400), (20, 30, 400)])
-def test_a_large_linear_layer(monkeypatch, has_operator, shape):
+def test_a_large_linear_layer(monkeypatch, frozen, shape):
     monkeypatch.setattr(linear, "_mkl_is_slow", lambda: True)
-    if not has_operator:
-        monkeypatch.setattr(linear, "_has_onednn", lambda: False)
     layer = LargeLinear(400, 500)
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(name != frozen)
     x = (torch.randn(shape) / 10).requires_grad_()
-    assert linear.prefers_onednn(x, layer.weight) == linear._has_onednn()
-    assert_same_values_and_gradients(layer(x), F.linear(x, layer.weight, layer.bias), [x, *layer.parameters()])
-
-
-@pytest.mark.skipif(not hardware._cpu_has_bfloat16(), reason="needs a CPU with bfloat16")
-def test_amp_on_a_cpu_takes_large_products_to_bfloat16():
-    layer = LargeLinear(400, 500)
-    x = torch.randn(600, 400, requires_grad=True)
-    with hardware.Hardware(x.device, amp=True).autocast():
-        rounded = layer(x)
-    exact = layer(x)
-    found, expected = ([y, *torch.autograd.grad(y.square().sum(), [x, layer.weight])] for y in (rounded, exact))
-    for own, plain in zip(found, expected, strict=True):
-        assert own.dtype == torch.float32
-        assert 1e-4 < (own - plain).norm() / plain.norm() < 1e-2
+    assert linear.prefers_onednn(x, layer.weight)
+    learning = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
+    assert_same_values_and_gradients(layer(x), F.linear(x, layer.weight, layer.bias), learning)
 
 
 def test_csr_linear():

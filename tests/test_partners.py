@@ -13,10 +13,10 @@ import train_autofis
 import train_graph
 import train_textnas
 from common.clicks import partner
-from common.closing import SHARES
+from common.closing import SHARES, choose_share
 from common.ratings.matrix import Ratings
 from common.ratings.partner import Ease
-from common.scores import auc, first_as_good_as_best
+from common.scores import auc
 from tests.helpers import column, load, quick, runner, said, table, write
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
 
@@ -34,7 +34,17 @@ def test_the_share_leans_to_a_half_on_few_rows(rows, expected):
     network_errors = np.resize([1, -1], rows)  # the partner has none of its own
     noise = np.resize([3, 3, -3, -3], rows)
     losses = np.array([((1 - share) * network_errors + noise) ** 2 for share in SHARES])
-    assert SHARES[first_as_good_as_best(losses)] == expected
+    assert choose_share(losses) == expected
+
+
+@pytest.mark.parametrize("better", [0, 1])
+def test_over_seeds_the_blend_does_not_lose_to_a_part_that_is_clearly_better(better):
+    excess = []
+    for seed in range(50):
+        noise, flaw = np.random.default_rng(seed).normal(size=(2, 300))
+        share = choose_share(np.array([(noise + (own - better) * flaw) ** 2 for own in SHARES]), usual=0.9)
+        excess.append((share - better) ** 2)  # the expected loss beyond the better part's, which is 1
+    assert np.mean(excess) < 0.002
 
 
 @pytest.mark.parametrize("shape", [(20, 30), (30, 20)])
@@ -97,7 +107,7 @@ def test_a_drift_gets_a_warning_and_the_model_learns_the_latest_rows(run, capsys
     early = [f"{n % 10 == 0:d},old,s{n % 7}" for n in range(1800)]
     data = f"--train_data {write('a.csv', ['label,ad,site', *early, *(f'1,new,s{n % 7}' for n in range(200))])}"
     asked = f"--predict {write('new.csv', ['ad,site', 'new,s1'])} --blend false"
-    run(f"{data} {asked}")
+    run(f"{data} {asked} --keep_back 0")
     assert "the click rate drifts, from 10.0% in the earlier rows to 100.0%" in said(capsys)
     assert column()[0] > 0.5
     run(f"{data} {asked} --catch_up 0 --restart")
@@ -206,7 +216,43 @@ def test_an_encoder_is_stored_by_name_and_checked_by_its_weights(capsys):
     texts("--predict b.csv", 2)
     assert "other weights" in said(capsys)
     texts(flags, 2)
-    assert "the encoder's data" in said(capsys)
+    assert "other weights" in said(capsys)
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda: [path.unlink() for path in Path("bert").glob("tokenizer*")], "has no tokenizer files"),
+        (lambda: edit("bert/config.json", '"num_hidden_layers": 1', '"num_hidden_layers": 2'), "lacks 16 of its"),
+        (lambda: edit("bert/tokenizer.json", '"great"', '"grand"'), "another vocabulary"),
+    ],
+    ids=["no tokenizer", "weights missing", "other vocabulary"],
+)
+def test_a_spoilt_encoder_is_refused(spoil, message, capsys):
+    flags = f"--train_data {write('a.csv', sentence_rows(0))} --encoder {write_encoder('bert', 0)}"
+    texts(f"{flags} --stop_after_steps 1", 75)
+    spoil()
+    for command in (flags, "--predict a.csv"):
+        texts(command, 2)
+        assert message in said(capsys)
+
+
+def edit(name, old, new):
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("kind", ["XLNetModel", "DPRQuestionEncoder", "RobertaModel"])
+def test_other_kinds_of_encoder_give_each_word_a_vector(kind):
+    transformers = pytest.importorskip("transformers")
+    write_encoder("other", 0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"d_head": 8} if kind == "XLNetModel" else {"max_position_embeddings": 8, "pad_token_id": 0}
+    model = getattr(transformers, kind)
+    model(model.config_class(vocab_size=10, **sizes)).save_pretrained("other")
+    texts(f"--train_data {write('a.csv', sentence_rows(0))} --encoder other")
+    model = train_textnas.load("out")
+    alone = model.predict(["great film"])["p_ja"]
+    assert model.predict(["great film", "awful " * 20])["p_ja"][:1] == pytest.approx(alone, abs=1e-3)
 
 
 def test_an_encoders_own_code_is_never_run(capsys):
@@ -259,7 +305,7 @@ def test_the_molecule_partner_learns_several_classes_whatever_the_order_of_atoms
 def test_small_sets_keep_the_last_weights_and_classifiers_validate_on_new_scaffolds(two_classes, split):
     pytest.importorskip("rdkit")
     sizes = [(a, b) for a in range(1, 12) for b in range(1, 12)]
-    rows = [f"C1{'C' * a}C1N2{'C' * b}C2,{a % 2 if two_classes else a}" for a, b in sizes]
+    rows = [f"C1{'C' * a}C1N2{'C' * b}C2,{a % 2 if two_classes else a / 2}" for a, b in sizes]
     summary = molecules(f"--train_data {write('a.csv', ['smiles,y', *rows])} --max_epoch 3")
     assert summary["best_step"] == summary["steps"]
     assert [load()["settings"][name] for name in ("split", "keep")] == [split, "last"]

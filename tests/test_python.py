@@ -77,6 +77,16 @@ def test_every_kind_of_rows_gets_the_numbers_of_the_command_line(trainer, capsys
 
 
 @EACH
+def test_a_model_loads_and_predicts_in_inference_mode(trainer):
+    trained(trainer)
+    script = importlib.import_module(trainer.name)
+    with torch.inference_mode():
+        model = script.load().fit("a.csv") if script is train_gp else script.load("out")
+        assert_is_the_file(model.predict("new.csv"), table("p.csv"))
+    assert_is_the_file(model.predict("new.csv"), table("p.csv"))
+
+
+@EACH
 def test_loading_leaves_the_program_as_it_was(trainer, capsys):
     trained(trainer)
     capsys.readouterr()

@@ -34,7 +34,7 @@ def read(path, content=None, words="", schema=NAMES):
     rows, ids = [], Vocabulary()
     for chunk in Table(path, flags(words), NAMES).chunks(schema, [0, 1, 2]):
         users, items = ids.encode(chunk, 0), ids.encode(chunk, 1)
-        names = [*ids.ids(), ""]
+        names = [*ids.ids, ""]
         rows += [(names[u], names[i], r) for u, i, r in zip(users, items, chunk.numbers(2), strict=True)]
     return rows
 
@@ -66,7 +66,7 @@ FORMS = {
     "thousands": table().replace("1234.5", '"1,234.5"'),
     "big-endian utf-32": ("\ufeff" + table()).encode("utf-32-be"),
     "gzip": gzip.compress(table().encode()),
-    **{name: table(end="\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    **{name: table(end="\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
 }
 
 
@@ -128,6 +128,7 @@ def test_flags_override_each_guess(tmp_path, content, words, expected):
         (table() + '"a,b,1\nc,d,2\n', "line 6: a quote"),
         ("a;b;1,234\n", "line 1, column 3.*--decimal"),
         (table().encode() + b"\xff,b,1\n", "line 6: not utf-8"),
+        (table().encode("cp1252"), "line 2: not utf-8 text. Set --encoding .* cp1252"),
         (table() + "a,\0,1\n", "line 6: a zero byte"),
         (gzip.compress(table().encode())[:-9], "cut short"),
         (b"PK\3\4", "zip"),
@@ -157,8 +158,8 @@ def test_ids_are_numbered_exactly_by_first_appearance(tmp_path, monkeypatch):
         vocabulary = Vocabulary(ids[:5:4])
         chunks = Table(tmp_path / "t", flags()).chunks(["", ""], [0])
         numbers = np.concatenate([vocabulary.encode(chunk, 0) for chunk in chunks])
-        assert vocabulary.ids() == list(dict.fromkeys(ids[:5:4] + ids))
-        assert np.array(vocabulary.ids())[numbers].tolist() == ids
+        assert vocabulary.ids == list(dict.fromkeys(ids[:5:4] + ids))
+        assert np.array(vocabulary.ids)[numbers].tolist() == ids
 
 
 def test_mangled_files_give_rows_or_a_clear_error(tmp_path):

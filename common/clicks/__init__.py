@@ -16,7 +16,7 @@ from common.clicks import columns, libsvm, scores
 from common.clicks.cache import Data
 from common.clicks.closing import blended, close, end_search
 from common.clicks.data import load
-from common.clicks.encoder import UNKNOWN, Encoder, encode
+from common.clicks.encoder import Encoder, count_unknown, encode, report_unknown
 from common.clicks.hogwild import start_workers
 from common.clicks.penalties import Penalty
 from common.clicks.rows import Arrays
@@ -61,6 +61,7 @@ def add_flags(parser: cli.Parser) -> None:
     add("--peaks_apart", **cli.OFF, help="Give a very common number its own bucket, apart from the quantiles.")
     add = parser.group("after training")
     add("--blend", **cli.OFF, help="Also fit logistic regression on crossed fields, and predict with a blend of both.")
+    add("--usual_share", type=cli.share, default=0.9, help="The partner's share, unless validation shows a better one.")
     add("--catch_up", type=cli.repeats(0), default=0, help="Under --split last, make N passes with the latest rows.")
     add("--keep_back", type=cli.fraction, default=0.3, help="The share of those rows that is only for the scores.")
     options.add_flags(parser.group)
@@ -99,23 +100,19 @@ def reader(encoder: Encoder) -> Read:
     """For new files of a raw log, with or without labels."""
     encode_chunk = encode(encoder)
     schema = encoder["schema"]
-    categorical = len(encoder["values"])
-    unknown_rows = np.cumsum([0, *encoder["sizes"]])[:categorical] + UNKNOWN
 
     def read(source: Source, reading: ReadOptions) -> Iterator[tuple[Block, Arrays]]:
-        cells = unknown = done = 0
+        unknown: Any = 0
+        done = 0
         for chunk in columns.read(source, replace(reading, keep_empty=True), schema):
             batch = encode_chunk(chunk)
-            categories = batch["ids"][:, :categorical]
-            cells += categories.size
-            unknown += (categories == unknown_rows).sum()
+            unknown += count_unknown(batch, encoder)
             id_columns = [column for column in schema["ids"] if column in chunk.places and schema["names"][column]]
             ids = {schema["names"][column]: chunk.texts(column) for column in id_columns}
             if chunk.own_ids and not ids:
                 ids["row"] = [str(done + row + 1) for row in range(len(chunk))]
             done += len(chunk)
             yield ids | chunk.carried(), batch
-        if cells:
-            log.info(f"{unknown / cells:.1%} of the categorical cells were rare or unseen in training")
+        report_unknown(source, unknown, done, encoder)
 
     return read

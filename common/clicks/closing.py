@@ -46,7 +46,7 @@ def close(
 ) -> None:
     """Finish the run. `catch_up` trains the best model on the latest rows, and `export` then writes files of it."""
     judge = _Judge(run, data, catch_up, rate)
-    closing.close(run, judge, export and partial(export, judge.model))
+    closing.close(run, judge, export and partial(export, judge.model), run.args.usual_share)
 
 
 class _Judge:

@@ -16,7 +16,7 @@ from common import files, log
 from common.clicks import columns
 from common.clicks.cache import PART_TITLES, Data, cached, check_overlap, row_hashes
 from common.clicks.columns import ColumnFlags, Schema
-from common.clicks.encoder import Encoder, encode, fit, parse, transform
+from common.clicks.encoder import Encoder, count_unknown, encode, fit, parse, report_unknown, transform
 from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
 from common.run import Run
@@ -69,7 +69,9 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
 
         keys, span = _keys(raw, vocabularies, run.earlier_encoders.get("span"))
         is_held = unlearnt(held_out(raw.open(), sources), keys, run.state.get("learnt"))
-        is_unlearnt = is_held & (keys % 100 < 100 * args.keep_back) if catches_up else is_held
+        is_unlearnt = is_held.copy()
+        if catches_up:
+            is_unlearnt[is_held] = np.random.default_rng(sources.split_seed).random(is_held.sum()) < args.keep_back
         fitted = fit(
             ((block, ~is_held[numbers], ~is_unlearnt[numbers]) for numbers, block in raw.blocks()),
             len(raw.open()),
@@ -99,6 +101,8 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
             if paths[part]:
                 for block in _labelled(paths[part], reading, schema, encode(encoder)):
                     stores[part].append(block)
+                unknown = sum(count_unknown(block, encoder) for _, block in stores[part].blocks())
+                report_unknown(paths[part], unknown, len(stores[part].open()), encoder)
                 check_overlap(PART_TITLES[part], stores[part], stores["train"])
         encoder |= {"learnt": as_learnt(keys[~is_unlearnt]), "span": span}
         return encoder | {"counts": torch.from_numpy(counts), "kept back": torch.from_numpy(is_unlearnt[is_held])}
@@ -136,7 +140,7 @@ def _keys(raw: Store, vocabularies: list[Vocabulary], span: int | None) -> tuple
 
     Where equal rows are common, a new one must not pass for an old one. So it is known by the rows before it too.
     """
-    of_codes = [np.array([zlib.crc32(name.encode()) for name in [*own.ids(), ""]]) for own in vocabularies]
+    of_codes = [np.array([zlib.crc32(name.encode()) for name in [*own.ids, ""]]) for own in vocabularies]
     parts = []
     for _, block in raw.blocks():
         ids = block["codes"].astype(np.int64)

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from common import log
 from common.clicks.columns import Schema, labels
 from common.clicks.libsvm import INDEX, VALUE, LinesChunk
 from common.clicks.rows import Arrays
 from common.tables.cells import Chunk, Vocabulary
+from common.tables.checks import warn_of_unknown
+from common.tables.values import plain
 
 # A dict, since it is stored in checkpoints:
 #   schema           the columns' roles, or None for upstream's files of ids
@@ -85,7 +88,7 @@ def fit(
 
     A second mask adds the rows to catch up on. A category that only they have gets a table row too.
     """
-    tallies = [np.zeros(len(vocabulary) + 1, np.int64) for vocabulary in vocabularies]
+    tallies = [np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in vocabularies]
     moments = _Moments(len(schema["numeric"]))
     clicks = np.zeros(2)
     samples = []
@@ -101,7 +104,7 @@ def fit(
     table_rows = []
     for vocabulary, tally in zip(vocabularies, tallies, strict=True):
         common = np.flatnonzero(tally[:-1] >= min_count)
-        ids = vocabulary.ids()
+        ids = vocabulary.ids
         values.append([ids[code] for code in common.tolist()])
         table_rows.append(_table_rows(len(ids), common))
     if buckets is None:
@@ -180,6 +183,18 @@ def field_names(encoder: Encoder) -> list[str]:
         return [str(field) for field in range(encoder["fields"])]
     columns = schema["categorical"] + schema["numeric"][: len(encoder["edges"])]
     return [schema["names"][column] or str(column + 1) for column in columns]
+
+
+def count_unknown(batch: Arrays, encoder: Encoder) -> np.ndarray:
+    """For each field, how many rows have a value that was rare or unseen in training."""
+    return (batch["ids"] == np.cumsum([0, *encoder["sizes"]])[:-1] + UNKNOWN).sum(0)
+
+
+def report_unknown(source: object, unknown: Any, rows: int, encoder: Encoder) -> None:
+    if encoder["values"]:
+        share = unknown.sum() / (rows * len(encoder["values"]))
+        log.info(f"{source}: {share:.1%} of the categorical cells were rare or unseen in training")
+        warn_of_unknown(source, dict(zip(field_names(encoder), unknown, strict=True)), rows)
 
 
 def prior_logit(encoder: Encoder) -> float:
@@ -270,7 +285,8 @@ def _bag(chunk: Chunk, column: int, mod: int, offset: int) -> Iterable[np.ndarra
 def _token(text: str, mod: int, offset: int) -> tuple[int, float]:
     """Its key and its value."""
     name, colon, written = text.partition(":")
-    number = int(name) if name.isascii() and name.isdigit() else zlib.crc32(name.encode())
+    digits = plain(name)
+    number = int(digits) if digits.isascii() and digits.isdigit() else zlib.crc32(name.encode())
     value = float(written) if colon else 1.0
     if not abs(value) < MAX_TOKEN_VALUE:  # which NaN is not either
         raise ValueError(text)

@@ -22,7 +22,6 @@ FIELD, INDEX, VALUE = range(3)
 QUERY = re.compile(r"(?<!\S)qid:\S*")
 DIGITS_AND_GAPS = b"0123456789: \n"
 IS_ODD = bytes(code not in DIGITS_AND_GAPS for code in range(256))
-IS_DIGIT = np.isin(np.arange(256), list(b"0123456789"))
 IN_NAME = np.array([chr(code).isalpha() or chr(code) == "_" or code > 127 for code in range(256)])
 
 LAYOUTS = ["fields", "positions", "indices", "bag"]
@@ -43,22 +42,6 @@ def _filled_lines(file: TextFile) -> Iterator[tuple[int, str]]:
         line = line.strip()
         if line:
             yield number, line
-
-
-def _fit_a_number(codes: np.ndarray, places: np.ndarray, pieces: np.ndarray) -> np.ndarray:
-    """For each byte that is no digit, whether it stands where a number such as -1.5e-3 may have it."""
-    before = codes.take(places - 1)
-    own = codes.take(places)
-    after = codes.take(places + 1)
-    is_sign = np.isin(own, list(b"+-"))
-    is_first_sign = is_sign & (before == ord(":")) & (IS_DIGIT[after] | (after == ord(".")))
-    is_point = (own == ord(".")) & (IS_DIGIT[before] | IS_DIGIT[after])
-    follows_digits = IS_DIGIT[before] | (before == ord("."))
-    is_exponent = np.isin(own, list(b"eE")) & follows_digits & (IS_DIGIT[after] | np.isin(after, list(b"+-")))
-    is_last_sign = is_sign & np.isin(before, list(b"eE")) & IS_DIGIT[after]
-    stages = np.select([is_first_sign, is_point, is_exponent, is_last_sign], [1, 2, 3, 4])
-    is_in_order = (np.diff(pieces, prepend=-1) > 0) | (np.diff(stages, prepend=0) > 0)
-    return (stages > 0) & is_in_order
 
 
 @dataclass
@@ -97,12 +80,10 @@ class Entries:
         odd_places = np.flatnonzero(np.frombuffer(data.translate(IS_ODD), bool))
         odd_pieces = np.searchsorted(ends, odd_places)
         is_no_index = starts == ends
-        is_no_value = is_no_index.copy()
         is_no_field = is_no_index.copy()
         is_no_index[odd_pieces] = True
-        is_no_value[odd_pieces[~_fit_a_number(codes, odd_places, odd_pieces)]] = True
         is_no_field[odd_pieces[~IN_NAME[codes[odd_places]]]] = True
-        is_bad = (sizes < 2) | (sizes > 3) | is_no_index.take(values - 1) | is_no_value.take(values)
+        is_bad = (sizes < 2) | (sizes > 3) | is_no_index.take(values - 1)
         is_bad |= (sizes == 3) & is_no_field.take(values - 2, mode="clip")
         if is_bad.any():
             line = numbers[owners[is_bad.argmax()]]
@@ -113,6 +94,7 @@ class Entries:
         cell_ends = ends.take(pieces)
         cell_ends[FIELD] = np.where(sizes == 3, cell_ends[FIELD], cell_starts[FIELD])
         table = Chunk(path, data, cell_ends.T, numbers[owners], starts=cell_starts.T)
+        table.decimal = "."
         labels = last_pieces[first_words[:-1]]
         label_ends = np.where(has_label, ends[labels], starts[labels])
         return Entries(numbers, starts[labels], label_ends, owners, table, zero=len(data) - 1)
@@ -128,7 +110,9 @@ class Entries:
         return np.arange(len(self.owners)) - np.repeat(self.counts.cumsum() - self.counts, self.counts)
 
     def values(self) -> np.ndarray:
-        return self.table.numbers(VALUE, "so that it is one")
+        values = self.table.numbers(VALUE, "so that it is one")
+        self.table.refuse(np.isnan(values), VALUE, "expected a label, then index:value entries")
+        return values
 
     def varies(self, column: int, groups: np.ndarray) -> np.ndarray:
         """For each group of entries, whether it has several spellings in this column."""
@@ -218,6 +202,7 @@ class Lines:
         rows = 0
         self._left_out = 0
         for entries in self._batches(CHUNK_LINES):
+            entries.values()  # which checks them, though a column may hold only the indices
             starts, ends = self._spans(entries, schema)
             chunk = LinesChunk(entries.table.path, entries.table.data, ends, entries.numbers, starts)
             chunk.entries = entries

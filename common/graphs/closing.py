@@ -145,7 +145,7 @@ class _Judge:
             return {}
         data = self.parts[part]
         outputs = by_part(self.deep[part], partner, data)
-        self.errors = (outputs["blend"] - data.targets).abs().numpy()
+        self.errors = {name: (own - data.targets).abs().numpy() for name, own in outputs.items()}
         found = {name: score(own, data)[0] for name, own in outputs.items()}
         self.by_target = score(outputs["blend"], data)[1]
         if "scales" in self.trust:  # which are fitted once the validation graphs have been scored
@@ -158,7 +158,7 @@ class _Judge:
     def _relative_errors(self, data: Encoded) -> np.ndarray:
         """For the part that was scored last."""
         similarity = ridge.nearest_similarity(data.graphs, self.trust["library"])
-        return self.errors / strangeness(similarity)[:, None]
+        return self.errors["blend"] / strangeness(similarity)[:, None]
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         args = self.run.args
@@ -170,7 +170,12 @@ class _Judge:
         elif args.trust:
             final["trust"] = self.trust = {"library": ridge.library_of(train.graphs)}
             if valid and not train.encoder["classes"]:
-                self.trust["scales"] = list(map(_conformal_scale, self._relative_errors(valid).T))
+                errors = self._relative_errors(valid)
+                if partner and args.split == "random":  # a hundred validation labels say little of the largest 5%
+                    gain = np.nanmean(self.errors["blend"]) / (np.nanmean(self.errors["partner"]) + 1e-30)
+                    sizes, similarity = map(np.asarray, partner["left out"])
+                    errors = np.vstack([errors, gain * sizes / strangeness(similarity)[:, None]])
+                self.trust["scales"] = list(map(_conformal_scale, errors.T))
         if partner:
             final["partner"] = partner
             if valid and args.valid_fraction and not args.valid_data:

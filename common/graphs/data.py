@@ -13,7 +13,6 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from common import cli, files, folder, log, ranks
 from common.errors import InputError
@@ -23,6 +22,7 @@ from common.graphs.batches import Encoded
 from common.graphs.encoder import choose_classes, fit_encoder
 from common.graphs.molecules import SUFFIXES, read_smiles
 from common.graphs.targets import GraphOptions, find_targets
+from common.run import Run
 from common.tables import text
 from common.tables.checks import as_learnt, unlearnt, warn_of_overlap
 from common.tables.columns import name_key
@@ -33,7 +33,7 @@ SPLITS = ["random", "scaffold", "last"]
 DEMO_TRAINING = 800
 DEMO_GRAPHS = 1000
 FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals"]
-JSON_OBJECT = re.compile(rb'\s*\{\s*"')
+JSON_OBJECT = re.compile(rb'\s*\{\s*["}]')
 GRAPH_KEY = re.compile(rb'"(nodes|features|edges)"\s*:')
 SMILES_KEY = re.compile(rb'smiles\w*"\s*:', re.IGNORECASE)
 SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
@@ -43,16 +43,18 @@ Read = Callable[..., Graphs]  # `read`, or a script's own function in its place
 
 def load(
     args: Namespace,
-    place: Path | None,
+    run: Run | None,
     read: Read,
     read_unnamed: Callable[[Namespace, str], Graphs | None],
-    learnt: Tensor | None = None,
 ) -> dict[str, Encoded]:
-    """The "training" part, and any "validation" and "test" parts. `place` is a folder for the cache and the demo.
+    """The "training" part, and any "validation" and "test" parts. Without a `run` there is no cache or demo.
 
-    `read_unnamed` is asked for each part that the flags have no file for. Graphs that are `learnt` already are not held
-    out.
+    `read_unnamed` is asked for each part that the flags have no file for.
     """
+    place = run.workspace() if run else None
+    learnt = run.state.get("learnt") if run else None
+    if run and run.earlier_settings:  # a warm start too must read the data in the same way
+        cli.inherit(args, {name: run.earlier_settings[name] for name in ("features", "task")})
     if place and not (args.train_data or args.data_path):
         args.train_data, args.test_data = _write_demo(place)
     parts: dict[str, Graphs] = {}

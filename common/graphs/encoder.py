@@ -9,6 +9,7 @@ from torch import Tensor
 
 from common.errors import InputError
 from common.graphs.arrays import ELEMENTS, Graphs, numbered
+from common.tables.cells import Vocabulary
 from common.tables.columns import name_key
 
 MAX_CLASSES = 10_000
@@ -149,7 +150,8 @@ def encode(graphs: Graphs, encoder: Encoder, standardised: bool) -> Graphs:
 
 
 def _renumbering(names: list[str], numbers: dict[str, int]) -> np.ndarray:
-    return np.array([numbers.get(name, -1) for name in names], np.int64)
+    known = Vocabulary(numbers, grow=False)
+    return np.array([numbers.get(known.spelling(name), -1) for name in names], np.int64)
 
 
 def _labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
@@ -169,6 +171,7 @@ def _labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
         if classes or own_classes:
             known = ~np.isnan(labels[:, p])
             found = [own_classes[int(value)] if own_classes else _class_name(value) for value in labels[known, p]]
+            found = list(map(Vocabulary(classes, grow=False).spelling, found))
             strangers = set(found) - set(classes)
             if strangers:
                 raise InputError(f"{target} has the class {min(strangers)!r}, which the training data does not have")

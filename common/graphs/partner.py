@@ -23,7 +23,8 @@ from common.graphs.encoder import Encoder
 # the "places" among those of each graph's, one graph after another, and the "sizes" of the fingerprints.
 Library = dict[str, Any]
 # A partner has the training graphs' "library" and "descriptors", the "scales" of those, the "mix" of the two kernels,
-# and the "weights" and "bias" that give the outputs.
+# and the "weights" and "bias" that give the outputs. For regression, "left out" has the errors on a sample of the
+# training graphs when each is left out, and their similarity to the nearest other one.
 
 MAX_GRAPHS = 8000  # whose kernel matrix and its factor take 1 GB
 TUNING_GRAPHS = 1500
@@ -89,8 +90,10 @@ def _similarities(graphs: Graphs, library: Library) -> Iterator[tuple[Graphs, Te
         yield block, shared / either
 
 
-def nearest_similarity(graphs: Graphs, library: Library) -> np.ndarray:
-    return np.concatenate([tanimoto.amax(1) for _, tanimoto in _similarities(graphs, library)])
+def nearest_similarity(graphs: Graphs, library: Library, skip: int = 0) -> np.ndarray:
+    """For the library's own graphs, `skip` the nearest one."""
+    nearest = min(skip + 1, len(library["sizes"]))
+    return np.concatenate([tanimoto.topk(nearest).values[:, -1] for _, tanimoto in _similarities(graphs, library)])
 
 
 def label_losses(outputs: Tensor, targets: Tensor, encoder: Encoder) -> Tensor:
@@ -166,7 +169,13 @@ def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
 
     matrix = torch.cat(list(_kernel(partner, graphs, encoder)))
     matrix.diagonal().add_(ridge)
-    weights = torch.cholesky_solve(wanted, torch.linalg.cholesky(matrix))
+    factor = torch.linalg.cholesky(matrix)
+    weights = torch.cholesky_solve(wanted, factor)
+    if not encoder["classes"]:
+        unit_vectors = torch.from_numpy(np.arange(len(graphs))[:, None] == sample).double()
+        precisions = torch.linalg.solve_triangular(factor, unit_vectors, upper=False).square().sum(0)
+        sizes = (weights[sample] / precisions[:, None]).abs().masked_fill(targets[sample].isnan(), np.nan)
+        partner["left out"] = sizes, torch.from_numpy(nearest_similarity(graphs[sample], partner["library"], skip=1))
     return partner | {"weights": weights * slopes, "bias": bias}
 
 

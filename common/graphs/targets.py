@@ -8,7 +8,7 @@ import numpy as np
 
 from common.errors import InputError
 from common.graphs.arrays import Header, numbered
-from common.tables.cells import Chunk, cells_of
+from common.tables.cells import Chunk, Vocabulary, cells_of
 from common.tables.checks import check_classes, missing_labels
 from common.tables.columns import find_column, listed_names, name_key
 from common.tables.options import ReadOptions
@@ -84,6 +84,7 @@ def read_labels(columns: Mapping[str, Column], rows: int, header: Header) -> np.
             labels[:, place] = _numbers(name, chunks, column, header["decimals"])
             header["classes"].append(None)
             continue
+        cells = list(map(Vocabulary().spelling, cells))
         found = set(cells) - {""}
         if isinstance(known, list):
             found = {cell for cell in found if cell in known or not is_missing(cell)}

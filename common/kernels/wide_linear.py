@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from common.kernels.sparse import with_values
 
-_REUSING = ContextVar("reusing the kept gradients", default=False)
+_FILLED: ContextVar[set[Tensor] | None] = ContextVar("the weights whose kept gradient is in use", default=None)
 MIXING = "sum mean std var norm normalize layer_norm max min amax amin softmax log_softmax logsumexp cumsum sort topk"
 
 
@@ -44,15 +44,16 @@ def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor 
 
 def backward_into_kept(loss: Tensor) -> None:
     """loss.backward(), into the arrays of `wide_optimizer`. Any other backward pass is not affected by those."""
-    token = _REUSING.set(True)
+    token = _FILLED.set(set())
     try:
         loss.backward()
     finally:
-        _REUSING.reset(token)
+        _FILLED.reset(token)
 
 
 class _WideLinear(torch.autograd.Function):
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
     def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, at: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, at)
         ctx.transposed = transposed
@@ -73,22 +74,22 @@ class _WideLinear(torch.autograd.Function):
         if not ctx.needs_input_grad[1]:
             return dx, None, None, None
 
-        # A hook must be shown the gradient, and torch has no public way to ask for hooks.
-        is_kept = _REUSING.get() and hasattr(weight, "kept_gradient") and not weight._backward_hooks
-        adds = is_kept and weight.grad is not None
-        if is_kept and not adds:
-            weight.grad = weight.kept_gradient
-        gradient = weight.grad if is_kept else torch.empty_like(weight)
-        _write_product(gradient.T if ctx.transposed else gradient, dy, x, adds)
-        return dx, None if is_kept else gradient, None, None
+        filled = _FILLED.get()
+        if filled is None or weight in filled or weight.grad is not None or not hasattr(weight, "kept_gradient"):
+            gradient = torch.empty_like(weight)
+        else:
+            filled.add(weight)
+            gradient = weight.kept_gradient.detach()  # a view that nothing else holds, which autograd need not copy
+        _write_product(gradient.T if ctx.transposed else gradient, dy, x)
+        return dx, gradient, None, None
 
 
-def _write_product(out: Tensor, dy: Tensor, x: Tensor, adds: bool) -> None:
-    """Write or add dy.T @ x to `out`. Only the left factor of a product may be sparse."""
+def _write_product(out: Tensor, dy: Tensor, x: Tensor) -> None:
+    """Write dy.T @ x to `out`. Only the left factor of a product may be sparse."""
     if x.is_sparse_csr:
-        _write_product(out.T, x, dy, adds)
+        _write_product(out.T, x, dy)
     else:
-        out.addmm_(dy.t().to_sparse_csr() if dy.is_sparse_csr else dy.T, x, beta=int(adds))
+        out.addmm_(dy.t().to_sparse_csr() if dy.is_sparse_csr else dy.T, x, beta=0)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ user or by item, and `vectors.take(rows)` is a batch. `forward` calls the model 
 
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,30 +86,31 @@ def train_or_predict(
 def _write_recommendations(args: Namespace, model: RatingModel) -> None:
     """Write the best unrated items of the users that the flags name, or of all. Or write similar items."""
     path = serving.output_path(args, "similar.csv" if args.similar_to else "recommendations.csv")
-    barred = model.barred(_listed(args.exclude or ""), _listed(args.allowed))
-    users = Path(args.predict) if args.predict else _listed(args.user)
+    listed = partial(_listed, encoding=args.encoding)
+    barred = model.barred(listed(args.exclude or ""), listed(args.allowed))
+    users = Path(args.predict) if args.predict else listed(args.user)
     if args.similar_to:
-        blocks = model.similar_items(_listed(args.similar_to), args.recommend, barred)
+        blocks = model.similar_items(listed(args.similar_to), args.recommend, barred)
     elif args.history is None:
         blocks = model.best_items(users, None, args.recommend, barred)
     else:
-        blocks = model.best_items(args.user or None, _history(args.history), args.recommend, barred)
+        blocks = model.best_items(args.user or None, _history(listed(args.history)), args.recommend, barred)
     predictions.write(path, blocks)
 
 
-def _listed(typed: str | None) -> Any:
+def _listed(typed: str | None, encoding: str | None) -> Any:
     """The ids of a flag that was given: the lines of the file that it names, or else its comma-separated parts."""
     if typed is None:
         return None
     is_file = len(typed) < 256 and Path(typed).is_file()
-    names = [line for _, line in TextFile(Path(typed)).lines()] if is_file else typed.split(",")
+    names = [line for _, line in TextFile(Path(typed), encoding).lines()] if is_file else typed.split(",")
     return [name.strip() for name in names if name.strip()]
 
 
-def _history(typed: str) -> dict[str, float | None]:
+def _history(entries: list[str]) -> dict[str, float | None]:
     """The items of --history, each of which may end in =RATING."""
     history: dict[str, float | None] = {}
-    for entry in _listed(typed):
+    for entry in entries:
         item, equals, rating = entry.rpartition("=")
         try:
             history[item if equals else entry] = float(rating) if equals else None

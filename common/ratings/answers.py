@@ -18,10 +18,10 @@ from common.ratings.reading import Lines, Reader, confidences
 from common.ratings.recommender import Recommender
 from common.tables import serving
 from common.tables.cells import Vocabulary
+from common.tables.checks import warn_of_unknown
 from common.tables.options import ReadOptions, pick
 from common.tables.predictions import Block, beside
 from common.tables.typed import Frame, Source, spell
-from common.tables.values import respellings
 
 NEW_USER = "(new user)"  # the id under which a history without a user is served
 NOTES = np.array(["empty id", "unseen user or item: fallback", ""], object)
@@ -35,20 +35,18 @@ class KnownIds:
     def __init__(self, ids: Sequence[str], header: str) -> None:
         self.ids = np.array(ids, object)
         self.header = header
-        self._numbers = {name: number for number, name in enumerate(ids)}
-        self._respellings = respellings(ids)
+        self._vocabulary = Vocabulary(ids, grow=False)
 
-    def numbers(self, distinct: Iterable[str], are_typed: bool = True) -> np.ndarray:
-        """New ids are numbered on from the known ones."""
-        respelled = self._respellings if are_typed else {}
-        numbers = np.array([self._numbers.get(respelled.get(name, name), -1) for name in distinct], np.int32)
-        is_new = numbers < 0
+    def numbers(self, distinct: Sequence[str]) -> np.ndarray:
+        """New ids, and the empty one, are numbered on from the known ones."""
+        numbers = self._vocabulary.numbers(distinct)
+        is_new = (numbers < 0) | (numbers == len(self.ids))
         numbers[is_new] = len(self.ids) + np.arange(is_new.sum())
         return numbers
 
-    def translate(self, codes: np.ndarray, ids: list[str], are_typed: bool) -> tuple[np.ndarray, np.ndarray]:
+    def translate(self, codes: np.ndarray, ids: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """A file's own numbers for its `ids` -> training's numbers, and the ids. The empty id stays -1."""
-        return np.append(self.numbers(ids, are_typed), -1)[codes], np.array([*ids, ""], object)[codes]
+        return np.append(self.numbers(ids), -1)[codes], np.array([*ids, ""], object)[codes]
 
 
 class RatingModel(serving.Model):
@@ -83,8 +81,8 @@ class RatingModel(serving.Model):
         items = Vocabulary()
         carried: dict[str, list[str]] = {}
         lines = reader.read(table, self.schema, users, items, needs_items=needs_items, carried=carried)
-        user_numbers, user_ids = self.users.translate(lines.users, users.ids(), table.is_typed)
-        item_numbers, item_ids = self.items.translate(lines.items, items.ids(), table.is_typed)
+        user_numbers, user_ids = self.users.translate(lines.users, users.ids)
+        item_numbers, item_ids = self.items.translate(lines.items, items.ids)
         whole_columns = {name: cells for name, cells in carried.items() if len(cells) == len(user_ids)}
         return Lines(user_numbers, item_numbers, lines.ratings), user_ids, item_ids, whole_columns
 
@@ -96,8 +94,9 @@ class RatingModel(serving.Model):
         seen &= whole
         unseen = (whole & ~seen).sum()
         log.info(f"{len(seen):,} rows: {unseen:,} with an unseen id, {(~whole).sum():,} with an empty one")
-        if not seen.any():
-            log.warn("no row has a known user and item. Are the columns swapped, or the ids spelled another way?")
+        unknown = {self.users.header: np.sum(lines.users >= len(self.users.ids))}
+        unknown[self.items.header] = np.sum(lines.items >= len(self.items.ids))
+        warn_of_unknown("the pairs", unknown, len(seen))
         if lines.ratings is not None and not self.recommender.implicit:
             scored = whole & ~np.isnan(lines.ratings)
             truth = lines.ratings[scored]

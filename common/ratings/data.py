@@ -14,7 +14,7 @@ from common import folder, log
 from common.ratings.matrix import Ratings
 from common.ratings.reading import Lines, Reader, Schema, confidences, look_like_counts, usable
 from common.tables.cells import Vocabulary
-from common.tables.checks import as_learnt, check_ids, unlearnt, warn_of_overlap
+from common.tables.checks import as_learnt, check_ids, unlearnt, warn_of_overlap, warn_of_unknown
 from common.tables.options import ReadOptions, pick
 
 DEMO_USERS = 500
@@ -96,8 +96,8 @@ def load(args: Namespace, learnt: Tensor | None = None) -> Data:
             lines = usable(lines, source, implicit=True)
             schema["count_scale"] = float(np.log1p(np.asarray(lines.ratings)).mean(dtype=np.float64))
             log.info("the ratings are counts, so the rows are interactions, with counts as confidence (see --counts)")
-        check_ids(source, "user", len(users), len(lines.users))
-        check_ids(source, "item", len(items), len(lines.users))
+        check_ids(source, "user", len(users.ids), len(lines.users))
+        check_ids(source, "item", len(items.ids), len(lines.users))
     else:
         users = Vocabulary(f"user{number}" for number in range(DEMO_USERS))
         items = Vocabulary(f"item{number}" for number in range(DEMO_ITEMS))
@@ -108,11 +108,11 @@ def load(args: Namespace, learnt: Tensor | None = None) -> Data:
         log.info("every rating is 1, so the rows count as interactions")
     implicit = schema["implicit"] = implicit or "count_scale" in schema
 
-    shape = len(users), len(items)
+    shape = len(users.ids), len(items.ids)
     held = _held_last(lines, shape, args.valid_fraction) if splits_last else None
     known = _to_ratings(lines, shape, source, schema)
     del lines  # before the split needs its memory
-    data = Data(users.ids(), items.ids(), schema, known=known, train=known)
+    data = Data(users.ids.copy(), items.ids.copy(), schema, known=known, train=known)  # other files add new ids
     if holds_out and not splits_last:
         held = data.keys(known, args.split_seed) < args.valid_fraction * 2.0**64
     if held is not None and learnt is not None:
@@ -123,7 +123,9 @@ def load(args: Namespace, learnt: Tensor | None = None) -> Data:
 
     def read_part(name: str, path: str) -> Ratings:
         lines = reader.read(reader.open(path, schema), schema, users, items)
-        part = _to_ratings(usable(lines, path, implicit), (len(users), len(items)), path, schema)
+        unknown = {"user": np.sum(lines.users >= shape[0]), "item": np.sum(lines.items >= shape[1])}
+        warn_of_unknown(path, unknown, len(lines.users))
+        part = _to_ratings(usable(lines, path, implicit), (len(users.ids), len(items.ids)), path, schema)
         warn_of_overlap(name, _shared_pairs(part, known), len(part.values), "pairs of user and item")
         return part
 

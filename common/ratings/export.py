@@ -92,7 +92,7 @@ class Served(nn.Module):
         else:
             self.mixes = torch.zeros(len(recommender.usual_users), width)
             for user in np.flatnonzero(~recommender.learned):
-                self.mixes[:, user] = recommender.mix_of_tastes(recommender.known.take(user[None]))
+                self.mixes[:, user] = recommender.mix_of_tastes(recommender.known.take(np.array([user])))
 
     def forward(self, x: Tensor, rated: Tensor | None = None) -> Tensor:
         recommender = self.recommender

@@ -57,7 +57,9 @@ class Fitter:
         ignored = ignore if isinstance(ignore, str) else ",".join(ignore)
         with serving.quietly():
             columns, x, y = read_table(source, ReadOptions(**flags), target and str(target), ignored)
-            return predictor(Forecaster(self.network, x, y, *method), columns)
+            model = predictor(Forecaster(self.network, x, y, *method), columns)
+        model.encoding = flags.get("encoding")
+        return model
 
 
 def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def fit_table(args: Namespace, load_predictor: Callable[[Namespace, Hardware], F
     reading = pick(ReadOptions, args)
     data = read_table(args.fit, reading, args.target, args.ignore)
     if args.predict:
-        gp = Forecaster(network, data.x, data.y, **method)
+        gp: Regression = Forecaster(network, data.x, data.y, **method)
         noise_std = gp.amplitude * gp.parts["network"].noise ** 0.5
         log.info(log.fields({"noise_std": noise_std, "kernel_seconds": gp.kernel_seconds}))
         _describe(gp, data.columns)

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from common import stop
-from common.closing import SHARES
+from common.closing import SHARES, choose_share
 from common.hardware import Hardware
 from common.regression.process import TWO_PI_SQUARED, X_SCALE, Kernel, Posterior, cholesky, standardiser
 from common.regression.seasons import find_seasons, with_seasons
-from common.scores import first_as_good_as_best
 
 METHOD = ["refine", "seasons", "blend"]  # the flags that are a Regression's last arguments
 NETWORK_ROWS = 256  # the sample that the network reads, at a cost that is quadratic in the rows
@@ -154,7 +153,7 @@ def rms(values: np.ndarray) -> Any:
 def _choose_shares(network: Part, partner: Part) -> None:
     """By the errors on left-out rows. The partner's deviations are scaled to cover as much as the network's do."""
     blends = network.errors + np.outer(SHARES, partner.errors - network.errors)  # (shares, rows)
-    partner.share = SHARES[first_as_good_as_best(blends**2)]
+    partner.share = choose_share(blends**2)
     network.share = 1 - partner.share
     partner.scale = rms(partner.errors / partner.deviations) / (rms(network.errors / network.deviations) or 1)
 

@@ -26,7 +26,7 @@ class Forecaster(Regression):
         super().__init__(model, x, y, refine, seasons, blend)
         self.x = x
         self.y = y
-        self.column = self._time_column() if seasons else None
+        self.column = self._time_column() if seasons and np.ptp(y) else None
         self._fit = lambda rows: Regression(model, x[rows], y[rows], refine, seasons, blend)
         self._trials = cache(self._try_forecasts)  # they take three more fits, so they wait for a row that needs them
 

@@ -1,5 +1,6 @@
 """From the table of --fit to arrays: which column is the target, and how the others become inputs."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,12 +9,12 @@ import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.tables.cells import Chunk, cells_of, is_day_first
+from common.tables.cells import Chunk, Vocabulary, cells_of, is_day_first
 from common.tables.columns import Roles, find_column, listed_names, name_key
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 from common.tables.typed import Source
-from common.tables.values import MOMENT, common_affix, is_missing, is_number, numeric_share, respellings
+from common.tables.values import MOMENT, common_affix, is_missing, is_number, numeric_share
 
 MAX_ROWS = 10_000
 MIN_ROWS = 3
@@ -22,6 +23,8 @@ MAX_COLUMNS = 2_000  # with those that are constant or ignored
 FEW_VALUES = 10
 SECONDS_PER_DAY = 86_400
 ID_NAMES = ["id", "index", "rowid"]
+ODD_TIME = re.compile(r"\d{1,4}([-/]|[- ]?[QMW])\d\d?")  # such as 1-01 or 2024Q1, which get a message
+FREE_TEXT = "text that seldom repeats, so left out"
 CONSTANT = "constant, so left out"
 
 
@@ -63,10 +66,8 @@ class Columns:
             inputs.append(np.where(missing, mean, values))
             tally["missing cells were filled in with their column's mean"] += missing.sum()
         for column, known in self.categories.items():
-            texts = chunk.texts(column)
-            respelled = respellings(known) if chunk.is_typed else {}
-            cells = np.array(list(map(respelled.get, texts, texts)), object)
-            matches = np.array(known, object)[:, None] == cells  # (categories, rows)
+            codes = Vocabulary(known, grow=False).encode(chunk, column)
+            matches = Vocabulary(known).numbers(known)[:, None] == codes  # (categories, rows)
             inputs.extend(matches)
             unmatched = ~matches.any(0)
             tally["cells have a category that --fit has not, and match none"] += unmatched.sum()
@@ -148,7 +149,8 @@ def _choose_columns(table: Table, chunks: list[Chunk], target: str | None, ignor
         roles.give(role, [column])
 
     for role, own in roles.columns.items():
-        log.info(f"{role}: {', '.join(map(columns.name, own))}")
+        say = log.warn if role == FREE_TEXT else log.info
+        say(f"{role}: {', '.join(map(columns.name, own))}")
     inputs = sum(map(len, columns.groups().values()))
     if not 0 < inputs <= MAX_INPUTS:
         problem = f"{table.path} gives {inputs:,} inputs, but must give 1 to {MAX_INPUTS}"
@@ -161,22 +163,22 @@ def _choose_columns(table: Table, chunks: list[Chunk], target: str | None, ignor
 def _add_input(columns: Columns, chunks: list[Chunk], column: int, day_first: bool | None) -> str:
     """Add the column to `columns` if something can be learnt from it, and return its role."""
     cells = cells_of(chunks, column)
-    distinct = sorted(set(cells))
+    distinct = sorted(set(map(Vocabulary().spelling, cells)))
     if len(distinct) == 1:
         return CONSTANT
     has_few_values = len(distinct) <= FEW_VALUES
     # Few values may be categories such as 2, 4 and `more`, so they need a larger share of numbers.
     is_numeric = numeric_share(cells) > (0.9 if has_few_values else 0.5)
-    if _holds_dates(distinct):
+    if _holds_dates(distinct) or (len(distinct) == len(cells) and all(map(ODD_TIME.fullmatch, cells))):
         role = "dates"
         columns.day_first[column] = is_day_first(chunks, column) if day_first is None else day_first
     elif is_numeric or common_affix(cells):  # measurements such as `12 kg` are refused with their line, not left out
         role = "numbers"
-    elif has_few_values or len(distinct) < len(cells):
+    elif has_few_values or len(distinct) <= len(cells) / 2:
         columns.categories[column] = distinct
         return "categories"
     else:
-        return "text that never repeats, so left out"
+        return FREE_TEXT
     values = np.concatenate([columns.values(chunk, column) for chunk in chunks])
     if np.nanmin(values) == np.nanmax(values):
         return CONSTANT

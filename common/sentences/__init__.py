@@ -19,16 +19,18 @@ from common.errors import InputError
 from common.sentences import reading, scores
 from common.sentences.data import Data, apply_rules, load
 from common.sentences.encoding import NO_LABEL, PAD, UNKNOWN, Encoded, vocabulary_rows
-from common.sentences.pretrained import Pretrained
+from common.sentences.pretrained import Pretrained, check_same
 from common.sentences.scores import close, evaluate
 from common.sentences.texts import Texts
 from common.tables import options
+from common.tables.checks import warn_of_unknown
 from common.tables.predictions import Block, beside
 from common.tables.serving import Model
 from common.tables.typed import Source
 
 __all__ = ["PAD", "UNKNOWN", "Data", "add_flags", "close", "evaluate", "load", "predictor"]
 
+NO_KNOWN_WORD = "no known word"
 BLOCK_TEXTS = 20_000  # held in memory at a time
 
 
@@ -85,22 +87,24 @@ def predictor(model: nn.Module, saved: Mapping[str, Any], args: Namespace, devic
     if "pretrained" in encoders:
         name = args.encoder if "encoder" in args.typed else encoders["pretrained"]["name"]  # it may have moved
         pretrained = Pretrained(name, device)
-        if pretrained.record["fingerprint"] != encoders["pretrained"]["fingerprint"]:
-            raise InputError(f"{name} has other weights than the encoder of this model; see --encoder")
+        check_same(pretrained.record, encoders["pretrained"])
 
     def predict(source: Source, read_options: options.ReadOptions) -> Iterator[Block]:
         sentences = reading.read(source, args, replace(read_options, keep_empty=True), schema)
-        empty = cut = 0
+        empty = cut = unknown = done = 0
         scored: list[tuple[torch.Tensor, torch.Tensor]] = []  # each block's logits and labels
         while block := list(islice(sentences, BLOCK_TEXTS)):
             if not scored:
                 id_names = list(block[0].ids)  # a later part of a folder may lack some
             texts = Texts.of(block, args.lowercase)
-            apply_rules(texts, schema["label_rules"], args.is_binary, source)
+            apply_rules(texts, schema, args.is_binary, source)
             encoded = Encoded(texts, args, rows, classes, pretrained)
             logits = scores.logits_by_part(model, encoded, args.eval_batch_size, saved.get("partner"))["blend"]
             ids = {name: [sentence.ids.get(name) for sentence in block] for name in id_names}
-            yield beside(ids, {"text": [sentence.text for sentence in block], **_answers(encoded, logits)})
+            answers = _answers(encoded, logits)
+            yield beside(ids, {"text": [sentence.text for sentence in block], **answers})
+            unknown += sum(NO_KNOWN_WORD in (note or "") for note in answers["note"])
+            done += len(block)
             is_scored = (encoded.labels != NO_LABEL) & ~logits[:, 0].isnan()
             scored.append((logits[is_scored], encoded.labels[is_scored]))
             empty += (texts.lengths == 0).sum()
@@ -108,6 +112,7 @@ def predictor(model: nn.Module, saved: Mapping[str, Any], args: Namespace, devic
         if not scored:
             raise InputError(f"{source} has no text")
         log.info(f"{empty:,} texts were empty, and {cut:,} were cut to {args.max_input_length} tokens")
+        warn_of_unknown(source, {"text": unknown}, done)
         logits, labels = map(torch.cat, zip(*scored, strict=True))
         if len(labels):
             scores.report_classes(logits, labels, classes)
@@ -126,7 +131,7 @@ def _answers(encoded: Encoded, logits: torch.Tensor) -> Block:
         if not length:
             own.append("empty text")
         elif encoded.vectors is None and not encoded.has_known_word(row):
-            own.append("no known word")
+            own.append(NO_KNOWN_WORD)
         notes.append("; ".join(own) or None)
     by_class = {f"p_{name}": probabilities[:, number] for number, name in enumerate(encoded.classes)}
     return {"prediction": labels, **by_class, "note": notes}

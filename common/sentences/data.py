@@ -20,9 +20,17 @@ from common.run import Run
 from common.sentences import reading
 from common.sentences.demo import write_demo
 from common.sentences.encoding import GRADES, Encoded, build_vocabulary, vocabulary_rows
-from common.sentences.pretrained import Pretrained, read_vectors
+from common.sentences.pretrained import Pretrained, check_same, read_vectors
 from common.sentences.texts import BINARY, Texts
-from common.tables.checks import as_learnt, check_classes, missing_labels, unlearnt, warn_of_overlap
+from common.tables.cells import Vocabulary
+from common.tables.checks import (
+    as_learnt,
+    check_classes,
+    missing_labels,
+    refuse_changed_file,
+    unlearnt,
+    warn_of_overlap,
+)
 from common.tables.options import ReadOptions, pick
 from common.tables.values import is_missing
 
@@ -58,7 +66,9 @@ class Data:
         """
         args = run.args
         vocabulary = self.encoders["vocabulary"]
-        run.refuse_changed_file("embedding_path")
+        refuse_changed_file(run, "embedding_path")
+        if run.resuming and args.encoder and "pretrained" in run.earlier_encoders:
+            check_same(self.encoders["pretrained"], run.earlier_encoders["pretrained"])
         vectors: dict[int, Tensor] = {}
         if args.embedding_path and start:
             args.embedding_size = start["model"]["embedding.weight"].shape[1]
@@ -141,7 +151,7 @@ def _read_parts(args: Namespace, schema: reading.Schema, learnt: Tensor | None) 
                 "not_missing": sorted(filter(is_missing, real)),  # such as NA beside EU
                 "two_labels": not texts.from_trees and real <= {"0", "1"},  # which --is_binary must not take for grades
             }
-        apply_rules(texts, schema["label_rules"], args.is_binary, path)
+        apply_rules(texts, schema, args.is_binary, path)
         return _usable(texts, path, args.is_binary, keep_neutral)
 
     train = read_part(args.train_data, keep_neutral=args.graded)
@@ -204,19 +214,21 @@ def _held_out(texts: Texts, split: str, fraction: float) -> np.ndarray:
     return held
 
 
-def apply_rules(texts: Texts, rules: dict[str, Any], is_binary: bool, source: object) -> None:
-    """Make a missing label "", and under --is_binary make the labels grades."""
-    found = set(texts.labels)
-    renamed = {label: "" for label in found if is_missing(label) and label not in rules["not_missing"]}
-    real = found - {"", *renamed}
+def apply_rules(texts: Texts, schema: reading.Schema, is_binary: bool, source: object) -> None:
+    """Spell the labels as the classes are, make a missing one "", and under --is_binary make them grades."""
+    rules = schema["label_rules"]
+    classes = Vocabulary(schema.get("classes", ()), grow=reading.is_training(schema))
+    renamed = {}
+    for label in sorted(set(texts.labels)):
+        renamed[label] = "" if is_missing(label) and label not in rules["not_missing"] else classes.spelling(label)
+    real = set(renamed.values()) - {""}
     if is_binary and rules["two_labels"]:
         if real & {"2", "3", "4"}:
             raise InputError(f"{source} has labels up to 4, but the training data's were 0 and 1. Give it those two")
         renamed["1"] = "4"
     elif is_binary and real == {"0", "1"} and not texts.from_trees:
         log.warn(f"{source}: both 0 and 1 count as negative, as in the training data. Write a positive label as 4")
-    for label, name in renamed.items():
-        texts.labels[texts.labels == label] = name
+    texts.labels[:] = list(map(renamed.get, texts.labels))
 
 
 def _choose_classes(train: Texts, args: Namespace) -> list[str]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from common import log
 from common.errors import InputError, require
+from common.folder import fingerprint
 from common.hardware import CPU
 from common.sentences.texts import BRACKETS, Texts
 from common.tables.text import TextFile
@@ -39,12 +40,24 @@ class Pretrained:
         self.tokenizer, model, missing = _load(place)
         if not self.tokenizer.is_fast or self.tokenizer.pad_token is None or model.config.is_encoder_decoder:
             raise InputError(f"--encoder {name} is not an encoder like BERT, with a fast tokenizer that can pad")
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:  # which is what transformers makes up
+            raise InputError(f"--encoder {name} has no tokenizer files. Add them with tokenizer.save_pretrained")
+        unloaded = [key for key in missing if "pooler" not in key]  # that part is not used
+        if unloaded:
+            raise InputError(f"--encoder {name} lacks {len(unloaded)} of its model's weights, such as {min(unloaded)}")
         digest = hashlib.sha256()
         for key, weight in sorted(model.named_parameters()):
             if key not in missing:
                 digest.update(weight.detach().contiguous().numpy())
         self.width: int = model.config.hidden_size
         self.record = {"name": place, "fingerprint": digest.hexdigest()[:16], "width": self.width}  # for checkpoints
+        self.record["vocabulary"] = fingerprint(repr(sorted(self.tokenizer.get_vocab().items())).encode())
+
+        # XLNet has no limit, and gives -1. RoBERTa numbers its positions on from that of the padding.
+        positions = getattr(model.config, "max_position_embeddings", -1)
+        positions -= getattr(getattr(model, "embeddings", None), "padding_idx", -1) + 1
+        self.most_pieces = min(MAX_PIECES, self.tokenizer.model_max_length, positions if positions > 0 else MAX_PIECES)
+        self.tokenizer.padding_side = "right"
         self.model = model.to(device).eval()
 
     @torch.no_grad()
@@ -54,21 +67,34 @@ class Pretrained:
         CPU.require_memory(4 * tokens * self.width, "keeping the vectors of --encoder", "Give fewer texts")
         found = torch.zeros(tokens, self.width, dtype=torch.float16)
         ends = lengths.cumsum()
-        most = min(MAX_PIECES, self.tokenizer.model_max_length, self.model.config.max_position_embeddings)
         order = np.argsort(lengths, kind="stable")  # so that a batch has little padding
         order = order[lengths[order] > 0]
         for first in log.counted(range(0, len(order), BATCH_TEXTS), "encoding"):
             rows = order[first : first + BATCH_TEXTS]
             words = [[texts.words[token] for token in texts.tokens_of(row)[: lengths[row]]] for row in rows]
             batch, starts = zip(*map(_joined, words), strict=True)
-            pieces = self.tokenizer(list(batch), padding=True, truncation=True, max_length=most, return_tensors="pt")
-            states = self.model(**pieces.to(self.model.device)).last_hidden_state  # (B, pieces, width)
+            pieces = self.tokenizer(list(batch), padding=True, truncation=True, max_length=self.most_pieces)
+            states = self._states(pieces)  # (B, pieces, width)
             states = VECTOR_SCALE * F.layer_norm(states, [self.width]).cpu()
             for index, row in enumerate(rows):
                 # A word gets the vector of its first piece. One that is cut off gets that of the text's start.
                 places = [pieces.char_to_token(index, start) or 0 for start in starts[index]]
                 found[ends[row] - lengths[row] : ends[row]] = states[index, places]
         return found
+
+    def _states(self, pieces: Mapping[str, Any]) -> Tensor:
+        inputs = {name: torch.tensor(values, device=self.model.device) for name, values in pieces.items()}
+        try:
+            outputs = self.model(**inputs, output_hidden_states=True)
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            raise InputError(f"--encoder {self.record['name']} cannot read its tokenizer's pieces: {error}") from error
+        return outputs.get("last_hidden_state", outputs.hidden_states[-1])  # DPR has only the second
+
+
+def check_same(record: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+    """Both are a Pretrained's `record`."""
+    if any(record[key] != stored[key] for key in stored.keys() - {"name"}):
+        raise InputError(f"{record['name']} has other weights or another vocabulary than this run's; see --encoder")
 
 
 def _load(name: str) -> tuple[Any, Any, set[str]]:
@@ -113,8 +139,8 @@ def read_vectors(path: Path, rows: Mapping[str, int], lowercase: bool) -> tuple[
     skipped = 0
     vectors: dict[int, Tensor] = {}
     try:
-        for number, raw in TextFile(path, "latin-1").lines():  # as bytes, since word2vec cuts words inside a letter
-            line = raw.encode("latin-1").decode("utf-8-sig", errors="replace").rstrip(" ")
+        for number, line in TextFile(path, errors="replace").lines():  # since word2vec cuts words inside a letter
+            line = line.rstrip(" ")
             if not line:
                 continue
             if number == 1 and COUNT_AND_WIDTH.fullmatch(line):

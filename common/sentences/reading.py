@@ -19,7 +19,7 @@ from common.tables.table import SUFFIXES as TABLE_SUFFIXES
 from common.tables.table import Table
 from common.tables.text import TextFile, parts
 from common.tables.typed import Frame, Source, first_text, json_objects
-from common.tables.values import looks_like_time
+from common.tables.values import looks_like_time, plain
 
 SUFFIXES = (*TABLE_SUFFIXES, ".jsonl", ".ndjson", ".json")
 SAMPLE_LINES = 200
@@ -33,7 +33,7 @@ USUAL_NAMES = {  # the likeliest first
 ALL_USUAL_NAMES = " ".join(USUAL_NAMES.values()).split()
 
 JSON_DOCUMENT = re.compile(r'\[|\{|\[\s*[\[{"].*')  # the first line of an array, or of an indented object
-JSON_OBJECT = re.compile(r'\{\s*"')
+JSON_OBJECT = re.compile(r'\{\s*["}]')
 TREE = re.compile(r"\([^ ()]+ +(\(|[^ ()]+\)$)|\(\d+$")
 NOT_PROSE = re.compile(r'[,;](?! )|^"')  # prose has a space after each comma
 CELL_END = re.compile("[,;\t|]")
@@ -122,15 +122,15 @@ def _guess_format(file: TextFile, is_binary: bool, options: ReadOptions, schema:
         return "jsonl"
     if any(word.startswith(LABEL_PREFIX) for word in first.split()):
         return "labelled"
-    if options.delimiter or _is_table(path, sample, schema, needs_labels):
+    known_labels = set(BINARY if is_binary else schema.get("classes", ()))
+    if options.delimiter or _is_table(path, sample, schema, None if needs_labels else known_labels):
         return "table"
 
     first_words = {line.split()[0] for line in sample}
     if is_training(schema) and len(first_words) > max(10, 0.8 * len(sample)):
         raise InputError(f"{path}: its lines do not seem to start with labels. If they do, set --format labelled")
     schema.setdefault("bare_labels", is_training(schema))
-    known_labels = BINARY if is_binary else schema.get("classes", ())
-    if needs_labels or (schema["bare_labels"] and first_words <= set(known_labels)):
+    if needs_labels or (schema["bare_labels"] and first_words <= known_labels):
         return "labelled"
     return "lines"
 
@@ -139,12 +139,13 @@ def _filled_lines(file: TextFile) -> Iterator[str]:
     return (line.strip(" ") for _, line in file.lines() if line.strip())
 
 
-def _is_table(path: Path, sample: list[str], schema: Schema, needs_labels: bool) -> bool:
+def _is_table(path: Path, sample: list[str], schema: Schema, classes: set[str] | None) -> bool:
+    """The `classes` are given for a file to predict, which need not have labels."""
     if _is_header(sample[0], schema) or all("\t" in line for line in sample):
         return True
     if any(suffix.lower() in (".csv", ".tsv") for suffix in path.suffixes):
-        return needs_labels or any(map(NOT_PROSE.search, sample))
-    return _holds_labels(FIRST_CELL, sample) or _holds_labels(LAST_CELL, sample)
+        return classes is None or any(map(NOT_PROSE.search, sample))
+    return _holds_labels(FIRST_CELL, sample, classes) or _holds_labels(LAST_CELL, sample, classes)
 
 
 def _is_header(line: str, schema: Schema) -> bool:
@@ -157,11 +158,14 @@ def _is_header(line: str, schema: Schema) -> bool:
     return len(known) > 1
 
 
-def _holds_labels(cell: re.Pattern[str], sample: list[str]) -> bool:
-    """Whether every line has such a cell, and its values repeat as labels do."""
-    found = [cell.search(line) for line in sample]
-    values = {own.group() for own in found if own}
-    return all(found) and len(values) <= max(2, len(sample) / 2)
+def _holds_labels(cell: re.Pattern[str], sample: list[str], classes: set[str] | None) -> bool:
+    """Whether every line has such a cell, and most are `classes`, or without those, repeat as labels do."""
+    found = [own.group().strip(",;|") for own in map(cell.search, sample) if own]
+    if len(found) < len(sample):
+        return False
+    if classes is None:
+        return len(set(found)) <= max(2, len(sample) / 2)
+    return sum(label in classes or plain(label) in classes for label in found) > len(found) / 2
 
 
 # --------------------------------------------------------------------------------------------- trees and labelled lines
@@ -330,12 +334,11 @@ def _has_unusual_header(table: Table, columns: Mapping[str, int]) -> bool:
 
 
 def _read_json(file: TextFile, typed: Typed, schema: Schema) -> Iterator[Sentence]:
-    """The first object decides which keys are read."""
-    keys: dict[str, str] = {}
+    """The first object that has keys decides which are read."""
+    first = next((record for _, record in json_objects(file) if record), {})
+    keys = _choose_keys(file.path, list(first), typed, schema)
+    schema.setdefault("keys", keys)
     for number, record in json_objects(file):
-        if not keys:
-            keys = _choose_keys(file.path, list(record), typed, schema)
-            schema.setdefault("keys", keys)
         cells = {}
         for role, key in keys.items():
             value = record.get(key)

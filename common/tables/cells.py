@@ -5,16 +5,15 @@ words is (words in the longest cell, cells), and is filled up with zero bytes.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from itertools import count, filterfalse, repeat
+from itertools import count, filterfalse
 from pathlib import Path
 
 import numpy as np
 
 from common.errors import InputError
-from common.tables.values import MISSING, SIGNS, affix, is_number, respellings, shown_mark, to_number, to_seconds
+from common.tables.values import MISSING, SIGNS, affix, is_number, plain, shown_mark, to_number, to_seconds
 
 MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)  # keep the first 0 to 8 bytes of a word
 MAX_WORDS = 8  # longer cells are not worth comparing as words
@@ -109,11 +108,11 @@ class Chunk:
         known = given or self.decimals.get(column, ".")
         if known[0] == "." and "_" not in written:
             with suppress(ValueError):  # numpy reads plain numbers much faster
-                plain = np.array([text or "nan" for text in spellings], np.float64)
-                if not np.isinf(plain).any():
+                numbers = np.array([text or "nan" for text in spellings], np.float64)
+                if not np.isinf(numbers).any():
                     if "." in written:
                         self.decimals.setdefault(column, ".")
-                    return plain.take(index)
+                    return numbers.take(index)
         decimal = given or self._decimal_mark(column, spellings)
         values = [to_number(text, decimal or ".") for text in spellings]
         if None in values:
@@ -212,44 +211,52 @@ def is_day_first(chunks: Iterable[Chunk], column: int) -> bool | None:
     return None
 
 
-class Vocabulary:
-    """Numbers text ids from 0 by first appearance. The empty id is -1.
+class Vocabulary(dict[str, int]):
+    """Numbers text ids from 0 by first appearance. The empty id is -1, and 3.0 is the id 3 or the other way round.
 
     An id not met before takes the next number. If the vocabulary may not `grow`, all such ids share that number.
     """
 
     def __init__(self, ids: Iterable[str] = (), grow: bool = True) -> None:
         self.grow = grow
-        self._numbers = defaultdict(None, zip(["", *ids], count(-1), strict=False))
-        self._numbers.default_factory = count(len(self)).__next__
-        self._respellings = respellings(self._numbers)
+        self.ids = list(ids)  # as they were first spelled
+        super().__init__(zip(map(plain, self.ids), count()))
+        self.update(zip(["", *self.ids], count(-1)))
         # Spellings of up to 8 bytes are also kept as sorted words, which are searched without Python. No UTF-8
         # text gives the last word, so every search ends inside the array.
         self._short_keys = MASKS[-1:]
         self._short_numbers = np.zeros(1, np.int32)
 
-    def __len__(self) -> int:
-        return len(self._numbers) - 1
+    def __missing__(self, text: str) -> int:
+        spelling = plain(text)
+        number = self.get(spelling, len(self.ids))
+        # Where one file has both 1.1 and 1.10, they are codes.
+        is_new = number == len(self.ids) or ("." in text and "." in self.ids[number])
+        if is_new and self.grow:
+            number = self[text] = len(self.ids)
+            self.ids.append(text)
+            if "." not in spelling:
+                self.setdefault(spelling, number)
+        return number
 
-    def ids(self) -> list[str]:
-        return list(self._numbers)[1:]
+    def spelling(self, text: str) -> str:
+        """That of the known id, if there is one."""
+        number = self[text]
+        return self.ids[number] if 0 <= number < len(self.ids) else text
 
     def encode(self, chunk: Chunk, column: int) -> np.ndarray:
         """An int32 number per row. The ids of a column that the file lacks are empty."""
         if column not in chunk.places:
             return np.full(len(chunk), -1, np.int32)
         packed = chunk.words(column)
-        respelled = self._respellings if chunk.is_typed else {}
-        if packed is None or len(packed) > 1 or respelled:
+        if packed is None or len(packed) > 1:
             ids, index = chunk.distinct(column)
-            ids = list(map(respelled.get, ids, ids))
-            return self._look_up(ids).take(index)
+            return self.numbers(ids).take(index)
         packed, index = _distinct(packed)
         return self._look_up_short(packed[0]).take(index)
 
-    def _look_up(self, ids: Sequence[str]) -> np.ndarray:
-        numbers = map(self._numbers.__getitem__, ids) if self.grow else map(self._numbers.get, ids, repeat(len(self)))
-        return np.fromiter(numbers, np.int32, len(ids))
+    def numbers(self, ids: Sequence[str]) -> np.ndarray:
+        return np.fromiter(map(self.__getitem__, ids), np.int32, len(ids))
 
     def _look_up_short(self, keys: np.ndarray) -> np.ndarray:
         order = np.argsort(keys)  # a search is much faster for keys in order
@@ -257,9 +264,9 @@ class Vocabulary:
         places[order] = np.searchsorted(self._short_keys, keys[order])
         numbers = self._short_numbers[places]
         is_new = self._short_keys[places] != keys
-        numbers[is_new] = self._look_up(_decode(keys[None, is_new]))
+        numbers[is_new] = self.numbers(_decode(keys[None, is_new]))
 
-        worth_keeping = is_new & (numbers < len(self))
+        worth_keeping = is_new & (numbers < len(self.ids))
         added = order[worth_keeping[order]]
         self._short_keys = np.insert(self._short_keys, places[added], keys[added])
         self._short_numbers = np.insert(self._short_numbers, places[added], numbers[added])

@@ -1,8 +1,12 @@
-"""Every guess about a file is checked here against what it produced. Each message names the flag that mends it."""
+"""Checks of a file: whether what was guessed makes sense, and how it relates to what a model has seen before."""
 
+import hashlib
+import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +14,8 @@ from torch import Tensor
 
 from common import log
 from common.errors import InputError
+from common.folder import WAYS_OUT
+from common.run import Run
 from common.tables.columns import name_key
 from common.tables.dialect import Dialect
 from common.tables.values import is_missing
@@ -95,6 +101,14 @@ def warn_of_unused(source: object, names: Sequence[str], remedy: str) -> None:
         log.warn(f"{source}: nothing is learnt from column {', '.join(names)}. {remedy}")
 
 
+def warn_of_unknown(source: object, unknown: Mapping[str, Any], rows: int) -> None:
+    """`unknown` says for each column in how many of the `rows` it has a value that the model does not know."""
+    shares = [f"{name} ({count / rows:.0%})" for name, count in unknown.items() if count > rows / 2]
+    if shares and rows > 2:  # a service often asks about one new user
+        problem = f"most values are unknown to the model in column {', '.join(shares)}"
+        log.warn(f"{source}: {problem}. Unless they are new, check their spelling and the order of the columns")
+
+
 def warn_of_overlap(part: str, shared: int, rows: int, what: str) -> None:
     """`shared` of the `rows` of a user's validation or test file are also in the training data."""
     if shared:
@@ -114,3 +128,13 @@ def unlearnt(held: np.ndarray, keys: np.ndarray, learnt: Tensor | None) -> np.nd
     is_new[held] = ~np.isin(as_learnt(keys[held]), learnt)
     log.info(f"of {held.sum():,} rows to hold out, {is_new.sum():,} are new to the starting weights")
     return is_new
+
+
+def refuse_changed_file(run: Run, flag: str, default: Path | None = None) -> None:
+    """Remember the content of the file that a flag names, and resume with no other. The file may be gone."""
+    path = getattr(run.args, flag) or default
+    if path and os.path.isfile(path):
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if run.state.setdefault(f"content of {flag}", digest) != digest:
+            raise InputError(f"{run.folder} holds a run that began with other content in --{flag}. {WAYS_OUT}")

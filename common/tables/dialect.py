@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -248,7 +249,29 @@ def _guess_delimiter(file: TextFile, block: bytes) -> str:
             del viable[","]
     if 1 < widths["\t"] < widths[" "] and all(map(is_number, _lower_cells(rows[" "]))):
         del viable["\t"]  # numbers lined up with both tabs and spaces
+    if "\t" in viable and _starts_with_spaced_numbers(rows["\t"]):
+        if viable.get(" ", 0) < viable.pop("\t"):
+            problem = "spaces separate the numbers, but a tab sets off text with spaces of its own"
+            raise InputError(f"{file.path}: {problem}. Put that text in quotes, or use one delimiter throughout")
+        return " "
+    if not viable:
+        _refuse_odd_spaces(file, rows[","])
     return max(viable, key=merit, default=",")
+
+
+def _starts_with_spaced_numbers(rows: Rows) -> bool:
+    """Whether the first cell of every later row is the same count of several numbers."""
+    firsts = [row[0].split() for row in rows[len(rows) // 2 :] if not is_number(row[0])]
+    is_even = len(firsts) == len(rows) - len(rows) // 2 and len(set(map(len, firsts))) == 1
+    return is_even and len(firsts[0]) > 2 and numeric_share(chain(*firsts)) == 1
+
+
+def _refuse_odd_spaces(file: TextFile, rows: Rows) -> None:
+    """Text that was copied from a web page has no-break spaces, which make a table look like one column."""
+    gaps = [re.search(r"[^\S\0-~]", row[0]) for row in rows if not is_number(row[0])]
+    if gaps and len(gaps) == len(rows) and all(gaps):
+        name = unicodedata.name(gaps[0][0], "a control character").lower()  # type: ignore[index]
+        raise InputError(f"{file.path}: its cells are separated by the {name}. Replace that with a comma or a space")
 
 
 def _is_wordy(cells: list[str]) -> bool:

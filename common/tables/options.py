@@ -60,9 +60,10 @@ def add_flags(group: Callable[..., Callable[..., object]]) -> None:
     add("--skip_rows", type=cli.count, help="The number of title lines above the table.")
     add("--quotes", **cli.GUESSED, help='Whether " encloses a cell. If false, it is ordinary text.')
     add("--decimal", choices=[".", ","], metavar="MARK", help="The decimal mark, a point or a comma.")
-    add("--encoding", type=_encoding, help="The file's encoding, such as utf-8, utf-16 or shift_jis.")
     add("--day_first", **cli.GUESSED, help="Whether 01/02/2024 is the first of February. If false, it is in January.")
     add("--sheet", metavar="NAME", help="The sheet to read, in a workbook that has several with data.")
+    add = group("reading tables (each is guessed unless given)", affects="reading")
+    add("--encoding", type=_encoding, help="A code page, such as cp1252 or gbk. Without one, text must be Unicode.")
 
 
 def _delimiter(text: str) -> str:

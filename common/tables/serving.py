@@ -29,8 +29,11 @@ RUN_RECORDS = ["config.json", "summary.json", "metrics.csv", "log.txt", "model.o
 class Model:
     """What a script's `load` returns. `blocks` gives a row of predictions for each row of a source.
 
-    `single_name` is the column that a plain list fills. Calls from several threads take turns.
+    `single_name` is the column that a plain list fills, and `encoding` that of the training data.
+    Calls from several threads take turns.
     """
+
+    encoding: str | None = None
 
     def __init__(
         self, blocks: Callable[[Source, ReadOptions], Iterable[Block]], single_name: str | None = None
@@ -42,6 +45,7 @@ class Model:
     def predict(self, rows: Any, **reading: Any) -> Answer:
         """`rows` is a path, a mapping of columns, a frame or a list. `reading` are flags such as delimiter=";"."""
         source = as_source(rows, self._single_name)
+        reading.setdefault("encoding", self.encoding)
         return self._collect(lambda: self.blocks(source, ReadOptions(**reading)))
 
     def _collect(self, make_blocks: Callable[[], Iterable[Block]]) -> Answer:
@@ -134,7 +138,7 @@ def _would_overwrite(path: Path, source: Path) -> bool:
 def quietly() -> Iterator[None]:
     """Nothing is printed, and a file that cannot be read is an InputError, as on the command line."""
     try:
-        with log.muted():
+        with log.muted(), torch.inference_mode(False):  # fitting a GP needs gradients
             yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
@@ -152,7 +156,9 @@ def load(
     if torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise InputError("torch sees no GPU. Check the driver and the torch build, or load on the CPU")
     with quietly(), torch.random.fork_rng([]):  # making a model draws its starting weights
-        return load_predictor(args, Hardware(torch.device(device)))
+        loaded: Any = load_predictor(args, Hardware(torch.device(device)))
+    loaded.encoding = vars(args).get("encoding")
+    return loaded
 
 
 def as_source(rows: Any, single_name: str | None = None) -> Source:

@@ -15,13 +15,16 @@ from common.tables.checks import check_header
 from common.tables.columns import listed_names, match, name_key, unmatched_ids
 from common.tables.dialect import SAMPLE_LINES, Dialect, own_csv, sniff
 from common.tables.options import ReadOptions
-from common.tables.text import MAX_LINE_BYTES, TextFile, parts
-from common.tables.typed import Frame, JsonLines, Typed, Workbook, open_typed
+from common.tables.text import MAX_LINE_BYTES, WORKBOOK_SUFFIXES, TextFile, partitions, parts
+from common.tables.typed import Frame, JsonLines, Parquet, Typed, is_parquet
 from common.tables.values import is_number, may_be_thousands
+from common.tables.workbook import Workbook
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data")
 BLOCK_BYTES = 1 << 22
-JSON_LINES = re.compile(rb'\s*((#|//|```).*\s+)?\{\s*"')  # even below a remark, so that the message is about JSON
+JSON_LINES = re.compile(
+    rb'\s*((#|//|```).*\s+)?(\{\s*\}\s*)*\{\s*"'
+)  # even below a remark, so that the message is about JSON
 COMMENT = re.compile(r"#|%( |$)")
 TOTAL = re.compile(r"((grand |sub ?)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
@@ -59,11 +62,17 @@ class Table:
             if isinstance(source, Frame):
                 self._add(source)
                 continue
-            for part in parts(Path(source), suffixes):
-                file: File | None = open_typed(part, Path(source), options.sheet)
-                if not file and JSON_LINES.match(TextFile(part, options.encoding).start()):
-                    file = JsonLines(TextFile(part, options.encoding))
-                self._add(file or open_file(part, options.encoding))
+            for part, values in partitions(parts(Path(source), suffixes), Path(source)).items():
+                if part.suffix.lower() in WORKBOOK_SUFFIXES:
+                    self._add(Workbook(part, options.sheet))
+                elif is_parquet(part):
+                    self._add(Parquet(part, values))
+                elif values and part.stat().st_size:
+                    raise InputError(f"{part} is not Parquet, as the files of partitions must be")
+                elif JSON_LINES.match(TextFile(part, options.encoding).start()):
+                    self._add(JsonLines(TextFile(part, options.encoding)))
+                else:
+                    self._add(open_file(part, options.encoding))
         if not self._parts:
             raise InputError(f"{path} has no data rows")
         file, form = self._parts[0]
@@ -149,7 +158,7 @@ class Table:
         elif isinstance(file, Workbook):
             notes.append(form.describe().replace("comma-separated", "a workbook"))
         else:
-            notes += filter(None, [file.encoding, form.describe()])
+            notes += filter(None, [self.options.encoding and file.encoding, form.describe()])
         if decimal_commas:
             notes.append("decimal commas")
         if self._skipped:
@@ -279,7 +288,7 @@ def _typed_chunks(file: Typed) -> Iterator[Chunk]:
 def _is_total(form: Dialect, line: bytes, before: bytes) -> bool:
     """Whether a row has a word such as Total, which no earlier row has, and otherwise only numbers."""
     cells = [cell.strip() for row in form.reader(line, strict=False) for cell in row if cell.strip()]
-    words = list(filterfalse(is_number, cells))
+    words = list(set(filterfalse(is_number, cells)))  # in a workbook, the word may fill several merged cells
     if len(words) != 1 or len(cells) < 2 or not TOTAL.fullmatch(words[0]):
         return False
     as_cell = rf'(^|[\n"{re.escape(form.delimiter)}]){words[0]}[\n"{re.escape(form.delimiter)}]'

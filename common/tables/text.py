@@ -1,8 +1,8 @@
-"""Text files in any usual encoding, line end or compression, as blocks of whole UTF-8 lines."""
+"""Text files with any line end, plain or gzipped, as blocks of whole UTF-8 lines."""
 
-import codecs
 import gzip
 import io
+import json
 import os
 import re
 import zlib
@@ -10,20 +10,15 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from common import log
-from common.errors import InputError
+from common.errors import InputError, require
 
 MAX_LINE_BYTES = 1 << 24
 START_SIZE = 1 << 16
 MAX_BLANK_LINES = 2_000_000  # in a row. A spreadsheet may end in a million, and a small gzip file in billions
 BLANK = " \t\n,;|"  # what a row of empty cells consists of
-WIDE_ENCODINGS = {  # by a pattern for the file's first bytes
-    codecs.BOM_UTF32_LE + b"|" + codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE + b"|" + codecs.BOM_UTF16_BE: "utf-16",
-    b"[^\0]\0[^\0]\0": "utf-16-le",
-    b"\0[^\0]\0[^\0]": "utf-16-be",
-}
 NOT_TEXT = {
     b"PK\3\4": "a zip archive, or a workbook that is not named .xlsx",
     b"\xd0\xcf\x11\xe0": "an old or locked workbook",
@@ -32,14 +27,21 @@ NOT_TEXT = {
     b"\xfd7zXZ": "an xz archive",
     b"\x28\xb5\x2f\xfd": "a zstd archive",
 }
-TYPED_SUFFIXES = [(".parquet", ".pq"), (".jsonl", ".ndjson"), (".xlsx",)]
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+UNNAMED_PART = re.compile(r"part-.*|[^.]*\d[^.]*")  # as Spark and Hive name them
+SET_ENCODING = (
+    "Set --encoding to the file's own, such as utf-8, cp1252 (Western Europe), cp1251 (Russian), gbk (Chinese), "
+    "shift_jis (Japanese) or cp949 (Korean)"
+)
 GZIP_START = b"\x1f\x8b"
 
 
 def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
-    """The file itself, or a folder's data files by name: those with one of the endings, or named `part-*`.
+    """The file itself, or a folder's data files by name.
 
-    Failing those, they are its typed files, or the Parquet files in its partitions, such as day=3.
+    Those are its files with one of the endings, or in a typed format if they are the larger, and its unnamed parts.
+    Where there are partitions, such as day=3, they are the Parquet files.
     """
     try:
         if path.is_file():
@@ -47,19 +49,44 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
         if not path.is_dir():
             problem = "a pipe cannot be read; save it first" if path.exists() else "no such file"
             raise InputError(f"{path}: {problem}")
+        if (path / "_delta_log").exists():
+            raise InputError(
+                f"{path} is a Delta table, and only its _delta_log says which files count. Export it first"
+            )
         entries = sorted(entry for entry in path.iterdir() if entry.is_file() and entry.name[0] not in "._")
+        formats = [suffixes, PARQUET_SUFFIXES, (".jsonl", ".ndjson"), WORKBOOK_SUFFIXES]
+        if any(map(Path.is_dir, path.glob("*=*"))):
+            formats = [PARQUET_SUFFIXES]
+            entries = _dataset_files(path)
+        named = ([entry for entry in entries if _has_ending(entry, endings)] for endings in formats)
+        chosen = max(named, key=lambda files: sum(file.stat().st_size for file in files))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    chosen = [entry for entry in entries if _is_data(entry, suffixes)]
-    for others_suffixes in TYPED_SUFFIXES:
-        chosen = chosen or [entry for entry in entries if _is_data(entry, others_suffixes)]
-    chosen = chosen or sorted(entry for entry in path.glob("*=*/**/*.parquet") if entry.name[0] not in "._")
+    chosen = sorted({*chosen, *(entry for entry in entries if UNNAMED_PART.fullmatch(entry.name))})
     if not chosen:
-        raise InputError(f"{path} has no file ending in {' or '.join(suffixes)}; name the file itself")
+        raise InputError(f"{path} has no file ending in {' or '.join(formats[0])}; name the file itself")
     others = [entry.name for entry in sorted(set(entries) - set(chosen))]
     if others:
         log.info(f"{path}: passed over {len(others)} other files ({', '.join(others[:3])})")
     return chosen
+
+
+def _dataset_files(folder: Path) -> list[Path]:
+    """Arrow leaves out what writers keep beside the data, such as _temporary. Folders of other things go here."""
+    no_columns = require("pyarrow", "reading partitions").schema([])  # or it would open the first file, whatever it is
+    dataset = require("pyarrow.dataset", "reading partitions", "pyarrow").dataset(folder, no_columns)
+    files = [folder / os.path.relpath(name, folder) for name in dataset.files]
+    return [file for file in files if file.parent == folder or "=" in file.relative_to(folder).parts[0]]
+
+
+def partitions(files: list[Path], root: Path) -> dict[Path, dict[str, str]]:
+    """For each file, the values that folders such as day=3 between `root` and it give. One that it lacks is empty."""
+    found = {}
+    for file in files:
+        pairs = [folder.split("=", 1) for folder in file.relative_to(root).parts[:-1] if "=" in folder]
+        found[file] = {name: unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "") for name, value in pairs}
+    empty = {name: "" for values in found.values() for name in values}
+    return {file: empty | values for file, values in found.items()}
 
 
 def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
@@ -72,27 +99,21 @@ def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found.items()]
 
 
-def _is_data(path: Path, suffixes: Collection[str]) -> bool:
+def _has_ending(path: Path, suffixes: Collection[str]) -> bool:
     name = path.name.lower().removesuffix(".gz")
-    if name.startswith(("readme", "license", "~$")):
-        return False
-    return name.startswith("part-") or name.endswith(tuple(suffixes))
-
-
-def _is_mostly_utf8(block: str) -> bool:
-    """Two letters of Windows-1252 can be valid UTF-8 by chance, so the majority decides."""
-    decoded = block.encode(errors="ignore").decode()
-    invalid = len(block) - len(decoded)
-    valid = len(decoded) - len(decoded.encode("ascii", errors="ignore"))
-    return valid >= invalid
+    return name.endswith(tuple(suffixes)) and not name.startswith(("readme", "license", "~$"))
 
 
 class TextFile:
-    """Without a byte-order mark or a given `encoding`, the first text beyond ASCII decides: UTF-8 or Windows-1252."""
+    """Text is Unicode, unless `encoding` names a code page and the file has no byte-order mark.
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    `errors` is as for `open`. By default, bytes that do not decode are escaped, so that their line can be named.
+    """
+
+    def __init__(self, path: Path, encoding: str | None = None, errors: str = "surrogateescape") -> None:
         self.path = path
         self.encoding = encoding
+        self.errors = errors
         self.position = 0  # bytes of the file on disk that have been read
         self._line = 1  # the number of the next block's first line
 
@@ -133,43 +154,33 @@ class TextFile:
 
     @contextmanager
     def _open(self) -> Iterator[tuple[io.BufferedReader, io.TextIOWrapper]]:
-        """The file on disk and its text. Bytes that do not decode are escaped, so that their line can be named."""
+        """The file on disk, and its text."""
         try:
             with self.path.open("rb") as raw:
                 stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(GZIP_START) else raw
-                self._recognise(stream.peek(8))
-                self._opened_as = self.encoding or "utf-8"
-                with io.TextIOWrapper(stream, self._opened_as, errors="surrogateescape") as text:
+                start = stream.peek(8)
+                for magic, kind in NOT_TEXT.items():
+                    if start.startswith(magic):
+                        raise InputError(f"{self.path} is {kind}; unpack it or save it as CSV (gzip is read as it is)")
+                unicode = json.detect_encoding(start)  # which of UTF-8, UTF-16 and UTF-32
+                self.encoding = self.encoding if self.encoding and unicode == "utf-8" else unicode
+                with io.TextIOWrapper(stream, self.encoding, self.errors) as text:
                     yield raw, text
         except UnicodeError as error:
-            raise InputError(f"{self.path}, from line {self._line}: not {self.encoding}; set --encoding") from error
+            raise InputError(f"{self.path}, from line {self._line}: not {self.encoding}. {SET_ENCODING}") from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{self.path}: the gzip data is cut short or damaged; copy the file again") from error
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from error
 
-    def _recognise(self, start: bytes) -> None:
-        for magic, kind in NOT_TEXT.items():
-            if start.startswith(magic):
-                raise InputError(f"{self.path} is {kind}; unpack it or save it as CSV (gzip is read as it is)")
-        for pattern, encoding in WIDE_ENCODINGS.items():
-            if self.encoding is None and re.match(pattern, start):
-                self.encoding = encoding
-
     def _as_utf8(self, block: str) -> bytes:
         if "\0" in block:
             raise self._error(block, block.index("\0"), "a zero byte, so this is not text or is damaged")
-        if block.isascii():
-            return block.encode()
-        if self.encoding is None:
-            self.encoding = "utf-8" if _is_mostly_utf8(block) else "cp1252"
-        if self.encoding != self._opened_as:
-            block = block.encode(errors="surrogateescape").decode(self.encoding, errors="surrogateescape")
         block = block.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files have several byte-order marks
         try:
             return block.encode()
         except UnicodeEncodeError as error:
-            raise self._error(block, error.start, f"not {self.encoding} text; mend it, or set --encoding") from error
+            raise self._error(block, error.start, f"not {self.encoding} text. {SET_ENCODING}") from error
 
     def _error(self, block: str, offset: int, problem: str) -> InputError:
         line = self._line + block.count("\n", 0, offset)

@@ -1,31 +1,28 @@
-"""Tables whose cells are already apart and typed: Parquet, JSON Lines, workbooks, and rows held in memory."""
+"""Tables whose cells are already apart and typed: Parquet, JSON Lines, and rows held in memory."""
 
-import csv
-import io
 import json
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import datetime, time
-from functools import cached_property
+from datetime import datetime, timedelta
+from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
+from torch import Tensor, bfloat16
 
 from common import log
 from common.errors import InputError, require
-from common.tables.text import TextFile, parts
+from common.tables.text import WORKBOOK_SUFFIXES, TextFile, parts
+from common.tables.values import plain, spell_moment
 
 BATCH_CELLS = 500_000
 LARGEST_WHOLE = 1e16
 JSON_SAMPLE = 10_000  # objects, whose keys become the columns
+MISSING_TYPES = ("NAType", "NaTType", "MaskedConstant")  # of pandas and numpy
 PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+")
-
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
 
 def spell(value: Any) -> str:
@@ -36,30 +33,52 @@ def spell(value: Any) -> str:
     if isinstance(value, bytes):  # as older programs write text in Parquet
         value = value.decode(errors="backslashreplace")
     if isinstance(value, str):
-        return value.replace("\0", " ")
-    if isinstance(value, np.datetime64):
-        value = value.astype("datetime64[us]").item()
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas has these two of its own
+        return value.replace("\0", " ").replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = value.astype(f"{value.dtype.char}8[us]").item()
+    if value is None or type(value).__name__ in MISSING_TYPES:
         return ""
+    if isinstance(value, int):
+        return str(value)
     if isinstance(value, float | np.floating):
         if np.isnan(value):
             return ""
         return str(int(value)) if value.is_integer() and abs(float(value)) < LARGEST_WHOLE else str(value)
-    if isinstance(value, datetime) and value.time() == time() and not value.tzinfo:
-        return str(value.date())
-    if hasattr(value, "to_list"):  # as polars gives a list
-        value = value.to_list()
-    if isinstance(value, list | tuple | np.ndarray):
-        return "|".join(map(spell, value))
+    if isinstance(value, Decimal):
+        return "" if value.is_nan() else plain(f"{value:f}")
+    if isinstance(value, datetime):  # without the nanoseconds of pandas' own kind
+        return spell_moment(datetime.combine(value.date(), value.timetz()))
+    if isinstance(value, timedelta):  # as pandas writes it
+        return f"{value.days} days {timedelta(0, value.seconds, value.microseconds)!s:0>8}"
     if isinstance(value, Mapping):
         return json.dumps(value, default=str)
-    return str(value)
+    if hasattr(value, "as_py"):  # one of Arrow's values
+        return spell(value.as_py())
+    if isinstance(value, Tensor | np.ndarray) and not value.ndim:
+        return spell(_as_numpy(value)[()])
+    return "|".join(spell_all(value)) if hasattr(value, "__len__") else str(value)
+
+
+def _as_numpy(values: Any) -> Any:
+    """A tensor as an array. Anything else stays as it is."""
+    if not isinstance(values, Tensor):
+        return values
+    return (values.float() if values.dtype is bfloat16 else values).numpy(force=True)
+
+
+def _values(column: Any) -> Any:
+    """Those of any library's column. Narrow floats stay numpy's, since Python's would make 0.1 into 0.10000000149."""
+    column = _as_numpy(column)
+    kind = getattr(column, "dtype", getattr(column, "type", ""))
+    if re.search("float|category", str(kind), re.IGNORECASE):
+        array = np.asanyarray(column)
+        if array.dtype in (np.float16, np.float32):
+            return array
+    return column.to_pylist() if hasattr(column, "to_pylist") else column
 
 
 def spell_all(column: Any) -> list[str]:
-    if str(getattr(column, "dtype", "")).lower() == "float32":  # as a Python float, its 0.1 would be 0.10000000149
-        column = np.asarray(column, np.float32)
-    return list(map(spell, column))
+    return list(map(spell, _values(column)))
 
 
 class Typed:
@@ -85,7 +104,7 @@ def _packed(cells: Iterator[str]) -> bytes:
 
 
 def _holds_floats(column: Any) -> bool:
-    return any(isinstance(value, float | np.floating) and value == value for value in column)
+    return any(isinstance(value, float | np.floating | Decimal) and value == value for value in column)
 
 
 class Frame(Typed):
@@ -95,10 +114,11 @@ class Frame(Typed):
     path = Path("rows")
 
     def __init__(self, rows: Any, single_name: str | None = None) -> None:
-        names, self.columns = _columns_of(rows, single_name)
-        for name, column in zip(names or [], self.columns, strict=False):
+        names, columns = _columns_of(rows, single_name)
+        for name, column in zip(names or [], columns, strict=False):
             if isinstance(column, str | bytes | Mapping) or not hasattr(column, "__len__"):
                 raise InputError(f"the column {name} must be a sequence; for one row, give [{{name: value, ...}}]")
+        self.columns = list(map(_values, columns))
         lengths = set(map(len, self.columns))
         if len(lengths) > 1:
             raise InputError(f"the columns must be equally long, but have from {min(lengths)} to {max(lengths)} rows")
@@ -122,15 +142,15 @@ class Frame(Typed):
 Source = str | Frame  # a path, or rows
 
 
-def _from_arrow(column: Any) -> Any:
-    if str(getattr(column, "type", "")) == "float":  # of 32 bits, which numpy keeps
-        return column.to_numpy()
-    return column.to_pylist() if hasattr(column, "to_pylist") else list(column)
-
-
 def _columns_of(rows: Any, single_name: str | None) -> tuple[list[Any] | None, list[Any]]:
-    if hasattr(rows, "column_names"):  # Arrow's table, whose `columns` are not names
-        rows = {name: _from_arrow(rows[name]) for name in rows.column_names}
+    rows = _as_numpy(rows)
+    if hasattr(rows, "collect_schema"):  # a frame of polars, which may be lazy
+        rows = rows.lazy().collect()
+    if hasattr(rows, "reset_index") and hasattr(rows, "columns"):  # a named index of pandas is a first column
+        rows = rows.reset_index([name for name in rows.index.names if name and name not in rows.columns])
+    fields = getattr(rows, "column_names", None) or (isinstance(rows, np.ndarray) and rows.dtype.names)
+    if fields:  # of Arrow's table, or of a record array
+        return list(fields), [rows[name] for name in fields]
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
         names = list(getattr(rows, "columns", rows))
         if len(set(names)) < len(names):
@@ -139,11 +159,12 @@ def _columns_of(rows: Any, single_name: str | None) -> tuple[list[Any] | None, l
         return None if are_numbered else names, [rows[name] for name in names]
     if not hasattr(rows, "__len__"):
         raise InputError(f"expected a path, a mapping of columns, a frame or a list, but got {type(rows).__name__}")
-    first = next(iter(rows), None)
+    first: Any = next(iter(rows), None)
     if isinstance(first, Mapping):
         names = list(dict.fromkeys(chain.from_iterable(rows)))
         return names, [[row.get(name) for row in rows] for name in names]
-    if isinstance(first, list | tuple | np.ndarray):
+    if isinstance(first, list | tuple) or getattr(first, "ndim", False):
+        rows = list(map(_as_numpy, rows))
         if any(np.ndim(row) != 1 or len(row) != len(first) for row in rows):
             raise InputError("the rows must be equally long lists of values")
         return None, list(zip(*rows, strict=True))
@@ -195,29 +216,34 @@ class JsonLines(Typed):
 
 
 class Parquet(Typed):
-    """One file. Folders such as day=3 between `root` and the file give it further columns."""
+    """One file. `partitions` are further columns, each with one value. A named index of pandas comes first."""
 
     kind = "Parquet"
 
-    def __init__(self, path: Path, root: Path) -> None:
+    def __init__(self, path: Path, partitions: Mapping[str, str]) -> None:
         self.path = path
         self._arrow = require("pyarrow", "reading Parquet")
         self._compute = require("pyarrow.compute", "reading Parquet", "pyarrow")
         with self._opened() as file:
-            fields = list(file.schema_arrow)
-        names = [field.name for field in fields]
-        pairs = [folder.partition("=") for folder in path.relative_to(root).parts[:-1]]
-        partitions = {name: unquote(value) for name, _, value in pairs if name not in names}
-        self._constants = [value.replace("__HIVE_DEFAULT_PARTITION__", "") for value in partitions.values()]
-        self.names = _column_names([*names, *partitions])
-        types = self._arrow.types
-        self.numeric = {n for n, own in enumerate(fields) if types.is_floating(own.type) or types.is_decimal(own.type)}
+            schema = file.schema_arrow
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        self._ranges = [own for own in index if isinstance(own, dict) and own["name"]]  # these are not stored
+        is_leading = {name: name in index and not PANDAS_INDEX.fullmatch(name) for name in schema.names}
+        self._order = sorted(range(len(schema)), key=lambda place: not is_leading[schema.names[place]])
+        self._constants = {name: value for name, value in partitions.items() if name not in schema.names}
+        fields = [schema.field(place) for place in self._order]
+        names = [own["name"] for own in self._ranges] + [field.name for field in fields]
+        self.names = _column_names([*names, *self._constants])
+        is_number = [
+            self._arrow.types.is_floating(own.type) or self._arrow.types.is_decimal(own.type) for own in fields
+        ]
+        self.numeric = set(np.flatnonzero(is_number) + len(self._ranges))
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         parquet = require("pyarrow.parquet", "reading Parquet", "pyarrow")
         try:
-            with parquet.ParquetFile(self.path) as file:
+            with parquet.ParquetFile(self.path, coerce_int96_timestamp_unit="us") as file:
                 yield file
         except (self._arrow.ArrowException, OSError, OverflowError) as error:
             raise InputError(f"{self.path}: cannot read it as Parquet; copy it again. {error}") from error
@@ -226,13 +252,26 @@ class Parquet(Typed):
         """A row group at a time is in memory."""
         with self._opened() as file:
             groups = file.num_row_groups
+            done = 0
             for group in range(groups):
                 self.position = self.path.stat().st_size * group // groups
                 for batch in file.iter_batches(BATCH_CELLS // len(self.names) + 1, [group], use_threads=False):
-                    columns = [*map(self._spelled, batch.columns), *self._constants]
+                    numbers = done + np.arange(len(batch))
+                    done += len(batch)
+                    columns = [self._arrow.array(own["start"] + own["step"] * numbers) for own in self._ranges]
+                    columns += [self._column(batch, place) for place in self._order]
+                    columns = [*map(self._spelled, columns), *self._constants.values()]
                     rows = self._compute.binary_join_element_wise(*columns, "", "\0", null_handling="replace")
                     _, offsets, data = rows.buffers()
                     yield data.to_pybytes()[: np.frombuffer(offsets, np.int32)[len(rows)]]
+
+    def _column(self, batch: Any, place: int) -> Any:
+        """Only pandas can tell what its periods and intervals mean."""
+        if "pandas." not in f"{batch.field(place).type} {batch.field(place).metadata}":
+            return batch.column(place)
+        require("pandas", f"reading the periods or intervals of {self.path}")
+        frame = batch.select([place]).to_pandas()
+        return self._arrow.array(spell_all(frame.iloc[:, 0] if frame.shape[1] else frame.index), "string")
 
     def _spelled(self, column: Any) -> Any:
         """As `spell` would, but whole numbers and text stay out of Python, and any other value enters it once."""
@@ -243,63 +282,19 @@ class Parquet(Typed):
         if arrow.types.is_integer(kind):
             return column.cast("string")
         if arrow.types.is_string(kind) or arrow.types.is_large_string(kind):
-            return self._compute.replace_substring(column.cast("string"), "\0", " ")
+            column = self._compute.replace_substring(column.cast("string"), "\0", " ")
+            return self._compute.replace_substring_regex(column, "\r\n?", "\n")
         if arrow.types.is_timestamp(kind):
             column = column.cast(arrow.timestamp("us", kind.tz and "UTC"), safe=False)
         if not arrow.types.is_primitive(kind) or kind == arrow.float16():
-            return arrow.array(spell_all(column.to_pylist()), "string")
+            return arrow.array(spell_all(column), "string")
         coded = column.dictionary_encode()
-        values = coded.dictionary.to_numpy() if arrow.types.is_floating(kind) else coded.dictionary.to_pylist()
-        return arrow.array(spell_all(values), "string").take(coded.indices)
+        return arrow.array(spell_all(coded.dictionary), "string").take(coded.indices)
 
 
-class Workbook(TextFile):
-    """A sheet as CSV. People give sheets titles and totals, just as they do text files."""
-
-    def __init__(self, path: Path, sheet: str | None) -> None:
-        super().__init__(path)
-        self.sheet = sheet
-
-    def blocks(self, size: int) -> Iterator[bytes]:
-        stream = io.BytesIO(self._as_csv)
-        while block := stream.read(size):
-            yield block + stream.readline()
-
-    @cached_property
-    def _as_csv(self) -> bytes:
-        rows = self._rows()
-        filled = {place for row in rows for place, cell in enumerate(row) if cell}
-        start = min(filled, default=0)
-        end = max(filled, default=0) + 1
-        stream = io.StringIO()
-        writer = csv.writer(stream, lineterminator="\n")
-        writer.writerows((row + [""] * end)[start:end] for row in rows)
-        return stream.getvalue().encode()
-
-    def _rows(self) -> list[list[str]]:
-        """A formula gives the value that was saved with it."""
-        openpyxl = require("openpyxl", "reading a workbook")
-        sheets = {}
-        try:
-            with self.path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it lacks
-                for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                    sheet.reset_dimensions()  # some programs write a wrong size
-                    rows = [list(map(spell, row)) for row in sheet.iter_rows(values_only=True)]
-                    if any(map(any, rows)) and (sheet.sheet_state == "visible" or sheet.title == self.sheet):
-                        sheets[sheet.title] = rows
-        except Exception as error:  # broken bytes surface from the zip and XML readers as almost any type
-            raise InputError(f"{self.path}: cannot read it as a workbook; save it again. {error}") from error
-        if len(sheets) > 1 and self.sheet not in sheets:
-            raise InputError(f"{self.path} has several sheets with data. Set --sheet to one of: {', '.join(sheets)}")
-        return sheets.get(self.sheet) or next(iter(sheets.values()), [])
-
-
-def open_typed(path: Path, root: Path, sheet: str | None = None) -> Workbook | Parquet | None:
-    """The file, unless it is text. `root` is the file or folder that the user named."""
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
-        return Workbook(path, sheet)
+def is_parquet(path: Path) -> bool:
     with path.open("rb") as file:
-        return Parquet(path, root) if file.read(4) == b"PAR1" else None
+        return file.read(4) == b"PAR1"
 
 
 def first_text(source: str | Path | Frame, suffixes: Collection[str], encoding: str | None) -> TextFile | None:
@@ -307,4 +302,4 @@ def first_text(source: str | Path | Frame, suffixes: Collection[str], encoding: 
     if isinstance(source, Frame):
         return None
     first = parts(Path(source), suffixes)[0]
-    return None if open_typed(first, first) else TextFile(first, encoding)
+    return None if is_parquet(first) or first.suffix.lower() in WORKBOOK_SUFFIXES else TextFile(first, encoding)

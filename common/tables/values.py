@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from functools import lru_cache
 from itertools import filterfalse, islice
 
@@ -42,7 +42,8 @@ TIME = re.compile(
 CLEAR_FORMS = ["%Y %m %d", "%Y %m", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %Y", "%b %y"]
 FORMS_BY_DAY_FIRST = {True: ["%d %m %Y", "%d %m %y"], False: ["%m %d %Y", "%m %d %y"], None: []}
 
-ENDS_IN_POINT_ZERO = re.compile(r"-?\d+\.0")
+# What programs write in several ways: a number with a point, a truth value, and a date with a time.
+RESPELLED = re.compile(r"(-?(?:0|[1-9]\d*)\.\d+)|(true|false)|\d{4}-\d\d-\d\d[T ]\d\d:.*", re.IGNORECASE)
 
 
 def is_missing(text: str) -> bool:
@@ -157,12 +158,19 @@ def _day(text: str, day_first: bool | None) -> date | None:
     return None
 
 
-def respellings(known: Iterable[str]) -> dict[str, str]:
-    """The `known` texts that a typed value never gives, such as 7.0 and TRUE, by what it gives in their place."""
-    known = set(known)
-    found = {}
-    for text in sorted(text for text in known if text.endswith(".0") or text.lower() in ("true", "false")):
-        spelled = text.removesuffix(".0") if ENDS_IN_POINT_ZERO.fullmatch(text) else text.capitalize()
-        if spelled not in known:
-            found[spelled] = text
-    return found
+def spell_moment(moment: datetime) -> str:
+    if moment.tzinfo:
+        return str(moment.astimezone(UTC))
+    return str(moment.date() if moment.time() == time() else moment)
+
+
+def plain(text: str) -> str:
+    """One spelling for all that programs write for a value: 7 for 7.0, but not for 007, and True for TRUE."""
+    found = RESPELLED.fullmatch(text)
+    if not found:
+        return text
+    if found[1]:
+        return text.rstrip("0").removesuffix(".")
+    with suppress(ValueError, OverflowError):
+        return text.capitalize() if found[2] else spell_moment(datetime.fromisoformat(text))
+    return text

@@ -47,9 +47,7 @@ class Parser(cli.Parser):
         super().__init__(trainer, doc, presets, ALIASES)
         add = self.group("upstream's other flags")
         add("--negDownsampleRate", type=cli.share, default=0.1, help="The share of non-clicks that the data has kept.")
-        add(
-            "--prune_thres", type=cli.nonnegative, default=1e-5, help="The prune types drop weights with less gradient."
-        )
+        add("--prune_thres", type=cli.factor, default=1e-5, help="The prune types drop weights with less gradient.")
         add("--compress_lb", type=cli.fraction, default=0.05, help="The density at which the prune types stop pruning.")
         add("--last_n_stats", type=cli.count, default=0, help="Also score the latest N training rows. 0 means do not.")
         add("--benchmark", **cli.OFF, help="Train on one random batch. No files are written unless --output is given.")

@@ -16,6 +16,7 @@ from common.graphs.encoder import Encoder, atom_names
 from common.hardware import select_hardware
 from common.run import Run
 from common.tables import options, serving
+from common.tables.checks import refuse_changed_file
 from common.upstream import config, pickles, snapshots
 
 CONFIG_KEYS = {  # each is the flag of its last name
@@ -212,7 +213,7 @@ class Runner:
         """Those of is_resume or --init_from. Call it before the data is loaded, since it may resume the run."""
         resumed = snapshots.resume(self.run, self.args.resume_model) if self.args.is_resume else {}
         _refuse_unrepaired(resumed, self.args.model)
-        self.run.refuse_changed_file("meta_data_path")
+        refuse_changed_file(self.run, "meta_data_path")
         self.train_losses = self.run.state.setdefault("train_loss", [])
         self.valid_losses = self.run.state.setdefault("val_loss", [])
         return resumed or self.run.starting_weights()

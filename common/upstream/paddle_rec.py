@@ -22,6 +22,7 @@ from common.errors import InputError
 from common.hardware import CPU, select_hardware
 from common.run import Run
 from common.tables import text
+from common.tables.checks import refuse_changed_file
 from common.tables.options import ReadOptions, Sources, pick
 from common.tables.serving import load_network
 from common.tables.table import Table
@@ -233,7 +234,7 @@ def given_pairs(run: Run, encoder: Encoder) -> list[int] | None:
         return None
     own = Path(run.args.output_dir, "comb_mask.npy")
     path = Path(run.args.comb_mask or (own if own.exists() else "comb_mask.npy"))
-    run.refuse_changed_file("comb_mask", path)
+    refuse_changed_file(run, "comb_mask", path)
     if run.state.get("stage") == 1:
         return None
     fields = len(field_names(encoder))
