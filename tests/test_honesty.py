@@ -176,3 +176,10 @@ def test_forecasts_have_honest_intervals_and_do_not_lose_to_repeating(kind):
         repeating += list(y[96:] - np.resize(y[84:96] if kind == "seasons" else y[95], 24))
     assert np.mean(covered) >= 0.88
     assert np.linalg.norm(errors) < (1.15 if kind == "walk" else 0.6) * np.linalg.norm(repeating)
+
+
+def test_labels_that_differ_only_in_their_spelling_are_one_class():
+    header, *rows = sentence_rows(0)
+    respelled = [row.replace(",ja", ",Ja").replace(",nein", ",nein.") for row in rows[:20]]
+    texts(f"--train_data {write('a.csv', [header, *respelled, *rows[20:]])}")
+    assert load()["encoders"]["classes"] == ["ja", "nein", "也许"]

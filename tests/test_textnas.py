@@ -68,6 +68,7 @@ def test_every_format_gives_the_same_texts(name, header, line):
         ("a.txt", ["__label__a x", "__label__a __label__b y"], "", "line 2: 2 labels"),
         ("a.jsonl", ['{"text": "x", "label": ["a", "b"]}'], "", "line 1: the label must be one value"),
         ("a.jsonl", ['{"text": "x", "label": "a"}', "{oops"], "", "line 2: expected one JSON object"),
+        ("a.jsonl", ["// exported", '{"text": "x", "label": "a"}'], "", "line 1: expected one JSON object"),
         ("a.jsonl", ['{"words": "x", "label": "a"}'], "", "--text_column"),
         ("a.txt", ["(2 (2 a) (3 b))", "(2 (2 a)"], "", "line 2: a bracket is never closed"),
         ("a.txt", ["(2 (2 a) (3 b)))"], "", "line 1: expected"),

@@ -27,13 +27,13 @@ from common.tables import text
 from common.tables.checks import as_learnt, unlearnt, warn_of_overlap
 from common.tables.columns import name_key
 from common.tables.options import pick
+from common.tables.table import JSON_LINES
 from common.tables.typed import Frame, Source, first_text
 
 SPLITS = ["random", "scaffold", "last"]
 DEMO_TRAINING = 800
 DEMO_GRAPHS = 1000
 FOLLOWED_KEYS = ["features", "columns", "targets", "classes", "decimals"]
-JSON_OBJECT = re.compile(rb'\s*\{\s*["}]')
 GRAPH_KEY = re.compile(rb'"(nodes|features|edges)"\s*:')
 SMILES_KEY = re.compile(rb'smiles\w*"\s*:', re.IGNORECASE)
 SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
@@ -112,7 +112,7 @@ def convert(path: Path | Frame, options: GraphOptions, like: Header | None = Non
     first = first_text(path, SUFFIXES, options.encoding)
     start = first.start() if first else b""
     is_table_of_smiles = SMILES_KEY.search(start) and not GRAPH_KEY.search(start)
-    if JSON_OBJECT.match(start) and not is_table_of_smiles:
+    if JSON_LINES.match(start) and not is_table_of_smiles:
         records_of = records.json_records
     else:
         header = {"features": options.features, **header, "node_kinds": arrays.ELEMENTS, "edge_kinds": arrays.BONDS}

@@ -22,7 +22,6 @@ from common.sentences.demo import write_demo
 from common.sentences.encoding import GRADES, Encoded, build_vocabulary, vocabulary_rows
 from common.sentences.pretrained import Pretrained, check_same, read_vectors
 from common.sentences.texts import BINARY, Texts
-from common.tables.cells import Vocabulary
 from common.tables.checks import (
     as_learnt,
     check_classes,
@@ -32,7 +31,7 @@ from common.tables.checks import (
     warn_of_overlap,
 )
 from common.tables.options import ReadOptions, pick
-from common.tables.values import is_missing
+from common.tables.values import is_missing, plain
 
 NEUTRAL = "2"
 MAX_WORDS = 50_000
@@ -217,10 +216,11 @@ def _held_out(texts: Texts, split: str, fraction: float) -> np.ndarray:
 def apply_rules(texts: Texts, schema: reading.Schema, is_binary: bool, source: object) -> None:
     """Spell the labels as the classes are, make a missing one "", and under --is_binary make them grades."""
     rules = schema["label_rules"]
-    classes = Vocabulary(schema.get("classes", ()), grow=reading.is_training(schema))
-    renamed = {}
-    for label in sorted(set(texts.labels)):
-        renamed[label] = "" if is_missing(label) and label not in rules["not_missing"] else classes.spelling(label)
+    classes = schema.get("classes", [])
+    found = [label for label, _ in Counter(texts.labels).most_common()]
+    spellings = {_label_key(label): label for label in reversed([*classes, *found])}
+    renamed = {label: label if label in classes else spellings[_label_key(label)] for label in found}
+    renamed |= {label: "" for label in found if is_missing(label) and label not in rules["not_missing"]}
     real = set(renamed.values()) - {""}
     if is_binary and rules["two_labels"]:
         if real & {"2", "3", "4"}:
@@ -243,13 +243,11 @@ def _choose_classes(train: Texts, args: Namespace) -> list[str]:
         elif len(found) != args.class_num:
             raise InputError(f"--class_num is {args.class_num}, but the data has {len(found)} labels; drop the flag")
     classes = sorted(found, key=lambda name: (name.zfill(9) if name.isdigit() else name, name))  # 9 comes before 10
-    spellings = Counter(map(_plain, classes))
-    alike = [name for name in classes if spellings[_plain(name)] > 1]
-    if alike:
-        log.warn(f"these labels look alike, but count as different classes: {', '.join(alike[:6])}")
     check_classes(args.train_data, classes, len(train), "--label_column")
     return classes
 
 
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+def _label_key(label: str) -> str:
+    """Equal for two spellings of one label: Good, good and good., or 2 and 2.0. Single letters keep their case."""
+    label = plain(unicodedata.normalize("NFKC", label))
+    return label if len(label) < 2 else label.casefold().removesuffix(".")

@@ -15,8 +15,8 @@ from common.sentences.texts import BINARY, BRACKETS, Phrase, Sentence
 from common.tables.checks import warn_of_unused
 from common.tables.columns import Roles, listed_names, name_key
 from common.tables.options import ReadOptions
+from common.tables.table import JSON_LINES, Table
 from common.tables.table import SUFFIXES as TABLE_SUFFIXES
-from common.tables.table import Table
 from common.tables.text import TextFile, parts
 from common.tables.typed import Frame, Source, first_text, json_objects
 from common.tables.values import looks_like_time, plain
@@ -33,7 +33,6 @@ USUAL_NAMES = {  # the likeliest first
 ALL_USUAL_NAMES = " ".join(USUAL_NAMES.values()).split()
 
 JSON_DOCUMENT = re.compile(r'\[|\{|\[\s*[\[{"].*')  # the first line of an array, or of an indented object
-JSON_OBJECT = re.compile(r'\{\s*["}]')
 TREE = re.compile(r"\([^ ()]+ +(\(|[^ ()]+\)$)|\(\d+$")
 NOT_PROSE = re.compile(r'[,;](?! )|^"')  # prose has a space after each comma
 CELL_END = re.compile("[,;\t|]")
@@ -118,7 +117,7 @@ def _guess_format(file: TextFile, is_binary: bool, options: ReadOptions, schema:
         raise InputError(f"{path} is JSON, but not one object a line")
     if TREE.match(first):
         return "trees"
-    if JSON_OBJECT.match(first):
+    if JSON_LINES.match(file.start()):
         return "jsonl"
     if any(word.startswith(LABEL_PREFIX) for word in first.split()):
         return "labelled"

@@ -1,0 +1,46 @@
+"""A step of each published network with MKL alone, with oneDNN where it is preferred, and with --amp."""
+
+import argparse
+import importlib
+import json
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+from benchmarks import splits
+from common.kernels import linear
+
+
+def milliseconds(command: str, folder: Path) -> float:
+    script, *flags = command.split()
+    importlib.import_module(script).main([*flags, f"--output_dir={folder}", "--restart", "--silent"])
+    return 1e3 * json.loads((folder / "summary.json").read_text())["seconds_per_step"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="The folder of public data.")
+    data = parser.parse_args().data
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        clicks = splits.write_criteo(data, folder)[0]
+        molecules = splits.write_molecules(data / "qm8/qm8.csv", folder)["valid"]
+        texts = splits.sst_trees(data)["valid"]
+        commands = [
+            f"train_autofis --preset paper --train_data {clicks} --epochs 9 --stop_after_steps 20",
+            f"train_textnas --preset paper --train_data {texts} --stop_after_steps 30",
+            f"train_graph --preset paper --train_data {molecules} --target all --stop_after_steps 62",
+            "train_gp --preset paper --num_sets 192 --subsample_size 2 --stop_after_steps 3",
+            f"train_ads_mlp --train_data {clicks} --stop_after_steps 300",
+        ]
+        for command in commands:
+            output = Path(tempfile.mkdtemp(dir=folder))
+            with patch.object(linear, "_mkl_is_slow", lambda: False):
+                mkl = milliseconds(command, output)
+            usual = milliseconds(command, output)
+            amp = milliseconds(f"{command} --amp", output)
+            print(f"{command.split()[0]}: MKL {mkl:.3g} ms, as usual {usual:.3g} ms, --amp {amp:.3g} ms", flush=True)
+
+
+if __name__ == "__main__":
+    main()
