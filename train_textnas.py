@@ -311,7 +311,7 @@ class TextNAS(nn.Module):
             if outputs:  # the first layer reads the stem
                 x = outputs[source]
             outputs.append(layer(x, [outputs[skip] for skip in skips], layout))
-        shares = self.linear_combine["w"].flatten().softmax(0)
+        shares = self.linear_combine["w"].flatten().softmax(0).to(outputs[0])
         x = torch.tensordot(shares, torch.stack(outputs), 1)  # a learned average of all layers' outputs
         pooled = self.pool(x, layout)  # (B, C)
         pooled = dropout(pooled, 1 - args.final_output_keep_prob, self.training)

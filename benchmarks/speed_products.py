@@ -26,7 +26,9 @@ def main() -> None:
         clicks = splits.write_criteo(data, folder)[0]
         molecules = splits.write_molecules(data / "qm8/qm8.csv", folder)["valid"]
         texts = splits.sst_trees(data)["valid"]
+        ratings = splits.write_movielens(data, Path(tempfile.mkdtemp(dir=folder)))[0]
         commands = [
+            f"train_autoencoder --preset paper --train_data {ratings} --lr 1e-4 --stop_after_steps 20",
             f"train_autofis --preset paper --train_data {clicks} --epochs 9 --stop_after_steps 20",
             f"train_textnas --preset paper --train_data {texts} --stop_after_steps 30",
             f"train_graph --preset paper --train_data {molecules} --target all --stop_after_steps 62",

@@ -1,6 +1,7 @@
 """The kernels of the rating and click trainers, each against the plain operation that it replaces."""
 
 import copy
+import importlib
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import train_graph
+from common.hardware import cpu_info
 from common.kernels import linear
 from common.kernels.compressed import Compressed
 from common.kernels.dropout import dropout
@@ -15,6 +18,8 @@ from common.kernels.linear import LargeLinear
 from common.kernels.ranges import ranges
 from common.kernels.row_adam import RowAdam
 from common.kernels.wide_linear import backward_into_kept, wide_linear, wide_optimizer
+from tests.helpers import runner, table, write
+from tests.trainers import TRAINERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 
@@ -136,3 +141,28 @@ def test_dropout_keeps_its_share_and_the_mean_and_only_trains():
 
 def test_ranges():
     assert ranges(np.array([5, 0, 9]), np.array([2, 0, 3])).tolist() == [5, 6, 9, 10, 11]
+
+
+WITH_AMP = [(trainer, "") for trainer in TRAINERS]
+WITH_AMP += [(TRAINERS[0], "--rating_column none"), (TRAINERS[0], "--aug_step 1"), (TRAINERS[0], "--sparse false")]
+WITH_AMP += [(TRAINERS[1], "--model_type debug_sparse_mlp_decomposition --prune_to 0")]
+WITH_AMP += [(TRAINERS[3], "--child_num_layers 9 --padding_in_norm")]
+WITH_AMP += [(TRAINERS[4], f"--model {network.__name__}") for network in train_graph.NETWORKS[1:]]
+WITH_AMP += [(TRAINERS[4], "--features elements --dropout 0"), (TRAINERS[4], "--model GraphSAGE --agg_func LSTM")]
+
+
+@pytest.mark.skipif("bf16" not in cpu_info(), reason="needs a CPU with bfloat16")
+@pytest.mark.parametrize("trainer, flags", WITH_AMP, ids=[f"{trainer.name} {flags}" for trainer, flags in WITH_AMP])
+def test_amp_on_a_cpu_learns_what_float32_does(trainer, flags, in_empty_folder):
+    write("train.csv", trainer.rows(0))
+    write("test.csv", trainer.rows(1))
+    run = runner(importlib.import_module(trainer.name))
+    flags = f"{trainer.data} {trainer.small} {trainer.epochs} 2 --forcecpu --blend false --restart {flags}"
+    if any(name in flags for name in ("GGNN", "GPNN", "MPNN")):
+        flags += " --num_layer 1"
+    losses = []
+    for amp in ("false", "true"):
+        run(f"{flags} --amp {amp}")
+        last = table("out/metrics.csv")[-1]
+        losses.append(float(next(cell for name, cell in last.items() if name.startswith("train_"))))
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)

@@ -115,8 +115,8 @@ def _in_one_loop(gru: nn.GRU, x: Tensor, sizes: list[int]) -> Tensor:
     b_hidden = b_hidden[:, None]
     channels = x.shape[2]
     gates_and_new = [2 * channels, channels]
-    h = x.new_zeros(2, sizes[0], channels)
     projections = torch.stack(list(map(linear, x, w_input, b_input)))  # (2, T, 3 C)
+    h = projections.new_zeros(2, sizes[0], channels)
     states = []
     for size, projected in zip(sizes, projections.split(sizes, 1), strict=True):
         if size < h.shape[1]:  # some texts have ended

@@ -65,7 +65,8 @@ class RareChannels:
         y = linear(messages, weight, layer.bias)
 
         states = h.flatten(0, 1)
-        sums = F.embedding_bag(self.senders, states, self.row_starts, mode="sum", per_sample_weights=self.values)
+        values = self.values.to(states)
+        sums = F.embedding_bag(self.senders, states, self.row_starts, mode="sum", per_sample_weights=values)
         by_channel = map(F.linear, sums.split(self.rows_per_channel), of_rare)
         corrections = torch.cat(list(by_channel))
         return y.flatten(0, 1).index_add(0, self.receivers, corrections).view_as(y)

@@ -37,7 +37,7 @@ def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor 
     if at is not None:
         y = _WideLinear.apply(x, weight, transposed, at) if at.is_sparse_csr else x @ matrix.T[at].T
         return y.as_subclass(SomeOutputs)
-    if x.is_sparse_csr or hasattr(weight, "kept_gradient"):
+    if x.is_sparse_csr or (hasattr(weight, "kept_gradient") and not torch.is_autocast_enabled("cpu")):
         return _WideLinear.apply(x, weight, transposed, None)
     return x @ matrix
 
@@ -53,7 +53,6 @@ def backward_into_kept(loss: Tensor) -> None:
 
 class _WideLinear(torch.autograd.Function):
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
     def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, at: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, at)
         ctx.transposed = transposed

@@ -45,7 +45,7 @@ def forward(
             with torch.random.fork_rng([]):  # so that both passes have the same dropout
                 everything = model(x, rated).detach()
         return model(x, rated, wanted.sparse()).as_subclass(Tensor), everything
-    y = hardware.forward(model, x, rated).float()
+    y = model(x, rated) if is_sparse(model) else hardware.forward(model, x, rated).float()  # CSR has no bfloat16
     if model.implicit:
         if model.training and wanted is not given:  # what the user is known to have need not compete
             y = y.index_put(given.index(), y.new_full((), -1e4))
