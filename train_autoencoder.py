@@ -425,7 +425,7 @@ def train(args: Namespace) -> None:
             cli.settle(args, **{name: settings[name] for name in settings if args.affects.get(name) == "model"})
             if "counts" not in args.typed:
                 args.counts = "count_scale" in start["encoders"]["schema"]
-        data = ratings.load(args, run.state.get("learnt"))
+        data = ratings.load(args, run)
         size_to_data(args, data.train, data.implicit)
         encoders = data.encoders(args.major)
         model, optimizer = set_up(args, encoders, hardware)

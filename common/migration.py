@@ -40,8 +40,6 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
             schema = saved["encoders"]["schema"]
             schema.setdefault("label_rules", {"not_missing": schema["classes"], "two_labels": False})
             schema.setdefault("more_text", [])
-        if saved["trainer"] == "train_graph" and not saved["encoders"]["classes"]:  # grades were not asked about
-            saved["settings"]["task"] = "regression"
         if "optimizers" in saved:
             _upgrade_progress(saved)
     return saved | {"format_version": FORMAT_VERSION}

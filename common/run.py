@@ -384,7 +384,8 @@ class Run:
     def report(self, metric: str, baseline_name: str, next_flags: Sequence[str] | None = None) -> None:
         """The closing lines: scores beside the baseline's, and what to type next, by default to predict."""
         log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
-        if self.args.preset == "tuned" and not self.summary["valid"] and self.args.valid_fraction:
+        is_scored = self.summary["valid"] or self.summary["test"]
+        if self.args.preset == "tuned" and not is_scored and self.args.valid_fraction:
             log.warn("no rows were left to validate on, so the model is unchecked")
         report_scores(self.summary, metric, baseline_name)
         if next_flags is None:

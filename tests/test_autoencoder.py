@@ -19,7 +19,7 @@ from benchmarks.splits import write_movielens
 from common import ratings
 from common.hardware import CPU
 from common.kernels.dropout import dropout
-from common.ratings.matrix import Ratings, stable_sort
+from common.ratings.matrix import Ratings
 from tests.helpers import write
 from tests.trainers import rating_rows
 from train_autoencoder import Autoencoder
@@ -127,7 +127,6 @@ def test_sparse_matrix_equals_a_dense_one(size):
         assert np.array_equal(ours.sparse().to_dense(), expected)
         assert np.array_equal(ours.dense(), expected)
     assert np.array_equal(matrix.column_sums(), (dense > 0).sum(0))
-    assert stable_sort(np.array([2**62, 1, 2**62, 1]))[1].tolist() == [1, 3, 0, 2]
 
 
 def test_the_random_split_depends_on_the_pair_and_the_split_seed_alone():

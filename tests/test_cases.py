@@ -289,13 +289,14 @@ def test_ids_saved_as_floats(run, trained_on, capsys):
 def test_sentences_with_commas():
     texts("--train_data train.csv --predict new.txt")
     assert [row["text"] for row in table()] == Path("new.txt").read_text().splitlines()
+    Path("new.txt").write_text("Question, comment, or complaint\nwell, it was, fine\n")
+    texts("--predict new.txt")
+    assert [row["text"] for row in table()] == Path("new.txt").read_text().splitlines()
 
 
 def test_spaces_then_name():
     assert read_table("boats.data", ReadOptions(), target="1").x[0].tolist() == [6.8, 989, 3]
-    Path("boats.data").write_text(
-        Path("boats.data").read_text().replace(' two"', "", 9).replace('"', "") + "1 2 3 4\ta\n"
-    )
+    Path("boats.data").write_text(Path("boats.data").read_text().replace(' two"', "", 9).replace('"', ""))
     with pytest.raises(InputError, match="spaces separate the numbers, but a tab"):
         read_table("boats.data", ReadOptions(), target="1")
 

@@ -11,7 +11,7 @@ from common.errors import InputError
 
 def is_accepted(entry):
     try:
-        Entries.of(Path("a.ffm"), [(1, f"1 0:1:0.5 {entry} 2:3:-1")])
+        Entries.of(Path("a.ffm"), [(1, f"1 0:1:0.5 {entry} 2:3:-1")]).values()
     except InputError:
         return False
     return True

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import train_ads_mlp
 import train_autoencoder
 import train_graph
 import train_textnas
@@ -36,6 +37,7 @@ COLUMNS = {  # from small whole numbers
     "float32": lambda n: pd.Series(n / 10, dtype="float32"),
     "nullable float32": lambda n: pd.Series(n / 10, dtype="Float32"),
     "arrow float32": lambda n: pd.Series(n / 10, dtype="float32[pyarrow]"),
+    "large float32": lambda n: pd.Series(n + 1_234_567, dtype="float32"),
     "decimal": lambda n: pd.Series([Decimal(25 * int(own)).scaleb(-2) for own in n]),
     "bool": lambda n: pd.Series(n % 2 == 0, dtype="boolean"),
     "text": lambda n: pd.Series([["007", "7", "a, b", 'say "é"', "two\r\nlines"][own % 5] for own in n]),
@@ -93,6 +95,8 @@ def test_arrays_and_tensors_are_their_values():
 def test_parquet_of_other_writers():
     pd.DataFrame({"x": [5, 6, 7]}, pd.RangeIndex(10, 16, 2, name="id")).to_parquet("t.parquet", row_group_size=2)
     assert cells("t.parquet") == {"id": ["10", "12", "14"], "x": ["5", "6", "7"]}
+    pd.DataFrame({"x": [5, 6, 7], "day": list("aba")}).rename_axis("id").to_parquet("log", partition_cols=["day"])
+    assert list(cells("log")) == ["x", "day"]  # its parts do not say which of the ids they have
     pq.write_table(pa.table({"until": [datetime(9999, 12, 31)]}), "t.parquet", use_deprecated_int96_timestamps=True)
     assert cells("t.parquet") == {"until": ["9999-12-31"]}
 
@@ -131,6 +135,20 @@ def test_ratings_and_labels_that_were_saved_as_floats(capsys):
     assert "does not have" not in said(capsys)
 
 
+@pytest.mark.parametrize("script", [train_autoencoder, train_ads_mlp])
+def test_a_warm_start_knows_its_rows_when_their_ids_have_become_floats(script, capsys):
+    rows = ["user_id,item_id,label", *(f"{n // 20},{n % 20},{n % 7 % 2}" for n in range(400))]
+    flags = f"--train_data {write('a.csv', rows)} --split last --restart"
+    quick(script)(f"{flags} --valid_fraction 0")
+    before = load()["model"]
+    write("a.csv", [rows[0], *(row.replace(",", ".0,") for row in rows[1:])])
+    frozen = "--lr 0" if script is train_autoencoder else "--rateOfLearning 0"
+    quick(script)(f"{flags} --init_from out/best.pt {frozen}")
+    assert "of 40 rows to hold out, 0 are new" in said(capsys)
+    name = "encode_w.0" if script is train_autoencoder else "fields.weight"
+    assert torch.equal(load()["model"][name], before[name])
+
+
 def part(name, **columns):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), name)
@@ -153,6 +171,12 @@ def test_a_folder_gives_its_parts_and_nothing_else():
     write("flat/notes.txt", ["two parts"])
     assert cells("flat") == {"x": ["1", "2"]}
 
+    for name in ("a.csv", "000001_0", "backup2", "lr=0.1/metrics.csv"):
+        write(f"texts/{name}", ["x,y", f"{name},1"])
+    save_sheet([["code", "meaning"], [1, "a long story"]])
+    Path("t.xlsx").rename("texts/codebook.xlsx")
+    assert cells("texts")["x"] == ["000001_0", "a.csv"]
+
 
 def save_sheet(rows, merged=()):
     book = openpyxl.Workbook()
@@ -173,9 +197,15 @@ def edit_workbook(old, new):
 
 
 def test_merged_cells_and_escapes_in_a_workbook():
-    rows = [["Sales"], ["shop", "note", "price"], ["a", "one_x000D_\ntwo", 1], [None, "x", 2], ["Total", None, 3]]
+    rows = [
+        ["Sales"],
+        ["shop", "note", "price"],
+        ["a", "one_x000D_\ntwo", 1],
+        [None, "tile_x0256_y", 2],
+        ["Total", None, 3],
+    ]
     save_sheet(rows, merged=["A1:C1", "A3:A4", "A5:B5"])
-    assert cells("t.xlsx") == {"shop": ["a", "a"], "note": ["one\ntwo", "x"], "price": ["1", "2"]}
+    assert cells("t.xlsx") == {"shop": ["a", "a"], "note": ["one\ntwo", "tile_x0256_y"], "price": ["1", "2"]}
 
 
 def test_a_formula_needs_its_saved_value():

@@ -34,11 +34,11 @@ def unpredictable_clicks(count):
 @pytest.mark.parametrize("script", [train_ads_mlp, train_autofis])
 @pytest.mark.parametrize("change", ["appended", "moved on", "shuffled"])
 def test_a_warm_start_gets_no_credit_for_clicks_that_it_has_learnt(script, change):
-    header, *rows = unpredictable_clicks(3100)
+    header, *rows = unpredictable_clicks(9400)  # so that some hundred rows are new, and chance stays below the limit
     flags = "--categorical user --l2 0 --blend false --valid_fraction 0.3 --catch_up 5"
-    flags += " --epochs 3" if script is train_autofis else " --maxEpoch 2 --epochSize 6000"
-    runner(script)(f"--train_data {write('a.csv', [header, *rows[:3000]])} {flags}")
-    later = {"appended": rows, "moved on": rows[100:], "shuffled": np.random.default_rng(0).permutation(rows)}[change]
+    flags += " --epochs 3" if script is train_autofis else " --maxEpoch 2 --epochSize 18000"
+    runner(script)(f"--train_data {write('a.csv', [header, *rows[:9000]])} {flags}")
+    later = {"appended": rows, "moved on": rows[400:], "shuffled": np.random.default_rng(0).permutation(rows)}[change]
     summary = runner(script)(
         f"--train_data {write('a.csv', [header, *later])} {flags} --restart --init_from out/best.pt"
     )
@@ -67,6 +67,9 @@ def test_a_warm_start_validates_on_new_rows_only_and_resumes_alike(run, rows, ca
     warm = "--train_data a.csv --valid_fraction 0.3 --split_seed 1 --init_from start.pt"
     assert run(f"{warm} --restart")["valid"] == {}
     assert "the model is unchecked" in said(capsys)
+
+    run(f"--train_data {write('b.csv', [header, *lines[100:130]])} --init_from start.pt --restart --valid_fraction 0")
+    assert run(f"{warm.replace('start.pt', 'out/best.pt')} --restart")["valid"] == {}  # nor after a run in between
 
     write("a.csv", [header, *lines])
     unbroken = run(f"{warm} --restart")["valid"]
@@ -115,6 +118,8 @@ def test_grades_may_be_classes_or_numbers(capsys):
     assert "accuracy" in molecules(f"{data} --task classification")["valid"]
     assert "rmse" in molecules(f"{data} --task regression --restart")["valid"]
     assert "rmse" in molecules(f"{data} --restart --init_from out/best.pt")["valid"]
+    write("a.csv", ["smiles,grade", *(f"{row[:-1]}{n % 2}" for n, row in enumerate(rows))])
+    assert "accuracy" in molecules(f"{data} --restart --init_from out/best.pt")["valid"]
 
 
 def test_a_typed_patience_keeps_the_best_weights(capsys):
@@ -183,3 +188,18 @@ def test_labels_that_differ_only_in_their_spelling_are_one_class():
     respelled = [row.replace(",ja", ",Ja").replace(",nein", ",nein.") for row in rows[:20]]
     texts(f"--train_data {write('a.csv', [header, *respelled, *rows[20:]])}")
     assert load()["encoders"]["classes"] == ["ja", "nein", "也许"]
+
+
+def test_a_series_on_two_days_of_the_week_with_another_input_is_forecast():
+    days = np.cumsum([3, 4] * 40)
+    rows = {"day": days, "offer": np.arange(80) % 3 == 0, "sales": series("growth", 0)[:80]}
+    answer = train_gp.load().fit({name: cells[:64] for name, cells in rows.items()}).predict(rows)
+    assert (abs(answer["prediction"] - rows["sales"]) < 1.96 * answer["std"])[64:].mean() > 0.85
+
+
+@pytest.mark.parametrize(
+    "flags, status", [("--predict nope.csv", 2), ("--predict a.csv --predictions_path a.csv/p", 5)]
+)
+def test_a_prediction_that_must_fail_is_refused_before_training(flags, status):
+    mlp(f"--train_data {write('a.csv', click_rows(0))} {flags}", status)
+    assert not Path("out").exists()

@@ -23,6 +23,7 @@ from common.run import Run
 from common.tables.cells import Chunk, Vocabulary, is_day_first
 from common.tables.checks import as_learnt, unlearnt
 from common.tables.options import ReadOptions, Sources, pick
+from common.tables.values import plain
 
 TIME_SAMPLE_ROWS = 1_000_000
 REPLAYED_ROWS = 300_000  # of the training rows, in catching up; but at least one in MAX_REPLAY_GAP
@@ -69,9 +70,9 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
 
         keys, span = _keys(raw, vocabularies, run.earlier_encoders.get("span"))
         is_held = unlearnt(held_out(raw.open(), sources), keys, run.state.get("learnt"))
-        is_unlearnt = is_held.copy()
-        if catches_up:
-            is_unlearnt[is_held] = np.random.default_rng(sources.split_seed).random(is_held.sum()) < args.keep_back
+        # By its key, a row that was kept back last night still is. Repeated rows may have few keys between them.
+        draws = keys % 1000 / 1000 if span == 1 else np.random.default_rng(0).random(len(keys))
+        is_unlearnt = is_held & (draws < args.keep_back) if catches_up else is_held
         fitted = fit(
             ((block, ~is_held[numbers], ~is_unlearnt[numbers]) for numbers, block in raw.blocks()),
             len(raw.open()),
@@ -104,7 +105,7 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
                 unknown = sum(count_unknown(block, encoder) for _, block in stores[part].blocks())
                 report_unknown(paths[part], unknown, len(stores[part].open()), encoder)
                 check_overlap(PART_TITLES[part], stores[part], stores["train"])
-        encoder |= {"learnt": as_learnt(keys[~is_unlearnt]), "span": span}
+        encoder |= {"learnt": as_learnt(keys[~is_unlearnt], run.state.get("learnt")), "span": span}
         return encoder | {"counts": torch.from_numpy(counts), "kept back": torch.from_numpy(is_unlearnt[is_held])}
 
     every_path: list[str] = []
@@ -140,7 +141,7 @@ def _keys(raw: Store, vocabularies: list[Vocabulary], span: int | None) -> tuple
 
     Where equal rows are common, a new one must not pass for an old one. So it is known by the rows before it too.
     """
-    of_codes = [np.array([zlib.crc32(name.encode()) for name in [*own.ids, ""]]) for own in vocabularies]
+    of_codes = [np.array([zlib.crc32(plain(name).encode()) for name in [*own.ids, ""]]) for own in vocabularies]
     parts = []
     for _, block in raw.blocks():
         ids = block["codes"].astype(np.int64)

@@ -207,7 +207,8 @@ def row_ids(encoder: Encoder) -> list[tuple[str, str | int]]:
     """The field and the value that each table row stands for. A bucket goes by its row in the field."""
     buckets = [range(FIRST_VALUE, FIRST_VALUE + len(edges) + 1) for edges in encoder["edges"]]
     ids: list[tuple[str, str | int]] = []
-    for name, values in zip(field_names(encoder), encoder["values"] + buckets, strict=True):
+    categories: list[Any] = [map(plain, values) for values in encoder["values"]]
+    for name, values in zip(field_names(encoder), [*categories, *buckets], strict=True):
         ids += [(name, value) for value in (UNKNOWN, ABSENT, *values)]
     return ids
 

@@ -53,8 +53,9 @@ def load(
     """
     place = run.workspace() if run else None
     learnt = run.state.get("learnt") if run else None
-    if run and run.earlier_settings:  # a warm start too must read the data in the same way
-        cli.inherit(args, {name: run.earlier_settings[name] for name in ("features", "task")})
+    earlier = run.earlier_encoders if run else {}
+    if earlier and "features" not in args.typed:  # a warm start too must read molecules in the same way
+        args.features = earlier["header"].get("features") or args.features
     if place and not (args.train_data or args.data_path):
         args.train_data, args.test_data = _write_demo(place)
     parts: dict[str, Graphs] = {}
@@ -75,7 +76,7 @@ def load(
             parts[name] = found
 
     train = parts["training"]
-    classes = choose_classes(train, args.task)
+    classes = choose_classes(train, args.task, earlier)
     features = train.header.get("features")
     cli.warn_unused(args, "features", args.features != features, "here: it applies only when molecules are converted")
     if features in ("rich", "stereo"):  # which include a weight and a charge
@@ -97,7 +98,7 @@ def load(
     targets = ", ".join(train.header["targets"])
     log.info(f"classifying {targets} into {', '.join(classes[0][:20])}" if classes else f"regression on {targets}")
     encoder = fit_encoder(parts["training"], classes, args.num_atom, args.standardise)
-    encoder["learnt"] = as_learnt(parts["training"].keys)
+    encoder["learnt"] = as_learnt(parts["training"].keys, learnt)
     return {name: Encoded(graphs, encoder, args) for name, graphs in parts.items()}
 
 

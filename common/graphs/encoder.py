@@ -42,8 +42,11 @@ def _may_be_grades(values: np.ndarray, graphs: int) -> bool:
     return 2 < len(values) <= min(MAX_GRADES, graphs / 2) and not (values % 1).any()
 
 
-def choose_classes(train: Graphs, task: str | None) -> Classes:
-    """Without a `task`, it is classification if every target is text or has two values."""
+def choose_classes(train: Graphs, task: str | None, earlier: Encoder) -> Classes:
+    """Without a `task`, it is classification if every target is text or has two values.
+
+    Grades could be either, unless there is the `earlier` encoder of a resumed run or of starting weights.
+    """
     named = train.header["classes"]
     values = [np.unique(column[~np.isnan(column)]) for column in train.labels.T]
     for target, found in zip(train.header["targets"], values, strict=True):
@@ -56,8 +59,10 @@ def choose_classes(train: Graphs, task: str | None) -> Classes:
     if not task and may_guess and all(names or len(found) == 2 for names, found in targets):
         task = "classification"
     if not task and may_guess and len(values) == 1 and _may_be_grades(values[0], len(train)):
-        problem = f"the labels are the whole numbers {values[0][0]:g} to {values[0][-1]:g}, which could be classes"
-        raise InputError(f"{problem}. Set --task classification or --task regression")
+        if not earlier:
+            problem = f"the labels are the whole numbers {values[0][0]:g} to {values[0][-1]:g}, which could be classes"
+            raise InputError(f"{problem}. Set --task classification or --task regression")
+        task = "classification" if earlier["classes"] else "regression"
     if task != "classification":
         if any(named):
             raise InputError("regression needs numbers, but a target has classes; choose some with --target")
@@ -117,8 +122,6 @@ def encode(graphs: Graphs, encoder: Encoder, standardised: bool) -> Graphs:
     """
     of_molecules = encoder["header"].get("features")
     width = len(encoder["feature_mean"])
-    if (of_molecules, graphs.header.get("features")) == ("rich", "stereo"):  # which has two more columns
-        graphs = replace(graphs, header=graphs.header | {"features": "rich"}, features=graphs.features[:, :width])
     fits = graphs.header.get("features") == of_molecules and graphs.features.shape[1] == width
     if len(graphs.nodes) and not fits:
         wanted = f"plain graphs of {width} float features"

@@ -260,7 +260,8 @@ def in_blocks(columns: Block) -> Iterator[Block]:
 
 
 def _is_several(ids: Any) -> bool:
-    return (isinstance(ids, Iterable) or hasattr(ids, "columns")) and not isinstance(ids, str)
+    is_single = isinstance(ids, str) or getattr(ids, "ndim", None) == 0
+    return (isinstance(ids, Iterable) or hasattr(ids, "columns")) and not is_single
 
 
 def _ids(ids: Any) -> list[str]:

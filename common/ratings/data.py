@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from common import folder, log
 from common.ratings.matrix import Ratings
 from common.ratings.reading import Lines, Reader, Schema, confidences, look_like_counts, usable
+from common.run import Run
 from common.tables.cells import Vocabulary
 from common.tables.checks import as_learnt, check_ids, unlearnt, warn_of_overlap, warn_of_unknown
 from common.tables.options import ReadOptions, pick
@@ -32,6 +32,7 @@ class Data:
     train: Ratings  # less what is held out
     valid: Ratings | None = None
     test: Ratings | None = None
+    learnt: Any = None  # the keys of the pairs that the starting weights have learnt from
 
     @property
     def implicit(self) -> bool:
@@ -70,14 +71,14 @@ class Data:
             "items": self.items,
             "schema": self.schema,
             "learned": torch.tensor(counts > 0),  # for each entry of an input vector, whether training sees it
-            "learnt": as_learnt(self.keys(self.train)),
+            "learnt": as_learnt(self.keys(self.train), self.learnt),
             "known": list(map(torch.from_numpy, self.known.arrays())),
             "validated": list(map(torch.from_numpy, self.validated().arrays())),
         }
 
 
-def load(args: Namespace, learnt: Tensor | None = None) -> Data:
-    """The data that the flags name, or without any, the demo's. Pairs that are `learnt` already are not held out."""
+def load(args: Namespace, run: Run | None = None) -> Data:
+    """The data that the flags name, or without any, the demo's. Call it after `run.starting_weights`."""
     reader = Reader(args, pick(ReadOptions, args))
     holds_out = args.valid_fraction and not args.valid_data
     splits_last = holds_out and args.split == "last"
@@ -113,10 +114,14 @@ def load(args: Namespace, learnt: Tensor | None = None) -> Data:
     known = _to_ratings(lines, shape, source, schema)
     del lines  # before the split needs its memory
     data = Data(users.ids.copy(), items.ids.copy(), schema, known=known, train=known)  # other files add new ids
+    if run and run.earlier_encoders:  # so that an id keeps its weights and its hash when 3 has become 3.0
+        data.learnt = run.state.get("learnt")
+        for side, ids in (("users", data.users), ("items", data.items)):
+            ids[:] = map(Vocabulary(run.earlier_encoders[side], grow=False).spelling, ids)
     if holds_out and not splits_last:
         held = data.keys(known, args.split_seed) < args.valid_fraction * 2.0**64
-    if held is not None and learnt is not None:
-        held = unlearnt(held, data.keys(known), learnt)
+    if held is not None and data.learnt is not None:
+        held = unlearnt(held, data.keys(known), data.learnt)
     if held is not None and held.any() and not held.all():
         data.train = known.where(~held)
         data.valid = known.where(held)

@@ -22,6 +22,7 @@ from common.ratings.partner import FLOOR, USER_EXPONENT, Ease
 from common.ratings.recommender import Recommender
 
 MAX_BYTES = 2e9
+BYTES_PER_RATING = 20  # in the partner
 
 
 def _floats(values: Any) -> Tensor:
@@ -120,7 +121,8 @@ def write_onnx(path: Path, model: RatingModel) -> None:
         return
     recommender = model.recommender
     served = Served(recommender)
-    if sum(tensor.nbytes for tensor in served.state_dict().values()) > MAX_BYTES:
+    size = sum(tensor.nbytes for tensor in served.state_dict().values())
+    if size + bool(served.partner) * BYTES_PER_RATING * len(recommender.known.values) > MAX_BYTES:
         log.warn("model.onnx is skipped: the format is limited to 2 GB")
         return
     example = recommender.vectors.take(np.arange(3) % recommender.vectors.shape[0])

@@ -40,7 +40,8 @@ class Ratings:
             if not len(entries):
                 continue
             keys = (rows[entries] - low).astype(np.int64) * width + columns[entries]
-            keys, order = stable_sort(keys)
+            order = np.argsort(keys, kind="stable")
+            keys = keys[order]
             is_last = np.append(keys[1:] != keys[:-1], True)
             kept = entries[order[is_last]]
             counts[low:high] = np.bincount(rows[kept] - low, minlength=high - low)
@@ -149,15 +150,6 @@ def in_batches(rows: np.ndarray, width: int, label: str) -> Iterator[np.ndarray]
     size = int(np.clip(2**22 // width, 16, 1024))
     for start in log.counted(range(0, len(rows), size), label):
         yield rows[start : start + size]
-
-
-def stable_sort(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted keys and their positions. Sorting both packed in one number is several times faster than argsort."""
-    bits = len(keys).bit_length()
-    if keys.max() >> (63 - bits):  # there is no room for the position
-        return np.sort(keys), np.argsort(keys, kind="stable")
-    packed = np.sort((keys << bits) | np.arange(len(keys)))
-    return packed >> bits, packed & ((1 << bits) - 1)
 
 
 def _bands(rows: np.ndarray, height: int) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from common.regression.fitted import TUNING_ROWS, Regression, rms
 
-LEAST_TIMES = 10
+LEAST_TIMES = 6
 ORIGINS = [0.55, 0.7, 0.85]  # the shares of the times that the trial forecasts start from
 TREND_SPAN = 1 / 3  # the latest share of the series, which gives the trend
 GROWTHS = [0, 0.25, 0.5, 0.75, 1]  # errors grow with one of these powers of the distance. A random walk's is 0.5
@@ -31,14 +31,13 @@ class Forecaster(Regression):
         self._trials = cache(self._try_forecasts)  # they take three more fits, so they wait for a row that needs them
 
     def _time_column(self) -> int | None:
-        """That of the strongest season, else the only one, else the evenly spaced one with the most values."""
+        """That of the strongest season, else the only one, else the regularly spaced one with the most values."""
         counts = {}
         for column, values in enumerate(self.x.T):
             gaps = np.diff(np.unique(values))
-            if len(gaps) + 1 >= LEAST_TIMES:
-                is_even = np.isclose(gaps, np.median(gaps), rtol=0.15, atol=0).mean() > 0.7
-                counts[column] = len(gaps) if is_even or self.x.shape[1] == 1 else 0
-        longest = max(filter(counts.get, counts), key=counts.__getitem__, default=None)
+            if len(gaps) + 1 >= LEAST_TIMES and (self.x.shape[1] == 1 or 3 * gaps.min() >= np.median(gaps)):
+                counts[column] = len(gaps)
+        longest = max(counts, key=counts.__getitem__, default=None)
         return self.seasons[0][0] if self.seasons else longest
 
     def predict(self, x: np.ndarray) -> dict[str, np.ndarray]:

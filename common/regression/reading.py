@@ -67,7 +67,7 @@ class Columns:
             tally["missing cells were filled in with their column's mean"] += missing.sum()
         for column, known in self.categories.items():
             codes = Vocabulary(known, grow=False).encode(chunk, column)
-            matches = Vocabulary(known).numbers(known)[:, None] == codes  # (categories, rows)
+            matches = np.arange(len(known))[:, None] == codes  # (categories, rows)
             inputs.extend(matches)
             unmatched = ~matches.any(0)
             tally["cells have a category that --fit has not, and match none"] += unmatched.sum()
@@ -169,7 +169,7 @@ def _add_input(columns: Columns, chunks: list[Chunk], column: int, day_first: bo
     has_few_values = len(distinct) <= FEW_VALUES
     # Few values may be categories such as 2, 4 and `more`, so they need a larger share of numbers.
     is_numeric = numeric_share(cells) > (0.9 if has_few_values else 0.5)
-    if _holds_dates(distinct) or (len(distinct) == len(cells) and all(map(ODD_TIME.fullmatch, cells))):
+    if _holds_dates(distinct) or (len(distinct) > len(cells) / 2 and all(map(ODD_TIME.fullmatch, cells))):
         role = "dates"
         columns.day_first[column] = is_day_first(chunks, column) if day_first is None else day_first
     elif is_numeric or common_affix(cells):  # measurements such as `12 kg` are refused with their line, not left out

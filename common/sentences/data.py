@@ -1,6 +1,5 @@
 """Training, validation and test texts: their labels and classes, the split, and the vocabulary."""
 
-import unicodedata
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -21,7 +20,7 @@ from common.sentences import reading
 from common.sentences.demo import write_demo
 from common.sentences.encoding import GRADES, Encoded, build_vocabulary, vocabulary_rows
 from common.sentences.pretrained import Pretrained, check_same, read_vectors
-from common.sentences.texts import BINARY, Texts
+from common.sentences.texts import BINARY, Texts, label_key
 from common.tables.checks import (
     as_learnt,
     check_classes,
@@ -31,7 +30,7 @@ from common.tables.checks import (
     warn_of_overlap,
 )
 from common.tables.options import ReadOptions, pick
-from common.tables.values import is_missing, plain
+from common.tables.values import is_missing
 
 NEUTRAL = "2"
 MAX_WORDS = 50_000
@@ -116,7 +115,7 @@ def load(args: Namespace, hardware: Hardware = CPU, learnt: Tensor | None = None
     log.info(f"classes: {log.fields({name: found[name] for name in classes[:CLASSES_SHOWN]})}")
     counts = [found[name] for name in classes]
     encoders = {"schema": schema, "classes": classes, "vocabulary": vocabulary, "counts": counts}
-    encoders["learnt"] = as_learnt(np.unique(train.keys))
+    encoders["learnt"] = as_learnt(np.unique(train.keys), learnt)
     fingerprints = {}
     pretrained = args.encoder and Pretrained(args.encoder, hardware.device)
     if pretrained:
@@ -218,8 +217,8 @@ def apply_rules(texts: Texts, schema: reading.Schema, is_binary: bool, source: o
     rules = schema["label_rules"]
     classes = schema.get("classes", [])
     found = [label for label, _ in Counter(texts.labels).most_common()]
-    spellings = {_label_key(label): label for label in reversed([*classes, *found])}
-    renamed = {label: label if label in classes else spellings[_label_key(label)] for label in found}
+    spellings = {label_key(label): label for label in reversed([*classes, *found])}
+    renamed = {label: label if label in classes else spellings[label_key(label)] for label in found}
     renamed |= {label: "" for label in found if is_missing(label) and label not in rules["not_missing"]}
     real = set(renamed.values()) - {""}
     if is_binary and rules["two_labels"]:
@@ -245,9 +244,3 @@ def _choose_classes(train: Texts, args: Namespace) -> list[str]:
     classes = sorted(found, key=lambda name: (name.zfill(9) if name.isdigit() else name, name))  # 9 comes before 10
     check_classes(args.train_data, classes, len(train), "--label_column")
     return classes
-
-
-def _label_key(label: str) -> str:
-    """Equal for two spellings of one label: Good, good and good., or 2 and 2.0. Single letters keep their case."""
-    label = plain(unicodedata.normalize("NFKC", label))
-    return label if len(label) < 2 else label.casefold().removesuffix(".")

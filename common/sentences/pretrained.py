@@ -40,7 +40,8 @@ class Pretrained:
         self.tokenizer, model, missing = _load(place)
         if not self.tokenizer.is_fast or self.tokenizer.pad_token is None or model.config.is_encoder_decoder:
             raise InputError(f"--encoder {name} is not an encoder like BERT, with a fast tokenizer that can pad")
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:  # which is what transformers makes up
+        pieces = self.tokenizer.get_vocab()
+        if len(pieces.keys() - self.tokenizer.all_special_tokens) <= 1:  # which is what transformers makes up
             raise InputError(f"--encoder {name} has no tokenizer files. Add them with tokenizer.save_pretrained")
         unloaded = [key for key in missing if "pooler" not in key]  # that part is not used
         if unloaded:
@@ -51,11 +52,12 @@ class Pretrained:
                 digest.update(weight.detach().contiguous().numpy())
         self.width: int = model.config.hidden_size
         self.record = {"name": place, "fingerprint": digest.hexdigest()[:16], "width": self.width}  # for checkpoints
-        self.record["vocabulary"] = fingerprint(repr(sorted(self.tokenizer.get_vocab().items())).encode())
+        self.record["vocabulary"] = fingerprint(repr(sorted(pieces.items())).encode())
 
         # XLNet has no limit, and gives -1. RoBERTa numbers its positions on from that of the padding.
         positions = getattr(model.config, "max_position_embeddings", -1)
-        positions -= getattr(getattr(model, "embeddings", None), "padding_idx", -1) + 1
+        padding = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+        positions -= 0 if padding is None else padding + 1
         self.most_pieces = min(MAX_PIECES, self.tokenizer.model_max_length, positions if positions > 0 else MAX_PIECES)
         self.tokenizer.padding_side = "right"
         self.model = model.to(device).eval()
@@ -85,7 +87,7 @@ class Pretrained:
     def _states(self, pieces: Mapping[str, Any]) -> Tensor:
         inputs = {name: torch.tensor(values, device=self.model.device) for name, values in pieces.items()}
         try:
-            outputs = self.model(**inputs, output_hidden_states=True)
+            outputs = self.model(**inputs, output_hidden_states=True, return_dict=True)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"--encoder {self.record['name']} cannot read its tokenizer's pieces: {error}") from error
         return outputs.get("last_hidden_state", outputs.hidden_states[-1])  # DPR has only the second

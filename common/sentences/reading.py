@@ -11,7 +11,7 @@ from typing import Any
 
 from common import log
 from common.errors import InputError
-from common.sentences.texts import BINARY, BRACKETS, Phrase, Sentence
+from common.sentences.texts import BINARY, BRACKETS, Phrase, Sentence, label_key
 from common.tables.checks import warn_of_unused
 from common.tables.columns import Roles, listed_names, name_key
 from common.tables.options import ReadOptions
@@ -19,7 +19,7 @@ from common.tables.table import JSON_LINES, Table
 from common.tables.table import SUFFIXES as TABLE_SUFFIXES
 from common.tables.text import TextFile, parts
 from common.tables.typed import Frame, Source, first_text, json_objects
-from common.tables.values import looks_like_time, plain
+from common.tables.values import looks_like_time
 
 SUFFIXES = (*TABLE_SUFFIXES, ".jsonl", ".ndjson", ".json")
 SAMPLE_LINES = 200
@@ -148,13 +148,13 @@ def _is_table(path: Path, sample: list[str], schema: Schema, classes: set[str] |
 
 
 def _is_header(line: str, schema: Schema) -> bool:
-    """Whether the line has several known column names, or has one and no more words than cells."""
+    """Whether the line has a known column name and no more words than cells, or has several and is no prose."""
     cells = {name_key(cell) for cell in CELL_END.split(line) if cell}
     trained_on = map(name_key, schema.get("names", []))
     known = cells & {*ALL_USUAL_NAMES, *trained_on}
-    if len(known) == 1:
-        return len(line.split()) <= len(cells)
-    return len(known) > 1
+    if len(known) > 1 and ("\t" in line or "|" in line or NOT_PROSE.search(line)):
+        return True
+    return bool(known) and len(line.split()) <= len(cells)
 
 
 def _holds_labels(cell: re.Pattern[str], sample: list[str], classes: set[str] | None) -> bool:
@@ -164,7 +164,8 @@ def _holds_labels(cell: re.Pattern[str], sample: list[str], classes: set[str] | 
         return False
     if classes is None:
         return len(set(found)) <= max(2, len(sample) / 2)
-    return sum(label in classes or plain(label) in classes for label in found) > len(found) / 2
+    known = set(map(label_key, classes))
+    return sum(label_key(label) in known for label in found) > len(found) / 2
 
 
 # --------------------------------------------------------------------------------------------- trees and labelled lines

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common.tables.values import plain
+
 BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them
 # Thai and Lao, Burmese, Khmer, kana, and two blocks of Chinese characters.
 UNSPACED_SCRIPTS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
@@ -34,9 +36,9 @@ def _token_pattern() -> re.Pattern[str]:
 
 
 def tokenise(raw: str) -> list[str]:
-    plain = unicodedata.normalize("NFKC", raw).replace("\u2019", "'")
-    plain = re.sub(r"<br ?/?>", " ", plain)
-    return [BRACKETS.get(token, token) for token in _token_pattern().findall(plain)]
+    text = unicodedata.normalize("NFKC", raw).replace("\u2019", "'")
+    text = re.sub(r"<br ?/?>", " ", text)
+    return [BRACKETS.get(token, token) for token in _token_pattern().findall(text)]
 
 
 def ngrams(word: str, sizes: Iterable[int], around: str) -> list[str]:
@@ -153,3 +155,9 @@ def _tidy(label: str) -> str:
     if label[:1].isdigit():
         label = label.removesuffix(".0")  # pandas writes whole numbers so in a column with gaps
     return sys.intern(label)  # one string for all examples of a class
+
+
+def label_key(label: str) -> str:
+    """Equal for two spellings of one label: Good, good and good., or 2 and 2.0. Single letters keep their case."""
+    label = plain(unicodedata.normalize("NFKC", label))
+    return label if len(label) < 2 else label.casefold().removesuffix(".")

@@ -222,21 +222,15 @@ class Vocabulary(dict[str, int]):
         self.ids = list(ids)  # as they were first spelled
         super().__init__(zip(map(plain, self.ids), count()))
         self.update(zip(["", *self.ids], count(-1)))
-        # Spellings of up to 8 bytes are also kept as sorted words, which are searched without Python. No UTF-8
-        # text gives the last word, so every search ends inside the array.
-        self._short_keys = MASKS[-1:]
-        self._short_numbers = np.zeros(1, np.int32)
 
     def __missing__(self, text: str) -> int:
         spelling = plain(text)
-        number = self.get(spelling, len(self.ids))
-        # Where one file has both 1.1 and 1.10, they are codes.
-        is_new = number == len(self.ids) or ("." in text and "." in self.ids[number])
-        if is_new and self.grow:
-            number = self[text] = len(self.ids)
+        if not self.grow:
+            return self.get(spelling, len(self.ids))
+        is_code = "." in spelling  # since one file may have both 1.1 and 1.10
+        number = self.setdefault(text if is_code else spelling, len(self.ids))
+        if number == len(self.ids):
             self.ids.append(text)
-            if "." not in spelling:
-                self.setdefault(spelling, number)
         return number
 
     def spelling(self, text: str) -> str:
@@ -248,29 +242,11 @@ class Vocabulary(dict[str, int]):
         """An int32 number per row. The ids of a column that the file lacks are empty."""
         if column not in chunk.places:
             return np.full(len(chunk), -1, np.int32)
-        packed = chunk.words(column)
-        if packed is None or len(packed) > 1:
-            ids, index = chunk.distinct(column)
-            return self.numbers(ids).take(index)
-        packed, index = _distinct(packed)
-        return self._look_up_short(packed[0]).take(index)
+        ids, index = chunk.distinct(column)
+        return self.numbers(ids).take(index)
 
     def numbers(self, ids: Sequence[str]) -> np.ndarray:
         return np.fromiter(map(self.__getitem__, ids), np.int32, len(ids))
-
-    def _look_up_short(self, keys: np.ndarray) -> np.ndarray:
-        order = np.argsort(keys)  # a search is much faster for keys in order
-        places = np.empty(len(keys), np.intp)
-        places[order] = np.searchsorted(self._short_keys, keys[order])
-        numbers = self._short_numbers[places]
-        is_new = self._short_keys[places] != keys
-        numbers[is_new] = self.numbers(_decode(keys[None, is_new]))
-
-        worth_keeping = is_new & (numbers < len(self.ids))
-        added = order[worth_keeping[order]]
-        self._short_keys = np.insert(self._short_keys, places[added], keys[added])
-        self._short_numbers = np.insert(self._short_numbers, places[added], numbers[added])
-        return numbers
 
 
 def _distinct(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

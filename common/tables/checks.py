@@ -22,6 +22,7 @@ from common.tables.values import is_missing
 
 ENOUGH_ROWS = 20  # fewer can look odd by chance
 MANY_CLASSES = 20
+MAX_OLDER_ROWS = 20_000_000  # so that the checkpoints of a nightly job stop growing
 BETWEEN_LABELS = re.compile(r"""[\s,;|+/\[\]'"]+""")
 
 
@@ -115,17 +116,19 @@ def warn_of_overlap(part: str, shared: int, rows: int, what: str) -> None:
         log.warn(f"{shared:,} of {rows:,} {part} {what} also occur in the training data, which flatters their scores")
 
 
-def as_learnt(keys: np.ndarray) -> Tensor:
-    """The hashes of the rows that a network learns from, as a checkpoint's encoders hold them under "learnt"."""
-    return torch.from_numpy(keys.astype(np.int32))
+def as_learnt(keys: np.ndarray, earlier: Tensor | None) -> Tensor:
+    """What a checkpoint's encoders hold under "learnt": the hashes of its rows, and then of its starting weights'."""
+    own = keys.astype(np.int32)
+    older = own[:0] if earlier is None else earlier.numpy()[~np.isin(earlier, own)]
+    return torch.from_numpy(np.append(own, older[:MAX_OLDER_ROWS]))
 
 
 def unlearnt(held: np.ndarray, keys: np.ndarray, learnt: Tensor | None) -> np.ndarray:
     """The mask `held`, less the rows that the starting weights have `learnt` from. Those stay training rows."""
-    if learnt is None:
+    if learnt is None or not held.any():
         return held
     is_new = held.copy()
-    is_new[held] = ~np.isin(as_learnt(keys[held]), learnt)
+    is_new[held] = ~np.isin(keys[held].astype(np.int32), learnt)
     log.info(f"of {held.sum():,} rows to hold out, {is_new.sum():,} are new to the starting weights")
     return is_new
 

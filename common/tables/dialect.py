@@ -22,6 +22,7 @@ MAX_TITLE_ROWS = 30
 YEAR = re.compile(r"(18|19|20)\d\d")
 VOWPAL_WABBIT = re.compile(rb"\s*[-+\d.]+ (\S+ ){0,2}\|([a-zA-Z_]\w* [^ |]| \w+:[-\d.]+ \w+:)")  # 1 |user age:3
 MARKUP = re.compile(rb'\s*(\[\s*[\[{]|\{\s*"|<\?xml|<!doctype|<html)', re.IGNORECASE)
+ODD_SPACE = re.compile(r"[^\S\0-~]")  # beyond ASCII
 
 EXCEL_HINT = re.compile(r'"?sep=([\t -~])"?')
 COMMENT = re.compile(r"[#%]+( |$)")  # with the space, since #1 and #tag can be data
@@ -252,7 +253,7 @@ def _guess_delimiter(file: TextFile, block: bytes) -> str:
     if "\t" in viable and _starts_with_spaced_numbers(rows["\t"]):
         if viable.get(" ", 0) < viable.pop("\t"):
             problem = "spaces separate the numbers, but a tab sets off text with spaces of its own"
-            raise InputError(f"{file.path}: {problem}. Put that text in quotes, or use one delimiter throughout")
+            raise InputError(f"{file.path}: {problem}. Quote that text, or for two cells set --delimiter tab")
         return " "
     if not viable:
         _refuse_odd_spaces(file, rows[","])
@@ -260,17 +261,17 @@ def _guess_delimiter(file: TextFile, block: bytes) -> str:
 
 
 def _starts_with_spaced_numbers(rows: Rows) -> bool:
-    """Whether the first cell of every later row is the same count of several numbers."""
-    firsts = [row[0].split() for row in rows[len(rows) // 2 :] if not is_number(row[0])]
-    is_even = len(firsts) == len(rows) - len(rows) // 2 and len(set(map(len, firsts))) == 1
-    return is_even and len(firsts[0]) > 2 and numeric_share(chain(*firsts)) == 1
+    """Whether there are two cells, and the first is the same count of several numbers in every row but a header."""
+    firsts = [row[0].split() for row in rows]
+    is_even = len(set(map(len, firsts))) == 1 and set(map(len, rows)) == {2}
+    return is_even and len(firsts[0]) > 2 and not is_number(rows[-1][0]) and numeric_share(_lower_cells(firsts)) == 1
 
 
 def _refuse_odd_spaces(file: TextFile, rows: Rows) -> None:
     """Text that was copied from a web page has no-break spaces, which make a table look like one column."""
-    gaps = [re.search(r"[^\S\0-~]", row[0]) for row in rows if not is_number(row[0])]
-    if gaps and len(gaps) == len(rows) and all(gaps):
-        name = unicodedata.name(gaps[0][0], "a control character").lower()  # type: ignore[index]
+    gaps = [ODD_SPACE.findall(cell) for cell in _lower_cells(rows)]
+    if gaps and all(gaps) and not is_number(rows[-1][0]):
+        name = unicodedata.name(gaps[0][0], "control character").lower()
         raise InputError(f"{file.path}: its cells are separated by the {name}. Replace that with a comma or a space")
 
 

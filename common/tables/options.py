@@ -54,7 +54,7 @@ def pick(kind: type[Picked], args: Namespace) -> Picked:
 
 def add_flags(group: Callable[..., Callable[..., object]]) -> None:
     """`group` is a parser's function from a title to its add_argument."""
-    add = group("reading tables (each is guessed unless given)", affects="nothing")
+    add = group("reading tables (the layout is guessed unless given)", affects="nothing")
     add("--delimiter", type=_delimiter, help=f"What separates the cells: {', '.join(DELIMITERS)}, or one character.")
     add("--header", **cli.GUESSED, help="Whether the first row names the columns.")
     add("--skip_rows", type=cli.count, help="The number of title lines above the table.")
@@ -62,7 +62,7 @@ def add_flags(group: Callable[..., Callable[..., object]]) -> None:
     add("--decimal", choices=[".", ","], metavar="MARK", help="The decimal mark, a point or a comma.")
     add("--day_first", **cli.GUESSED, help="Whether 01/02/2024 is the first of February. If false, it is in January.")
     add("--sheet", metavar="NAME", help="The sheet to read, in a workbook that has several with data.")
-    add = group("reading tables (each is guessed unless given)", affects="reading")
+    add = group("reading tables (the layout is guessed unless given)", affects="reading")
     add("--encoding", type=_encoding, help="A code page, such as cp1252 or gbk. Without one, text must be Unicode.")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from common import checkpoint, cli, log
-from common.errors import InputError
+from common.errors import InputError, WriteError
 from common.hardware import Hardware, select_hardware
 from common.tables import predictions
 from common.tables.options import ReadOptions, pick
@@ -61,7 +61,8 @@ def train_or_predict(
 ) -> None:
     """Do what the flags ask. Given both training data and --predict, that is first to train or resume."""
     if args.predict:
-        output_path(args)  # which refuses a bad one before any training
+        os.stat(args.predict)  # these two fail now, and not after the training
+        output_path(args)
     if not args.predict or (args.train_data and not args.checkpoint):
         train(args)
     if args.predict:
@@ -116,6 +117,9 @@ def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
     predictions.check_format(path)
     if path.is_dir():
         raise InputError(f"--predictions_path {path} is a folder; name a file")
+    place = next(folder for folder in path.absolute().parents if folder.exists())
+    if not (path.exists() or (place.is_dir() and os.access(place, os.W_OK))):
+        raise WriteError(f"could not write {path}: {place} is no folder that may be written in")
     protected = [args.predict, args.train_data, args.valid_data, args.test_data]
     protected += [folder / name for name in RUN_RECORDS]
     if model.is_file():

@@ -15,8 +15,8 @@ from common.tables.checks import check_header
 from common.tables.columns import listed_names, match, name_key, unmatched_ids
 from common.tables.dialect import SAMPLE_LINES, Dialect, own_csv, sniff
 from common.tables.options import ReadOptions
-from common.tables.text import MAX_LINE_BYTES, WORKBOOK_SUFFIXES, TextFile, partitions, parts
-from common.tables.typed import Frame, JsonLines, Parquet, Typed, is_parquet
+from common.tables.text import MAX_LINE_BYTES, WORKBOOK_SUFFIXES, TextFile, is_parquet, partitions, parts
+from common.tables.typed import Frame, JsonLines, Parquet, Typed
 from common.tables.values import is_number, may_be_thousands
 from common.tables.workbook import Workbook
 
@@ -65,22 +65,19 @@ class Table:
             for part, values in partitions(parts(Path(source), suffixes), Path(source)).items():
                 if part.suffix.lower() in WORKBOOK_SUFFIXES:
                     self._add(Workbook(part, options.sheet))
-                elif is_parquet(part):
+                elif part.suffix == ".parquet" or is_parquet(part):
                     self._add(Parquet(part, values))
-                elif values and part.stat().st_size:
-                    raise InputError(f"{part} is not Parquet, as the files of partitions must be")
                 elif JSON_LINES.match(TextFile(part, options.encoding).start()):
                     self._add(JsonLines(TextFile(part, options.encoding)))
                 else:
                     self._add(open_file(part, options.encoding))
         if not self._parts:
             raise InputError(f"{path} has no data rows")
-        file, form = self._parts[0]
+        _, form = self._parts[0]
         self.names = form.names
         self.delimiter = form.delimiter
         self.sample = form.sample
         self.cells = list(zip(*form.sample, strict=True))  # the sample by column
-        self.is_typed = isinstance(file, Typed)
 
     def _add(self, file: File) -> None:
         if isinstance(file, Typed):
@@ -166,7 +163,7 @@ class Table:
         if self._blank and self.options.keep_empty:
             notes.append(f"skipped {self._blank:,} blank lines or empty rows at the end")
         log.info(f"{self.path}: {', '.join(notes)}")
-        if self.options.header is None and not (any(self.names) or self.is_typed):
+        if self.options.header is None and not (any(self.names) or isinstance(file, Typed)):
             check_header(self.path, form, self._known_keys)
 
     def _blocks(self, file: TextFile, form: Dialect) -> Iterator[bytes]:

@@ -28,8 +28,7 @@ NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "a zstd archive",
 }
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
-UNNAMED_PART = re.compile(r"part-.*|[^.]*\d[^.]*")  # as Spark and Hive name them
+UNNAMED_PART = re.compile(r"part-.*|\d+_\d+(_copy_\d+)?")  # as Spark and Hive name them
 SET_ENCODING = (
     "Set --encoding to the file's own, such as utf-8, cp1252 (Western Europe), cp1251 (Russian), gbk (Chinese), "
     "shift_jis (Japanese) or cp949 (Korean)"
@@ -40,8 +39,8 @@ GZIP_START = b"\x1f\x8b"
 def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
     """The file itself, or a folder's data files by name.
 
-    Those are its files with one of the endings, or in a typed format if they are the larger, and its unnamed parts.
-    Where there are partitions, such as day=3, they are the Parquet files.
+    Those are its files with one of the endings, or its Parquet files if they are the larger or stand in partitions
+    such as day=3. Failing both, they are its JSON Lines or its workbooks.
     """
     try:
         if path.is_file():
@@ -49,22 +48,22 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
         if not path.is_dir():
             problem = "a pipe cannot be read; save it first" if path.exists() else "no such file"
             raise InputError(f"{path}: {problem}")
-        if (path / "_delta_log").exists():
+        if any((folder / "_delta_log").exists() for folder in (path, *path.parents)):
             raise InputError(
-                f"{path} is a Delta table, and only its _delta_log says which files count. Export it first"
+                f"{path} is in a Delta table, and only its _delta_log says which files count. Export it first"
             )
         entries = sorted(entry for entry in path.iterdir() if entry.is_file() and entry.name[0] not in "._")
-        formats = [suffixes, PARQUET_SUFFIXES, (".jsonl", ".ndjson"), WORKBOOK_SUFFIXES]
-        if any(map(Path.is_dir, path.glob("*=*"))):
-            formats = [PARQUET_SUFFIXES]
-            entries = _dataset_files(path)
-        named = ([entry for entry in entries if _has_ending(entry, endings)] for endings in formats)
-        chosen = max(named, key=lambda files: sum(file.stat().st_size for file in files))
+        is_partitioned = any(entry.is_file() and is_parquet(entry) for entry in path.glob("*=*/**/*"))
+        entries = _dataset_files(path) if is_partitioned else entries
+        parquet = [entry for entry in entries if entry.suffix == ".parquet" or is_parquet(entry)]
+        texts = [] if is_partitioned else [entry for entry in entries if _is_data(entry, suffixes)]
+        chosen = max(texts, parquet, key=lambda files: sum(file.stat().st_size for file in files))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    chosen = sorted({*chosen, *(entry for entry in entries if UNNAMED_PART.fullmatch(entry.name))})
+    for others_suffixes in ((".jsonl", ".ndjson"), WORKBOOK_SUFFIXES):
+        chosen = chosen or [entry for entry in entries if _is_data(entry, others_suffixes)]
     if not chosen:
-        raise InputError(f"{path} has no file ending in {' or '.join(formats[0])}; name the file itself")
+        raise InputError(f"{path} has no file ending in {' or '.join(suffixes)}; name the file itself")
     others = [entry.name for entry in sorted(set(entries) - set(chosen))]
     if others:
         log.info(f"{path}: passed over {len(others)} other files ({', '.join(others[:3])})")
@@ -75,7 +74,7 @@ def _dataset_files(folder: Path) -> list[Path]:
     """Arrow leaves out what writers keep beside the data, such as _temporary. Folders of other things go here."""
     no_columns = require("pyarrow", "reading partitions").schema([])  # or it would open the first file, whatever it is
     dataset = require("pyarrow.dataset", "reading partitions", "pyarrow").dataset(folder, no_columns)
-    files = [folder / os.path.relpath(name, folder) for name in dataset.files]
+    files = [folder / os.path.relpath(name, folder) for name in sorted(dataset.files)]
     return [file for file in files if file.parent == folder or "=" in file.relative_to(folder).parts[0]]
 
 
@@ -99,9 +98,16 @@ def stamps(sources: Iterable[str]) -> list[tuple[str, int, int, int]]:
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found.items()]
 
 
-def _has_ending(path: Path, suffixes: Collection[str]) -> bool:
+def _is_data(path: Path, suffixes: Collection[str]) -> bool:
     name = path.name.lower().removesuffix(".gz")
-    return name.endswith(tuple(suffixes)) and not name.startswith(("readme", "license", "~$"))
+    if name.startswith(("readme", "license", "~$")):
+        return False
+    return name.endswith(tuple(suffixes)) or bool(UNNAMED_PART.fullmatch(name))
+
+
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
 
 
 class TextFile:
@@ -166,7 +172,7 @@ class TextFile:
                 self.encoding = self.encoding if self.encoding and unicode == "utf-8" else unicode
                 with io.TextIOWrapper(stream, self.encoding, self.errors) as text:
                     yield raw, text
-        except UnicodeError as error:
+        except (UnicodeError, LookupError) as error:
             raise InputError(f"{self.path}, from line {self._line}: not {self.encoding}. {SET_ENCODING}") from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{self.path}: the gzip data is cut short or damaged; copy the file again") from error

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 from decimal import Decimal
 from itertools import chain, islice
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, bfloat16
 
 from common import log
 from common.errors import InputError, require
-from common.tables.text import WORKBOOK_SUFFIXES, TextFile, parts
+from common.tables.text import WORKBOOK_SUFFIXES, TextFile, is_parquet, parts
 from common.tables.values import plain, spell_moment
 
 BATCH_CELLS = 500_000
@@ -116,7 +117,8 @@ class Frame(Typed):
     def __init__(self, rows: Any, single_name: str | None = None) -> None:
         names, columns = _columns_of(rows, single_name)
         for name, column in zip(names or [], columns, strict=False):
-            if isinstance(column, str | bytes | Mapping) or not hasattr(column, "__len__"):
+            is_sized = hasattr(column, "__len__") and getattr(column, "ndim", True)
+            if isinstance(column, str | bytes | Mapping) or not is_sized:
                 raise InputError(f"the column {name} must be a sequence; for one row, give [{{name: value, ...}}]")
         self.columns = list(map(_values, columns))
         lengths = set(map(len, self.columns))
@@ -147,12 +149,11 @@ def _columns_of(rows: Any, single_name: str | None) -> tuple[list[Any] | None, l
     if hasattr(rows, "collect_schema"):  # a frame of polars, which may be lazy
         rows = rows.lazy().collect()
     if hasattr(rows, "reset_index") and hasattr(rows, "columns"):  # a named index of pandas is a first column
-        rows = rows.reset_index([name for name in rows.index.names if name and name not in rows.columns])
+        taken = [*rows.index.names, *rows.columns]
+        rows = rows.reset_index([name for name in rows.index.names if type(name) is str and taken.count(name) == 1])
     fields = getattr(rows, "column_names", None) or (isinstance(rows, np.ndarray) and rows.dtype.names)
-    if fields:  # of Arrow's table, or of a record array
-        return list(fields), [rows[name] for name in fields]
-    if isinstance(rows, Mapping) or hasattr(rows, "columns"):
-        names = list(getattr(rows, "columns", rows))
+    if fields or isinstance(rows, Mapping) or hasattr(rows, "columns"):  # Arrow and record arrays have fields
+        names = list(fields or getattr(rows, "columns", rows))
         if len(set(names)) < len(names):
             raise InputError("two columns have the same name; rename one")
         are_numbered = names == list(range(len(names)))  # as pandas does without a header
@@ -163,9 +164,9 @@ def _columns_of(rows: Any, single_name: str | None) -> tuple[list[Any] | None, l
     if isinstance(first, Mapping):
         names = list(dict.fromkeys(chain.from_iterable(rows)))
         return names, [[row.get(name) for row in rows] for name in names]
-    if isinstance(first, list | tuple) or getattr(first, "ndim", False):
+    if isinstance(first, list | tuple | np.void) or getattr(first, "ndim", False):
         rows = list(map(_as_numpy, rows))
-        if any(np.ndim(row) != 1 or len(row) != len(first) for row in rows):
+        if any(isinstance(row, str) or length_hint(row, -1) != len(first) for row in rows):
             raise InputError("the rows must be equally long lists of values")
         return None, list(zip(*rows, strict=True))
     return [single_name] if single_name else None, [rows]
@@ -226,14 +227,16 @@ class Parquet(Typed):
         self._compute = require("pyarrow.compute", "reading Parquet", "pyarrow")
         with self._opened() as file:
             schema = file.schema_arrow
+            rows = file.metadata.num_rows
         index = (schema.pandas_metadata or {}).get("index_columns", [])
-        self._ranges = [own for own in index if isinstance(own, dict) and own["name"]]  # these are not stored
+        # An index that counts is not stored, but described. That of a whole table does not fit a part of it.
+        counting = {own["name"]: range(own["start"], own["stop"], own["step"]) for own in index if type(own) is dict}
+        self._ranges = {name: numbers for name, numbers in counting.items() if name and len(numbers) == rows}
         is_leading = {name: name in index and not PANDAS_INDEX.fullmatch(name) for name in schema.names}
         self._order = sorted(range(len(schema)), key=lambda place: not is_leading[schema.names[place]])
         self._constants = {name: value for name, value in partitions.items() if name not in schema.names}
         fields = [schema.field(place) for place in self._order]
-        names = [own["name"] for own in self._ranges] + [field.name for field in fields]
-        self.names = _column_names([*names, *self._constants])
+        self.names = _column_names([*self._ranges, *(field.name for field in fields), *self._constants])
         is_number = [
             self._arrow.types.is_floating(own.type) or self._arrow.types.is_decimal(own.type) for own in fields
         ]
@@ -256,9 +259,8 @@ class Parquet(Typed):
             for group in range(groups):
                 self.position = self.path.stat().st_size * group // groups
                 for batch in file.iter_batches(BATCH_CELLS // len(self.names) + 1, [group], use_threads=False):
-                    numbers = done + np.arange(len(batch))
+                    columns = [self._arrow.array(numbers[done:][: len(batch)]) for numbers in self._ranges.values()]
                     done += len(batch)
-                    columns = [self._arrow.array(own["start"] + own["step"] * numbers) for own in self._ranges]
                     columns += [self._column(batch, place) for place in self._order]
                     columns = [*map(self._spelled, columns), *self._constants.values()]
                     rows = self._compute.binary_join_element_wise(*columns, "", "\0", null_handling="replace")
@@ -290,11 +292,6 @@ class Parquet(Typed):
             return arrow.array(spell_all(column), "string")
         coded = column.dictionary_encode()
         return arrow.array(spell_all(coded.dictionary), "string").take(coded.indices)
-
-
-def is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
 
 
 def first_text(source: str | Path | Frame, suffixes: Collection[str], encoding: str | None) -> TextFile | None:

@@ -42,8 +42,12 @@ TIME = re.compile(
 CLEAR_FORMS = ["%Y %m %d", "%Y %m", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %Y", "%b %y"]
 FORMS_BY_DAY_FIRST = {True: ["%d %m %Y", "%d %m %y"], False: ["%m %d %Y", "%m %d %y"], None: []}
 
-# What programs write in several ways: a number with a point, a truth value, and a date with a time.
-RESPELLED = re.compile(r"(-?(?:0|[1-9]\d*)\.\d+)|(true|false)|\d{4}-\d\d-\d\d[T ]\d\d:.*", re.IGNORECASE)
+# What programs write in several ways: a float, as pandas and R write even a whole number; a truth value; and a time.
+RESPELLED = re.compile(
+    r"(?P<point>-?(0|[1-9]\d*)(\.\d+|,0))|(?P<power>-?\d(\.\d+)?e\+(0\d|1[0-5]))|(?P<truth>true|false)"
+    r"|\d{4}-\d\d-\d\d[T ]\d\d:.*",
+    re.IGNORECASE,
+)
 
 
 def is_missing(text: str) -> bool:
@@ -169,8 +173,10 @@ def plain(text: str) -> str:
     found = RESPELLED.fullmatch(text)
     if not found:
         return text
-    if found[1]:
-        return text.rstrip("0").removesuffix(".")
+    if found["point"]:
+        return text.rstrip("0").rstrip(".,")
+    if found["power"]:
+        return plain(str(float(text)))
     with suppress(ValueError, OverflowError):
-        return text.capitalize() if found[2] else spell_moment(datetime.fromisoformat(text))
+        return text.capitalize() if found["truth"] else spell_moment(datetime.fromisoformat(text))
     return text

@@ -2,20 +2,27 @@
 
 import csv
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from common import log
 from common.errors import InputError, require
 from common.tables.text import TextFile
 from common.tables.typed import spell
 
+FORMULA = re.compile(rb"[<:]f[ >]")
+RETURN = re.compile("_x000D_\n?")  # as Excel escapes a carriage return
+Cells = list[tuple[Any, ...]]
+
 
 class Workbook(TextFile):
-    """`sheet` is needed if several have data."""
+    """`sheet` is needed if several have data. Merged cells all get their value, except for a title across its row."""
 
     def __init__(self, path: Path, sheet: str | None) -> None:
         super().__init__(path)
@@ -28,49 +35,58 @@ class Workbook(TextFile):
 
     @cached_property
     def _as_csv(self) -> bytes:
-        openpyxl = require("openpyxl", "reading a workbook")
+        load = partial(require("openpyxl", "reading a workbook").load_workbook, io.BytesIO(self.path.read_bytes()))
         try:
             with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(self.path) as archive:  # of its styles
-                values, formulas = (openpyxl.load_workbook(self.path, data_only=only) for only in (True, False))
-                is_uncalculated = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+                markup = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".xml"))
+                name, cells = self._choose_sheet(load(read_only=True, data_only=True))
+                # Each of these takes another pass over the file.
+                if FORMULA.search(markup):
+                    self._refuse_unsaved(cells, _cells(load(read_only=True)[name]), b'fullCalcOnLoad="1"' in markup)
+                merged = load()[name].merged_cells.ranges if b"mergeCell " in markup else []
+        except InputError:
+            raise
         except Exception as error:  # broken bytes surface from the zip and XML readers as almost any type
             raise InputError(f"{self.path}: cannot read it as a workbook; save it again. {error}") from error
-        sheet = formulas[self._choose_sheet(formulas)]
-        results = [values[sheet.title][cell.coordinate] for row in sheet for cell in row if cell.data_type == "f"]
-        # A program that cannot calculate saves no result, or 0 for all. An empty text is a result.
-        unsaved = [cell for cell in results if cell.value is None and cell.data_type == "n"]
-        if is_uncalculated and not any(cell.value for cell in results):
-            unsaved = results
-        if unsaved:
-            problem = f"the formula in {unsaved[0].coordinate} has no saved value"
-            raise InputError(f"{self.path}: {problem}. Open the file in a spreadsheet, recalculate it, and save it")
 
-        rows = _cells(values[sheet.title], openpyxl.utils.escape.unescape)
+        rows = [[RETURN.sub("\n", spell(cell.value)) for cell in row] for row in cells]
+        for area in merged:
+            first_row = rows[area.min_row - 1] if area.min_row <= len(rows) else []
+            shown = "".join(first_row[area.min_col - 1 : area.min_col])
+            is_title = area.max_col > area.min_col and sum(map(bool, first_row)) == 1
+            for row in [] if is_title else rows[area.min_row - 1 : area.max_row]:
+                row += [""] * (area.max_col - len(row))
+                row[area.min_col - 1 : area.max_col] = [shown] * area.size["columns"]
         filled = {place for row in rows for place, cell in enumerate(row) if cell}
         start = min(filled, default=0)
         end = max(filled, default=0) + 1
         stream = io.StringIO()
-        csv.writer(stream, lineterminator="\n").writerows(row[start:end] for row in rows)
+        csv.writer(stream, lineterminator="\n").writerows((row + [""] * end)[start:end] for row in rows)
         return stream.getvalue().encode()
 
-    def _choose_sheet(self, book: Any) -> str:
+    def _choose_sheet(self, book: Any) -> tuple[str, Cells]:
         if self.sheet in book.sheetnames:
-            return str(self.sheet)
-        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        names = [sheet.title for sheet in visible if any(map(any, sheet.values))]
+            return str(self.sheet), _cells(book[self.sheet])
+        sheets = {sheet.title: _cells(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        names = [name for name, cells in sheets.items() if any(cell.value for row in cells for cell in row)]
         if len(names) > 1:
             raise InputError(f"{self.path} has several sheets with data. Set --sheet to one of: {', '.join(names)}")
-        return [*names, *book.sheetnames][0]
+        name = [*names, *sheets][0]
+        if self.sheet:  # which may be meant for another of the command's files
+            log.warn(f"{self.path} has no sheet {self.sheet!r}, so its only one with data is read, {name!r}")
+        return name, sheets[name]
+
+    def _refuse_unsaved(self, values: Cells, formulas: Cells, is_uncalculated: bool) -> None:
+        """A program that cannot calculate saves no result, or 0 for all. An empty text is a result."""
+        pairs = zip(chain(*values), chain(*formulas), strict=True)
+        results = [cell for cell, formula in pairs if formula.data_type == "f"]
+        are_zeros = is_uncalculated and not any(cell.value for cell in results)
+        for cell in results:
+            if are_zeros or (cell.value is None and cell.data_type == "n"):
+                remedy = "Open the file in a spreadsheet, recalculate it, and save it"
+                raise InputError(f"{self.path}: the formula in {cell.coordinate} has no saved value. {remedy}")
 
 
-def _cells(sheet: Any, unescape: Any) -> list[list[str]]:
-    """Merged cells all have the value that they show, except for a title that has its row to itself."""
-    rows = [[spell(unescape(value) if isinstance(value, str) else value) for value in row] for row in sheet.values]
-    for area in sorted(sheet.merged_cells.ranges, key=lambda area: area.min_row):
-        first_row = rows[area.min_row - 1]
-        shown = first_row[area.min_col - 1]
-        is_title = area.max_col > area.min_col and sum(map(bool, first_row)) == 1
-        if not is_title:
-            for row, column in area.cells:
-                rows[row - 1][column - 1] = shown
-    return rows
+def _cells(sheet: Any) -> Cells:
+    sheet.reset_dimensions()  # some programs write a wrong size
+    return list(sheet.iter_rows())
