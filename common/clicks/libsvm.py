@@ -20,9 +20,9 @@ from common.tables.text import TextFile, parts
 
 FIELD, INDEX, VALUE = range(3)
 QUERY = re.compile(r"(?<!\S)qid:\S*")
-DIGITS_AND_GAPS = b"0123456789: \n"
-IS_ODD = bytes(code not in DIGITS_AND_GAPS for code in range(256))
-IN_NAME = np.array([chr(code).isalpha() or chr(code) == "_" or code > 127 for code in range(256)])
+PIECE = r"[^\0- :]+"  # a label or a value, which is checked when it is read
+JOINED = rf"[\w\x80-\U0010ffff]+:\d+:{PIECE}|\d+:{PIECE}"  # an entry
+LINE = re.compile(rf"(?:{JOINED}|{PIECE})(?:[\0- ]+(?:{JOINED}))*+", re.ASCII)
 
 LAYOUTS = ["fields", "positions", "indices", "bag"]
 SUFFIXES = (*table.SUFFIXES, ".libsvm", ".libfm", ".libffm", ".svm", ".ffm")
@@ -30,7 +30,6 @@ ENTRY = re.compile(r"(?<!\S)(?:(\w+):)?(\d+):([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE
 MAX_INDICES = 200  # more distinct indices than this are a bag, not columns
 SAMPLE_LINES = 20_000
 CHUNK_LINES = 10_000  # the encoder's sums depend on it in their last digit, and so do the fingerprints of stored runs
-CACHED_LINES = 1000  # whose arrays fit in the processor's cache
 
 
 def _filled_lines(file: TextFile) -> Iterator[tuple[int, str]]:
@@ -57,46 +56,30 @@ class Entries:
 
     @staticmethod
     def of(path: Path, lines: Sequence[tuple[int, str]]) -> "Entries":
+        for number, line in lines:
+            if not LINE.fullmatch(line):
+                raise InputError(f"{path}, line {number}: expected a label, then index:value entries")
         numbers = np.array([number for number, _ in lines])
-        data = "\n".join([*(line for _, line in lines), "0"]).encode().replace(b"\t", b" ")
-        while b"  " in data:
-            data = data.replace(b"  ", b" ")
+        data = "\n".join([*(line for _, line in lines), "0"]).encode()
         codes = np.frombuffer(data, np.uint8)
 
-        # A piece ends at a colon, a space or a line's end. A word is a label of one piece, or an entry of two or three.
+        # A piece ends at a colon, a space or a line's end. A label is one piece, and an entry is two or three.
         ends = np.flatnonzero((codes <= ord(" ")) | (codes == ord(":"))).astype(np.int32)
         starts = np.append(np.int32(0), ends[:-1] + 1)
         closers = codes.take(ends)
-        last_pieces = np.flatnonzero(closers != ord(":"))
-        sizes = np.diff(last_pieces, prepend=-1)
-        first_words = np.append(0, np.flatnonzero(closers.take(last_pieces) == ord("\n")) + 1)
-        has_label = sizes[first_words[:-1]] == 1
-        is_label = np.zeros(len(sizes), bool)
-        is_label[first_words[:-1]] = has_label
-        owners = np.repeat(np.arange(len(lines)), np.diff(first_words) - has_label)
-        values = last_pieces[~is_label]
-        sizes = sizes[~is_label]
+        goes_on = closers == ord(":")
+        values = np.flatnonzero(goes_on[:-1] & ~goes_on[1:]) + 1
+        last_pieces = np.flatnonzero(closers == ord("\n"))
+        owners = np.searchsorted(last_pieces, values)
 
-        odd_places = np.flatnonzero(np.frombuffer(data.translate(IS_ODD), bool))
-        odd_pieces = np.searchsorted(ends, odd_places)
-        is_no_index = starts == ends
-        is_no_field = is_no_index.copy()
-        is_no_index[odd_pieces] = True
-        is_no_field[odd_pieces[~IN_NAME[codes[odd_places]]]] = True
-        is_bad = (sizes < 2) | (sizes > 3) | is_no_index.take(values - 1)
-        is_bad |= (sizes == 3) & is_no_field.take(values - 2, mode="clip")
-        if is_bad.any():
-            line = numbers[owners[is_bad.argmax()]]
-            raise InputError(f"{path}, line {line}: expected a label, then index:value entries")
-
-        pieces = np.stack([values - 2, values - 1, values]).clip(0)
+        pieces = np.stack([values - 2, values - 1, values])
         cell_starts = starts.take(pieces)
         cell_ends = ends.take(pieces)
-        cell_ends[FIELD] = np.where(sizes == 3, cell_ends[FIELD], cell_starts[FIELD])
+        cell_ends[FIELD] = np.where(goes_on[pieces[FIELD]], cell_ends[FIELD], cell_starts[FIELD])
         table = Chunk(path, data, cell_ends.T, numbers[owners], starts=cell_starts.T)
         table.decimal = "."
-        labels = last_pieces[first_words[:-1]]
-        label_ends = np.where(has_label, ends[labels], starts[labels])
+        labels = np.append(0, last_pieces[:-1] + 1)
+        label_ends = np.where(goes_on[labels], starts[labels], ends[labels])  # a line may lack its label
         return Entries(numbers, starts[labels], label_ends, owners, table, zero=len(data) - 1)
 
     @cached_property
@@ -114,16 +97,6 @@ class Entries:
         self.table.refuse(np.isnan(values), VALUE, "expected a label, then index:value entries")
         return values
 
-    def varies(self, column: int, groups: np.ndarray) -> np.ndarray:
-        """For each group of entries, whether it has several spellings in this column."""
-        packed = self.table.words(column)
-        if packed is None:
-            packed = np.unique(self.table.texts(column), return_inverse=True)[1][None]
-        example = np.zeros((len(packed), groups.max(initial=-1) + 1), packed.dtype)
-        example[:, groups] = packed
-        differs = (example.take(groups, axis=1) != packed).any(0)
-        return np.bincount(groups[differs], minlength=example.shape[1]) > 0
-
 
 class LinesChunk(Chunk):
     """It keeps its entries, from which a bag is made."""
@@ -133,12 +106,10 @@ class LinesChunk(Chunk):
 
 def recognise(file: TextFile) -> bool:
     """Whether the first line is a label, or none, and then only index:value entries."""
-    for line in file.start().decode().split("\n")[:200]:
-        words = line.partition("#")[0].split()
-        is_lone_label = re.fullmatch(r"[+-]?\d", " ".join(words))  # which is a row of zeros, and tells nothing
-        if words and not is_lone_label:
-            entries = [word for word in words[1:] or words if not word.startswith("qid:")]
-            return bool(entries) and all(map(ENTRY.fullmatch, entries)) and not re.search("[,;]", words[0])
+    for _, line in islice(_filled_lines(file), 200):
+        if not re.fullmatch(r"[+-]?\d", line):  # a lone label is a row of zeros, and tells nothing
+            words = line.split()
+            return all(map(ENTRY.fullmatch, words[1:] or words)) and not re.search("[,;]", words[0])
     return False
 
 
@@ -163,10 +134,10 @@ class Lines:
             layout = _guess_layout(Entries.of(path, sample)) if sample else "indices"
         self.layout = layout
 
-    def _batches(self, size: int) -> Iterator[Entries]:
+    def _batches(self) -> Iterator[Entries]:
         for file in self._files:
             lines = _filled_lines(file)
-            while batch := list(islice(lines, size)):
+            while batch := list(islice(lines, CHUNK_LINES)):
                 yield Entries.of(file.path, batch)
 
     @cached_property
@@ -174,16 +145,15 @@ class Lines:
         """From all lines, since a field may first appear late. So may so many indices that the layout becomes a bag."""
         if self.layout == "bag":
             return ["label", "entries"]
-        an_index: dict[str, bytes] = {}
+        an_index: dict[str, str] = {}
         varying = set()
-        for entries in self._batches(CACHED_LINES):
+        for entries in self._batches():
             keys, which = self._keys(entries)
-            starts, ends = entries.table.spans(INDEX)
+            indices, codes = entries.table.distinct(INDEX)
             examples = np.zeros(len(keys), int)
-            examples[which] = np.arange(len(which))
-            for key, example, varies in zip(keys, examples, entries.varies(INDEX, which), strict=True):
-                index = entries.table.data[starts[example] : ends[example]]
-                if an_index.setdefault(key, index) != index or varies:
+            examples[which] = codes
+            for key, example, varies in zip(keys, examples, _varies(codes, which), strict=True):
+                if an_index.setdefault(key, indices[example]) != indices[example] or varies:
                     varying.add(key)
             if self._is_guessed and self.layout == "indices" and len(an_index) > MAX_INDICES:
                 self.layout = "bag"
@@ -201,7 +171,7 @@ class Lines:
         """`schema` holds the training data's `names`."""
         rows = 0
         self._left_out = 0
-        for entries in self._batches(CHUNK_LINES):
+        for entries in self._batches():
             entries.values()  # which checks them, though a column may hold only the indices
             starts, ends = self._spans(entries, schema)
             chunk = LinesChunk(entries.table.path, entries.table.data, ends, entries.numbers, starts)
@@ -232,31 +202,38 @@ class Lines:
         keys, which = self._keys(entries)
         places = {name.partition("_")[2]: place for place, name in enumerate(schema) if place}
         columns = np.array([places.get(key, 0) for key in keys], int).take(which)  # 0 if it is unknown
-        chosen = np.full(starts.shape, -1)  # the entry of each cell
-        chosen[entries.owners[::-1], columns[::-1]] = np.arange(len(columns))[::-1]  # of repeats, the first stays
-        chosen[:, 0] = -1
-        is_filled = chosen >= 0
-        self._left_out += len(columns) - int(is_filled.sum())
-        if not len(columns):
-            return starts, ends
-        holds_values = np.array([name.startswith("value") for name in schema])
+        places_in_table = entries.owners * len(schema) + columns
+        _, from_end = np.unique(places_in_table[::-1], return_index=True)  # of repeats, the last stays
+        kept = len(columns) - 1 - from_end
+        kept = kept[columns[kept] > 0]
+        self._left_out += len(columns) - len(kept)
+        is_value = np.array([name.startswith("value") for name in schema]).take(columns)
         of_index, of_value = entries.table.spans(INDEX), entries.table.spans(VALUE)
         for cells, index, value in zip((starts, ends), of_index, of_value, strict=True):
-            np.copyto(cells, np.where(holds_values, value.take(chosen), index.take(chosen)), where=is_filled)
+            cells[entries.owners[kept], columns[kept]] = np.where(is_value, value, index)[kept]
         return starts, ends
+
+
+def _varies(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each group of entries, whether it has several values."""
+    examples = np.zeros(groups.max(initial=-1) + 1)
+    examples[groups] = values
+    return np.bincount(groups, examples[groups] != values) > 0
 
 
 def _are_columns(entries: Entries, groups: np.ndarray) -> bool:
     """Whether in each group, either the values or the indices say it all."""
     has_values = np.bincount(groups, entries.values() != 1) > 0
-    return not (entries.varies(INDEX, groups) & has_values).any()
+    _, indices = entries.table.distinct(INDEX)
+    return not (_varies(indices, groups) & has_values).any()
 
 
 def _guess_layout(entries: Entries) -> str:
     fields, which = entries.table.distinct(FIELD)
     repeats_a_field = not np.diff(np.sort(entries.owners * len(fields) + which)).all()
     if "" not in fields and not repeats_a_field:
-        is_normalised = not entries.varies(VALUE, entries.owners).any() and entries.counts.max() > 1  # to a length of 1
+        # Lines that are scaled to a length of 1 have one value throughout.
+        is_normalised = not _varies(entries.values(), entries.owners).any() and entries.counts.max() > 1
         return "fields" if is_normalised or _are_columns(entries, which) else "bag"
     if not np.ptp(entries.counts) and _are_columns(entries, entries.positions):
         return "positions"

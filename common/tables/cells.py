@@ -17,7 +17,6 @@ from common.tables.values import MISSING, SIGNS, affix, is_number, plain, shown_
 
 MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)  # keep the first 0 to 8 bytes of a word
 MAX_WORDS = 8  # longer cells are not worth comparing as words
-GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Knuth's multiplier for hashing
 
 
 class Chunk:
@@ -43,9 +42,7 @@ class Chunk:
         if starts is None:
             starts = np.append(0, ends.ravel()[:-1] + 1).reshape(ends.shape)
         self._windows = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))  # the 8 bytes at every offset
-        # These three are (width, rows), since they are read by column. The first words are fetched in one sweep, where
-        # a sweep per column would miss the cache at every row.
-        self._first_words = np.ascontiguousarray(self._windows[starts].T)
+        # These two are (width, rows), since they are read by column.
         self._starts = np.ascontiguousarray(starts.T, np.int32)
         self._ends = np.ascontiguousarray(ends.T, np.int32)
 
@@ -64,33 +61,25 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def words(self, column: int) -> np.ndarray | None:
-        """The cells as 64-bit numbers (words, rows), filled with zeros; None if one is too long for that to pay."""
+    def distinct(self, column: int) -> tuple[list[str], np.ndarray]:
+        """The column's spellings by first appearance, stripped of spaces, and each row's index among them.
+
+        The cells of a column that the file lacks are empty.
+        """
+        if column not in self.places:
+            return [""], np.zeros(len(self), int)
         starts, ends = self.spans(column)
         lengths = ends - starts
-        size = max(1, (int(lengths.max(initial=0)) + 7) // 8)
-        if size > MAX_WORDS:
-            return None
-        parts = []
-        for k in range(size):
-            word = self._windows[starts + 8 * k] if k else self._first_words[self.places[column]]
-            parts.append(word & MASKS.take(lengths - 8 * k, mode="clip"))
-        return np.stack(parts)
-
-    def distinct(self, column: int) -> tuple[list[str], np.ndarray]:
-        """The column's spellings by first appearance, stripped of spaces, and each row's index among them."""
-        packed = self.words(column)
-        if packed is not None:
-            packed, index = _distinct(packed)
-            return _decode(packed), index
-        spans = np.transpose(self.spans(column)).tolist()
-        spellings = [self.data[start:end].decode().strip() for start, end in spans]
-        return spellings, np.arange(len(self))
+        offsets = np.arange(0, lengths.max(initial=1), 8)[:, None]  # of each word in its cell
+        if len(offsets) > MAX_WORDS:
+            cells = [self.data[start:end].decode().strip() for start, end in zip(starts, ends, strict=True)]
+            numbers = dict(zip(dict.fromkeys(cells), count()))
+            return list(numbers), np.array([numbers[cell] for cell in cells])
+        words = self._windows[starts + offsets] & MASKS.take(lengths - offsets, mode="clip")
+        words, index = _distinct(words)
+        return _decode(words), index
 
     def texts(self, column: int) -> list[str]:
-        """The cells of a column that the file lacks are empty."""
-        if column not in self.places:
-            return [""] * len(self)
         spellings, index = self.distinct(column)
         return [spellings[which] for which in index.tolist()]
 
@@ -193,8 +182,6 @@ def is_day_first(chunks: Iterable[Chunk], column: int) -> bool | None:
     """How a column has its dates that end in the year, or None if it has no such. It is read until a date shows it."""
     doubt = None
     for chunk in chunks:
-        if column not in chunk.places:
-            continue
         spellings, _ = chunk.distinct(column)
         for text in spellings:
             if is_number(text) or to_seconds(text) is not None:
@@ -240,8 +227,6 @@ class Vocabulary(dict[str, int]):
 
     def encode(self, chunk: Chunk, column: int) -> np.ndarray:
         """An int32 number per row. The ids of a column that the file lacks are empty."""
-        if column not in chunk.places:
-            return np.full(len(chunk), -1, np.int32)
         ids, index = chunk.distinct(column)
         return self.numbers(ids).take(index)
 
@@ -251,44 +236,17 @@ class Vocabulary(dict[str, int]):
 
 def _distinct(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct cells by first appearance, and each cell's index among them."""
-    first = _first_occurrences(words)
-    firsts = np.flatnonzero(first == np.arange(len(first)))
-    index = np.empty(len(first), np.intp)
-    index[firsts] = np.arange(len(firsts))
-    return words[:, firsts], index.take(first)
+    _, index = np.unique(words[0], return_inverse=True)
+    for word in words[1:]:  # which tells apart the cells that have been equal so far
+        _, codes = np.unique(word, return_inverse=True)
+        _, index = np.unique(index * len(index) + codes, return_inverse=True)
+    firsts = np.full(index.max(initial=-1) + 1, len(index))
+    np.minimum.at(firsts, index, np.arange(len(index)))  # unique's own return_index takes a much slower sort
+    order = firsts.argsort()
+    return words[:, firsts[order]], order.argsort()[index]
 
 
 def _decode(words: np.ndarray) -> list[str]:
     """The cells as text, stripped of spaces."""
     spellings = np.ascontiguousarray(words.T).view(f"S{8 * len(words)}")
     return list(map(str.strip, map(bytes.decode, spellings.ravel().tolist())))
-
-
-def _first_occurrences(words: np.ndarray) -> np.ndarray:
-    """For each cell, the first equal cell.
-
-    This is a hash table in array operations, several times faster than sorting. Matches are verified, and cells that
-    met a different one in their slot go round again.
-    """
-    pending = np.arange(words.shape[1])
-    for attempt in count(1):
-        bits = len(pending).bit_length() + 1
-        multiplier = np.uint64(pow(GOLDEN_RATIO, attempt, 1 << 64))
-        hashes = words[0] * multiplier
-        for word in words[1:]:
-            hashes = (hashes ^ (hashes >> 29) ^ word) * multiplier
-        slots = (hashes >> (64 - bits)).view(np.int64)
-        owners = np.empty(1 << bits, np.int32)
-        owners[slots[::-1]] = np.arange(len(pending) - 1, -1, -1, dtype=np.int32)  # the last write wins
-        owner = owners.take(slots).astype(np.intp)
-        if attempt == 1:
-            first = owner
-        else:
-            first[pending] = pending[owner]
-        differs = (words.take(owner, axis=1) != words).any(axis=0)
-        unsettled = np.flatnonzero(differs)
-        if not len(unsettled):
-            break
-        pending = pending[unsettled]
-        words = words[:, unsettled]
-    return first

@@ -232,8 +232,7 @@ class Table:
                         continue
                     row = [""] * width
                 is_comment = len(row) != width and COMMENT.match(row[0])
-                may_be_header = row[0].strip() in form.header  # which settles it quickly for nearly all rows
-                if is_comment or (may_be_header and list(map(str.strip, row)) == form.header):
+                if is_comment or list(map(str.strip, row)) == form.header:
                     self._skipped += 1
                     continue
                 if len(row) != width:

@@ -194,20 +194,16 @@ class JsonLines(Typed):
     def __init__(self, file: TextFile) -> None:
         self.path = file.path
         self._file = file
-        sample = list(islice(self._records(), JSON_SAMPLE))
+        sample = [record for _, record in islice(json_objects(file), JSON_SAMPLE)]
         self._keys = list(dict.fromkeys(chain.from_iterable(sample)))
         self.names = _column_names(self._keys)
         self.numeric = {place for place, key in enumerate(self._keys) if _holds_floats(row.get(key) for row in sample)}
 
-    def _records(self) -> Iterator[dict[str, Any]]:
-        for _, record in json_objects(self._file):
-            self.position = self._file.position
-            yield record
-
     def batches(self) -> Iterator[bytes]:
-        records = self._records()
+        records = (record for _, record in json_objects(self._file))
         late_keys: set[str] = set()
         while batch := list(islice(records, BATCH_CELLS // max(len(self.names), 10) + 1)):
+            self.position = self._file.position
             late_keys.update(*batch)
             yield _packed(spell(record.get(key)) for record in batch for key in self._keys)
         late_keys -= set(self._keys)
