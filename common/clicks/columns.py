@@ -128,7 +128,7 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     chunks = table.chunks(names)
     chunk = next(chunks)
 
-    roles = Roles(names, path, [_counts(chunk, column) for column in range(len(names))])
+    roles = Roles(names, path, [Counter(chunk.texts(column)) for column in range(len(names))])
     for role, column in single.items():
         roles.by_flag(role, column, may_be_none=role != "label")
     for role, columns in listed.items():
@@ -173,24 +173,13 @@ def _listed_columns(names: list[str], typed: str, flag: str, path: str) -> Itera
         yield from range(min(columns), max(columns) + 1)
 
 
-def _counts(chunk: Chunk, column: int) -> Counter[str]:
-    """How many rows have each spelling, by first appearance."""
-    spellings, index = chunk.distinct(column)
-    counts: Counter[str] = Counter()
-    for text, count in zip(spellings, np.bincount(index).tolist(), strict=True):
-        counts[text] += count
-    return counts
-
-
 def _is_numeric(cells: Counter[str]) -> bool:
     return numeric_share(cells) > 0.9
 
 
 def _is_binary(cells: Counter[str]) -> bool:
     """A few other values among many labels are mistakes, to be reported with their line."""
-    counts: Counter[str] = Counter()
-    for text in filterfalse(is_missing, cells):
-        counts[_label_key(text)] += cells[text]
+    counts = Counter(map(_label_key, filterfalse(is_missing, cells.elements())))
     return sum(count for _, count in counts.most_common(2)) > 0.99 * counts.total()
 
 
@@ -291,7 +280,7 @@ def _choose_outcomes(chunks: Iterable[Chunk], column: int, positive: str | None)
     spelled: dict[str, str] = {}
     counts: Counter[str] = Counter()
     for chunk in chunks:
-        for text, count in _counts(chunk, column).items():
+        for text, count in Counter(chunk.texts(column)).items():
             counts[spelled.setdefault(_label_key(text), text)] += count
         common = [text for text, _ in counts.most_common(10)]
         missing = missing_labels(common)

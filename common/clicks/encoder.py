@@ -47,32 +47,6 @@ def _squash(numbers: np.ndarray, logarithm: bool) -> np.ndarray:
     return np.copysign(np.log1p(abs(numbers)), numbers) if logarithm else numbers
 
 
-class _Moments:
-    """The mean and deviation of each column, over blocks of rows with NaN for what is missing."""
-
-    def __init__(self, columns: int) -> None:
-        self.origin: Any = None  # near the values, which keeps the sums of squares small
-        self.counts = np.zeros(columns)
-        self.sums = np.zeros(columns)
-        self.squares = np.zeros(columns)
-
-    def add(self, values: np.ndarray, counted: np.ndarray) -> None:
-        if self.origin is None:
-            self.origin = np.nan_to_num(np.fmin.reduce(values))
-        values = values[counted] - self.origin
-        self.counts += (~np.isnan(values)).sum(0)
-        self.sums += np.nansum(values, 0)
-        self.squares += np.nansum(values**2, 0)
-
-    def mean_and_deviation(self) -> tuple[list[float], list[float]]:
-        """A constant column has a deviation of 1."""
-        counts = np.maximum(self.counts, 1)
-        mean = self.sums / counts
-        deviation = np.sqrt(np.maximum(self.squares / counts - mean**2, 0))
-        deviation = np.where(deviation > 1e-7 * abs(mean), deviation, 1)
-        return (self.origin + mean).tolist(), deviation.tolist()
-
-
 def fit(
     blocks: Iterable[tuple[Arrays, np.ndarray, np.ndarray]],
     rows: int,
@@ -89,7 +63,8 @@ def fit(
     A second mask adds the rows to catch up on. A category that only they have gets a table row too.
     """
     tallies = [np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in vocabularies]
-    moments = _Moments(len(schema["numeric"]))
+    origin: Any = None  # near the numbers, which keeps the sums of squares small
+    sums = np.zeros((3, len(schema["numeric"])))  # of each column: how many numbers, their sum, and that of the squares
     clicks = np.zeros(2)
     samples = []
     for block, is_training, is_learnt in blocks:
@@ -97,7 +72,11 @@ def fit(
             np.add.at(tally, codes, 1)  # a missing value is -1, the last
         samples.append(block["numbers"][is_training][:: rows // SAMPLE_ROWS + 1].copy())
         clicks += np.bincount(block["label"][is_training].astype(int), block["weight"][is_training], 2)
-        moments.add(_squash(block["numbers"], logarithm), is_training)
+        numbers = _squash(block["numbers"], logarithm)
+        if origin is None:
+            origin = np.nan_to_num(np.fmin.reduce(numbers))
+        shifted = numbers[is_training] - origin
+        sums += [np.nansum(terms, 0) for terms in (~np.isnan(shifted), shifted, shifted**2)]
 
     min_count = min_count or (1 if rows < SMALL_LOG else 2)
     values = []
@@ -114,12 +93,14 @@ def fit(
         edges = [_edges(column[~np.isnan(column)], buckets, peaks_apart) for column in np.concatenate(samples).T]
     sizes = [FIRST_VALUE + len(own) for own in values]
     sizes += [FIRST_VALUE + len(own) + 1 for own in edges]
-    mean, deviation = moments.mean_and_deviation()
+    mean, mean_square = sums[1:] / np.maximum(sums[0], 1)
+    deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
+    deviation = np.where(deviation > 1e-7 * abs(mean), deviation, 1)  # a constant column has a deviation of 1
     encoder = {
         "schema": schema,
         "log": logarithm,
-        "mean": mean,
-        "deviation": deviation,
+        "mean": (origin + mean).tolist(),
+        "deviation": deviation.tolist(),
         "clicks": clicks.tolist(),
         "values": values,
         "edges": edges,

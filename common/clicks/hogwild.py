@@ -2,12 +2,10 @@
 
 import math
 import multiprocessing
-import os
 import signal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -41,32 +39,23 @@ class Workers:
                     tally.add_table(scored)
                     run.note(scored.shape[1], **figures)
             run.step += count
+            steps_per_second = count / run.timer.latest_seconds
+            self.round_size = max(len(self.pipes), math.ceil(ROUND_SECONDS * steps_per_second))
 
     def do(self, steps: range) -> list[Any]:
         """Each step's table for scoring, and its figures. The workers take the steps in turn."""
-        began = time.perf_counter()
         results: dict[int, Any] = {}
-        for answer in self._ask(steps):
-            if isinstance(answer, Diverged):
-                raise answer
-            results |= answer
-        steps_per_second = len(steps) / (time.perf_counter() - began)
-        self.round_size = max(len(self.pipes), math.ceil(ROUND_SECONDS * steps_per_second))
-        return [results[step] for step in steps]
-
-    def _ask(self, steps: range) -> list[Any]:
-        answers = []
-        waiting: list[Any] = list(self.pipes)
         try:
             for number, pipe in enumerate(self.pipes):
                 pipe.send([step for step in steps if step % len(self.pipes) == number])
-            while waiting:  # in any order, so that a dead worker is noticed at once
-                ready: Any = wait(waiting)[0]
-                answers.append(ready.recv())
-                waiting.remove(ready)
+            for pipe in self.pipes:
+                answer = pipe.recv()
+                if isinstance(answer, Diverged):
+                    raise answer
+                results |= answer
         except (EOFError, OSError):
             raise Failure("a hogwild worker died. Run the same command to go on from the last checkpoint") from None
-        return answers
+        return [results[step] for step in steps]
 
 
 @contextmanager
@@ -96,7 +85,6 @@ def _work(step: Step, number: int, pipe: Connection, parent_ends: list[Connectio
     """Do the steps that the parent sends, and end when the parent does."""
     torch.set_num_threads(1)  # first, or a forked process hangs in its first threaded operation
     torch.manual_seed(int(torch.randint(2**31, ())) + number)  # or all would draw the same dropout
-    parent = os.getppid()
     for end in parent_ends:
         end.close()
     for signal_number in stop.SIGNALS:  # a scheduler signals every process, and saving is the parent's job
@@ -107,9 +95,8 @@ def _work(step: Step, number: int, pipe: Connection, parent_ends: list[Connectio
             try:
                 results = {}
                 for own in steps:
-                    if os.getppid() == parent:
-                        batch, logits, figures = step(own)
-                        results[own] = table(logits, batch), figures
+                    batch, logits, figures = step(own)
+                    results[own] = table(logits, batch), figures
                 pipe.send(results)
             except Diverged as error:
                 pipe.send(error)

@@ -174,11 +174,11 @@ def _labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
         if classes or own_classes:
             known = ~np.isnan(labels[:, p])
             found = [own_classes[int(value)] if own_classes else _class_name(value) for value in labels[known, p]]
-            found = list(map(Vocabulary(classes, grow=False).spelling, found))
-            strangers = set(found) - set(classes)
-            if strangers:
-                raise InputError(f"{target} has the class {min(strangers)!r}, which the training data does not have")
-            labels[known, p] = _renumbering(found, numbered(classes))
+            numbers = _renumbering(found, numbered(classes))
+            if -1 in numbers:
+                stranger = found[numbers.argmin()]
+                raise InputError(f"{target} has the class {stranger!r}, which the training data does not have")
+            labels[known, p] = numbers
     return labels
 
 

@@ -157,14 +157,10 @@ def _to_ratings(lines: Lines, shape: tuple[int, int], source: object, schema: Sc
 
 
 def _shared_pairs(part: Ratings, known: Ratings) -> int:
-    def keys(ratings: Ratings) -> np.ndarray:
-        return ratings.rows().astype(np.int64) * part.shape[1] + ratings.columns
-
-    shared = 0
-    for first, piece in known.pieces():
-        own = part.take(first + np.arange(piece.shape[0]))
-        shared += np.isin(keys(own), keys(piece), assume_unique=True).sum()
-    return shared
+    # A number for each pair. They rise, so a search finds each one's copies.
+    wanted, keys = (own.rows().astype(np.int64) * part.shape[1] + own.columns for own in (part, known))
+    copies = np.searchsorted(keys, wanted, "right") - np.searchsorted(keys, wanted)
+    return copies.sum()
 
 
 def _hashes(ids: Sequence[str], seed: int) -> np.ndarray:

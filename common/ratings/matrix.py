@@ -37,12 +37,9 @@ class Ratings:
         for low, high in _bands(rows, height):
             stop.check()
             entries = np.flatnonzero((rows >= low) & (rows < high))
-            if not len(entries):
-                continue
             keys = (rows[entries] - low).astype(np.int64) * width + columns[entries]
             order = np.argsort(keys, kind="stable")
-            keys = keys[order]
-            is_last = np.append(keys[1:] != keys[:-1], True)
+            is_last = np.diff(keys[order], append=-1) != 0
             kept = entries[order[is_last]]
             counts[low:high] = np.bincount(rows[kept] - low, minlength=high - low)
             sorted_columns[filled : filled + len(kept)] = columns[kept]
@@ -67,10 +64,7 @@ class Ratings:
 
     def where(self, keep: np.ndarray) -> "Ratings":
         """The entries for which `keep` is true."""
-        if 2 * np.count_nonzero(keep) < len(keep):  # list the rarer kind, which takes less memory
-            starts = np.searchsorted(np.flatnonzero(keep), self.starts)
-        else:
-            starts = self.starts - np.searchsorted(np.flatnonzero(~keep), self.starts)
+        starts = np.searchsorted(np.flatnonzero(keep), self.starts)
         return Ratings(starts, self.columns[keep], self.values[keep], self.shape)
 
     def pieces(self) -> Iterator[tuple[int, "Ratings"]]:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common.kernels.ranges import ranges
 from common.tables.values import plain
 
 BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them
@@ -136,11 +137,7 @@ class Texts:
 
     def word_counts(self) -> Counter[str]:
         """How often each word occurs in the examples. A token counts once for every phrase that it is in."""
-        size = len(self.tokens) + 1
-        opened = np.bincount(self.starts, minlength=size)
-        closed = np.bincount(self.starts + self.lengths, minlength=size)
-        uses = np.cumsum(opened - closed)[:-1]  # of each token
-        counts = np.bincount(self.tokens, uses)
+        counts = np.bincount(self.tokens[ranges(self.starts, self.lengths)])
         return Counter({self.words[word]: int(counts[word]) for word in counts.nonzero()[0]})
 
     def without_repeats(self, limit: int) -> "Texts":
