@@ -30,7 +30,6 @@ class Reports:
         self.args = args = run.args
         self.model = model
         self.data = data
-        self.batch: Mapping[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
         if "sparse" not in args.model_type and (data.encoder["values"] or data.encoder["schema"]["segments"]):
             log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
@@ -38,7 +37,8 @@ class Reports:
         if args.model_type.startswith("debug"):
             optimizer.register_step_pre_hook(self._check)
             for name, module in model.named_modules():
-                if module is model or list(module.parameters(recurse=False)):
+                if list(module.parameters(recurse=False)):
+                    # Not a partial, which a copy of the model would copy with this whole object.
                     module.register_forward_hook(lambda *call, name=name: self._note(name, *call))
 
     def after_epoch(self, tally: Tally, valid: Scores) -> None:
@@ -50,7 +50,7 @@ class Reports:
             figures["examples_per_second"] = self.run.timer.rates()["examples_per_second"]
             log.info(f"  {log.fields(figures)}")
         if self.args.model_type.startswith("debug"):
-            self._report_statistics(self._first_batch())
+            self._report_statistics()
 
     @torch.no_grad()
     def export(self, best: Any, compress: Callable[[Any], nn.Module]) -> None:
@@ -107,14 +107,10 @@ class Reports:
         return "\n".join(["digraph net {", *lines, "}\n"])
 
     def _note(self, name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        if name:
-            self.outputs[name] = output.detach().clone()  # before ReLU overwrites it
-        else:
-            self.batch = inputs[0]
+        self.outputs[name] = output.detach().clone()  # before ReLU overwrites it
 
     def _check(self, *_: object) -> None:
-        tensors = {f"the input {name}": tensor for name, tensor in self.batch.items()}
-        tensors |= {f"the output of {name}": output for name, output in self.outputs.items()}
+        tensors = {f"the output of {name}": output for name, output in self.outputs.items()}
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None:
                 tensors[f"the gradient of {name}"] = parameter.grad
@@ -123,8 +119,9 @@ class Reports:
             if not values.isfinite().all():
                 raise Diverged(f"{what} is not finite")
 
-    def _report_statistics(self, batch: Mapping[str, Tensor]) -> None:
+    def _report_statistics(self) -> None:
         """Log statistics of one more pass over a batch, which updates nothing."""
+        batch = self._first_batch()
         self.model.eval().zero_grad()
         F.binary_cross_entropy_with_logits(self.model(batch), batch["label"], batch["weight"]).backward()
         for number, layer in enumerate(self.model.fc):

@@ -1,7 +1,6 @@
 """AHGP's ways of training: its flags and config files, its data sets, its log lines, statistics and snapshots."""
 
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -37,7 +36,6 @@ Weights = dict[str, Tensor]
 
 # ---------------------------------------------------------------------------------------------- flags and configs
 
-ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
 HEADS = ["var", "mu", "weights"]
 CONFIG_KEYS = {  # each is the flag of its last name
     "": "exp_name exp_dir seed use_gpu subsample_size sample_size is_val",
@@ -63,14 +61,13 @@ IDLE_KEYS = {  # these are accepted, and do nothing
     "train.": "lr_decay lr_decay_steps num_pairs num_workers",
     "test.": "num_workers is_test_data_diff",
 }
-OTHER_FLAGS = "upstream's other flags and keys"
 
 
 class Parser(cli.Parser):
     """With upstream's flags, aliases and config file."""
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
-        super().__init__(trainer, doc, presets, ALIASES)
+        super().__init__(trainer, doc, presets, snapshots.ALIASES)
         add = self.group("upstream's regression protocol", affects="nothing")
         add("-t", "--test", **cli.OFF, help="Only run the protocol, with the network that --fit would apply.")
         add(
@@ -100,8 +97,8 @@ class Parser(cli.Parser):
         add("--is_save", **cli.ON, help="Write the results as a pickle.")
         add("--save_dir", default="exp/results/regression", metavar="DIR", help="The folder for that pickle.")
 
-        snapshots.add_flags(self, OTHER_FLAGS)
-        add = self.group(OTHER_FLAGS, affects="nothing")
+        snapshots.add_flags(self)
+        add = self.group(snapshots.OTHER_FLAGS, affects="nothing")
         add("-v", "--val", **cli.OFF, help="Only score --resume_model, or the network of --fit, on the dev sets.")
         add("--exp_name", default="train", metavar="NAME", help="The last part of the run folder's name.")
         add("--pretrain", **cli.OFF, help="With --is_resume, start a new run from the weights whose names match.")
@@ -111,7 +108,7 @@ class Parser(cli.Parser):
             "--sample_size", type=cli.positive, default=32, help="The number of batches in train_stats.p's last sample."
         )
         add("-opt", **cli.OFF, help="This is accepted, but does nothing.")
-        add = self.group(OTHER_FLAGS)
+        add = self.group(snapshots.OTHER_FLAGS)
         add("--is_val", **cli.ON, help="Compare with the stored optimised kernels, where the pickles have them.")
         add("--input_dim", type=int, choices=[1], default=1, help="The number of values in a cell, which must be 1.")
         for head in HEADS:
@@ -122,7 +119,7 @@ class Parser(cli.Parser):
         args = self.parse(argv)
         args.applies = args.fit or args.test or args.val
         if args.config_file:
-            config.apply(self, args, _config_flags(args))
+            config.apply(self, args, _read_config(args), CONFIG_FLAGS, config.by_last_name(IDLE_KEYS))
         if args.config_file or args.data_path:
             self.apply_preset(args, "upstream")
             if "output_dir" not in args.typed:  # upstream's name for it, without its time stamp
@@ -142,7 +139,7 @@ class Parser(cli.Parser):
         return args
 
 
-def _config_flags(args: Namespace) -> list[str]:
+def _read_config(args: Namespace) -> dict[str, Any]:
     values = config.read(args.config_file)
     if not args.test:
         values.pop("test.test_model", None)
@@ -151,7 +148,7 @@ def _config_flags(args: Namespace) -> list[str]:
     if reads_folder and not Path(str(source)).is_dir():
         log.warn(f"there is no folder {source}, so the data sets are generated in memory")
         del values["dataset.data_path"]
-    return config.as_flags(values, CONFIG_FLAGS, config.by_last_name(IDLE_KEYS))
+    return values
 
 
 # ------------------------------------------------------------------------------------------------------ data sets
@@ -390,14 +387,13 @@ class Reports:
         run = self.run
         args = self.args
         random = np.random.default_rng(args.seed)
-        stats = defaultdict(list, self.stats)
+        stats = dict(self.stats)
         for split, short_name in (("train", "tr"), ("dev", "dev")):
             own = getattr(data, split)
             scores = evaluate(run.model, own[: args.subsample_size], args.free_scale)
             log.info(f"last weights on {split}: {scores_line(scores)}")
             drawn = random.permutation(len(own))[: args.sample_size * args.batch_size]
-            if min(len(drawn), args.subsample_size) < len(own):  # otherwise the sample is what has just been scored
-                scores = evaluate(run.model, [own[k] for k in drawn], args.free_scale)
+            scores = evaluate(run.model, [own[k] for k in drawn], args.free_scale)
             stats[f"win_count_{short_name}"] = [scores["wins"]]
             stats[f"nmll_loss_sample_{short_name}"] = [scores["nmll"]]
         stats["nmll_loss_train"] = stats["train_loss"]

@@ -1,7 +1,7 @@
 """Upstream's YAML config files, as the flags that their keys stand for."""
 
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,6 @@ def read(path: str) -> dict[str, Any]:
         if aliases > MAX_ALIASES:
             raise InputError(f"{path} has {aliases:,} aliases (*name), and the limit is {MAX_ALIASES}. Write them out")
         return dict(_flatten(yaml.safe_load(content)))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (AttributeError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path} is not a YAML mapping of settings: {' '.join(str(error).split())}") from error
 
@@ -42,24 +40,25 @@ def by_last_name(sections: Mapping[str, str]) -> dict[str, str]:
     return {prefix + name: name for prefix, names in sections.items() for name in names.split()}
 
 
-def as_flags(values: Mapping[str, Any], flags: Mapping[str, str], idle: Collection[str] = ()) -> list[str]:
-    """For `apply`. `flags` names each key's flag; `idle` keys are accepted, and do nothing."""
+def apply(
+    parser: cli.Parser, args: Namespace, values: Mapping[str, Any], flags: Mapping[str, str], idle: Collection[str]
+) -> None:
+    """Take a config file's values, unless the command line has set them.
+
+    `flags` names each key's flag; `idle` keys are accepted, and do nothing.
+    """
     for key in values:
         if key not in flags and key not in idle:
             raise InputError(f"unknown config key {key}; the keys are {', '.join(flags)}")
     ignored = [key for key in values if key in idle]
     if ignored:
         log.warn(f"these keys do nothing: {', '.join(ignored)}")
-    texts = {}
+    words = []
     for key, value in values.items():
         if key in flags and value is not None:
-            texts[flags[key]] = ",".join(map(str, value)) if isinstance(value, list) else value
-    return [f"--{flag}={text}" for flag, text in texts.items()]
-
-
-def apply(parser: cli.Parser, args: Namespace, flags: Sequence[str]) -> None:
-    """Take a config file's keys, written as flags, unless the command line has set them."""
-    config = parser.read(flags)
+            text = ",".join(map(str, value)) if isinstance(value, list) else value
+            words.append(f"--{flags[key]}={text}")
+    config = parser.read(words)
     for name in config.typed.keys() - args.typed.keys():
         setattr(args, name, getattr(config, name))
     args.typed = config.typed | args.typed

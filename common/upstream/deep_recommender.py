@@ -133,7 +133,7 @@ def _write_predictions(args: Namespace, model: RatingModel) -> None:
 
 def _score_predictions(args: Namespace) -> None:
     """Print the RMSE of a file in the layout of `_write_predictions`."""
-    chunks = Table(args.path_to_predictions, pick(ReadOptions, args)).chunks([""] * 4, range(4))
+    chunks = Table(args.path_to_predictions, pick(ReadOptions, args)).chunks([""] * 4)
     predicted, truth = np.hstack([[chunk.numbers(2), chunk.numbers(3)] for chunk in chunks])
     lacking = np.isnan(predicted - truth)
     if lacking.any():

@@ -54,7 +54,6 @@ PUBLISHED: dict[str, dict[str, Any]] = {  # what `upstream` and `paper` also set
     "MPNN": {"num_layer": 1, "num_prop": 7},
     "LanczosNetGeneral": {"batch_size": 10, "valid_epoch": 100},
 }
-ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
 OWN_FLAGS = {  # flags that shape only some networks, and those networks
     "short_diffusion_dist long_diffusion_dist num_eig_vec": "LanczosNet LanczosNetGeneral AdaLanczosNet",
     "spectral_filter_kind spectral_filter_width": "LanczosNet LanczosNetGeneral AdaLanczosNet",
@@ -83,14 +82,13 @@ class Parser(cli.Parser):
     """With upstream's flags, aliases and config files."""
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
-        super().__init__(trainer, doc, presets, ALIASES, SPLITS)
-        title = "upstream's other flags and keys"
-        snapshots.add_flags(self, title)
-        add = self.group(title, affects="nothing")
+        super().__init__(trainer, doc, presets, snapshots.ALIASES, SPLITS)
+        snapshots.add_flags(self)
+        add = self.group(snapshots.OTHER_FLAGS, affects="nothing")
         add("-t", "--test", **cli.OFF, help="Only score --checkpoint, or the run's best model, on the test data.")
         add("--meta_data_path", metavar="FILE", help="The file QM8_meta.p, which has the labels' mean and deviation.")
         add("--display_iter", type=cli.count, default=100, help="Log one batch's loss every N steps. 0 means never.")
-        add = self.group(title)
+        add = self.group(snapshots.OTHER_FLAGS)
         add(
             "--loader_name",
             choices=["QM8Data", "GraphData"],
@@ -109,7 +107,7 @@ class Parser(cli.Parser):
                 log.warn("model.update_func does nothing in MPNN")
             if not (args.test or args.predict):
                 values.pop("test.test_model", None)
-            config.apply(self, args, config.as_flags(values, CONFIG_FLAGS, IDLE_KEYS))
+            config.apply(self, args, values, CONFIG_FLAGS, IDLE_KEYS)
         as_upstream = args.config_file or args.data_path
         if args.train_data:
             args.data_path = None

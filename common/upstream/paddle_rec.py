@@ -4,7 +4,7 @@ import math
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,9 @@ class Parser(cli.Parser):
     def resolve(self, argv: Sequence[str] | None) -> Namespace:
         """The flags over the config and the preset, which is `upstream` if they name the data in its ways."""
         args = self.parse(argv)
-        config.apply(self, args, _config_as_flags(args.config_yaml, args.opt or ()))
+        config.apply(
+            self, args, _read_config(args.config_yaml, args.opt or ()), config.by_last_name(CONFIG_KEYS), IDLE_KEYS
+        )
         if args.train_data:  # a log on the command line replaces the config's folders
             args.train_data_dir = args.test_data_dir = None
         if args.config_yaml or args.train_data_dir or args.test_data_dir:
@@ -112,7 +114,7 @@ class Parser(cli.Parser):
         return args
 
 
-def _config_as_flags(path: str | None, overrides: Sequence[str]) -> list[str]:
+def _read_config(path: str | None, overrides: Sequence[str]) -> dict[str, Any]:
     """The keys of a config file and of KEY=VALUE overrides. Data folders are relative to the config file."""
     values = config.read(path) if path else {}
     for override in overrides:
@@ -121,78 +123,61 @@ def _config_as_flags(path: str | None, overrides: Sequence[str]) -> list[str]:
     for key, folder in values.items():
         if key.endswith("_dir") and folder:
             values[key] = Path(path or "").parent / str(folder)
-    return config.as_flags(values, config.by_last_name(CONFIG_KEYS), IDLE_KEYS)
+    return values
 
 
-@dataclass(frozen=True)
-class IdShape:
-    """What is None is taken from the files."""
+def read_ids(source: Source, reading: ReadOptions, fields: int | None, limit: int) -> Iterator[Arrays]:
+    """A folder of *x.txt, or one such file, each with the labels in the *y.txt of its stem if there is one.
 
-    num_inputs: int | None  # the ids in a line
-    input_size: int | None  # every id is below this
-
-
-def read_ids(source: Source, reading: ReadOptions, shape: IdShape) -> Iterator[Arrays]:
-    """A folder of *x.txt, or one such file, each with the labels in the *y.txt of its stem if there is one."""
+    Each line has so many `fields`, or without that number as many as the first. Every id is below the `limit`.
+    """
     reading = replace(reading, header=False, skip_rows=0)
-    if isinstance(source, Frame):
-        for ids in _read_x(source, reading, shape):
-            yield {"label": np.full(len(ids), np.nan, np.float32), "weight": np.ones(len(ids), np.float32), "ids": ids}
-        return
-    paths = text.parts(Path(source), ["x.txt", "y.txt"])
-    x_paths = [path for path in paths if "y.txt" not in path.name]
-    for x_path in x_paths or paths:
+    parts: list[Any] = [source] if isinstance(source, Frame) else text.parts(Path(source), ["x.txt", "y.txt"])
+    x_parts = [part for part in parts if "y.txt" not in Path(str(part)).name]
+    for part in x_parts or parts:
+        table = Table(part, replace(reading, delimiter=" "))
+        x_path = table.path
+        fields = fields or len(table.names)
+        if len(table.names) != fields:
+            raise InputError(f"{x_path} has {len(table.names)} ids in a line, not {fields}; check num_inputs")
         y_path = x_path.with_name("y.txt".join(x_path.name.rsplit("x.txt", 1)))
         given = _read_labels(y_path, reading) if y_path != x_path and y_path.exists() else None
         done = 0
-        for ids in _read_x(x_path, reading, shape):
-            size, fields = ids.shape
+        for chunk in table.chunks(table.names):
+            ids = np.stack([chunk.numbers(column, "so that it is an id") for column in range(fields)], 1)
+            is_id = (ids >= 0) & (ids < limit) & (ids % 1 == 0)
+            if not is_id.all():
+                row, column = np.argwhere(~is_id)[0]
+                raise chunk.error(row, column, f"an id must be a whole number from 0 to below input_size, {limit}")
+            size = len(chunk)
             own_labels = np.full(size, np.nan, np.float32) if given is None else given[done : done + size]
             if len(own_labels) == size:
-                yield {"label": own_labels, "weight": np.ones(size, np.float32), "ids": ids}
+                yield {"label": own_labels, "weight": np.ones(size, np.float32), "ids": ids.astype(np.int32)}
             done += size
-            shape = replace(shape, num_inputs=fields)
         if given is not None and len(given) != done:
             raise InputError(f"{x_path} has {done:,} rows, but {y_path} has {len(given):,} labels")
 
 
 def _read_labels(path: Path, reading: ReadOptions) -> np.ndarray:
-    chunks = Table(path, reading).chunks([""], [0])
+    chunks = Table(path, reading).chunks([""])
     return np.concatenate([labels(chunk, 0) for chunk in chunks])
-
-
-def _read_x(path: Path | Frame, reading: ReadOptions, shape: IdShape) -> Iterator[np.ndarray]:
-    """Blocks of (rows, fields)."""
-    table = Table(path, replace(reading, delimiter=" "))
-    fields = len(table.names)
-    limit = shape.input_size or MAX_IDS
-    if shape.num_inputs not in (None, fields):
-        raise InputError(f"{path} has {fields} ids in a line, not {shape.num_inputs}; check num_inputs")
-    for chunk in table.chunks(table.names, range(fields)):
-        ids = np.stack([chunk.numbers(column, "so that it is an id") for column in range(fields)], 1)
-        is_id = (ids >= 0) & (ids < limit) & (ids % 1 == 0)
-        if not is_id.all():
-            row, column = np.argwhere(~is_id)[0]
-            raise chunk.error(row, column, f"an id must be a whole number from 0 to below input_size, {limit}")
-        yield ids.astype(np.int32)
 
 
 def load(args: Namespace, run: Run) -> Data | None:
     """The data, if the flags name folders of ids."""
     if not args.train_data_dir:
         return None
-    shape = pick(IdShape, args)
     reading = pick(ReadOptions, args)
     sources = pick(Sources, args)
     paths = {"raw": args.train_data_dir, "valid": args.valid_data, "test": args.test_data or args.test_data_dir}
 
     def build(stores: dict[str, Store]) -> Encoder:
-        fields = shape.num_inputs
-        size = shape.input_size or 0
+        fields = args.num_inputs
+        size = args.input_size or 0
         for part, source in paths.items():
             if not source:
                 continue
-            for block in read_ids(source, reading, replace(shape, num_inputs=fields)):
+            for block in read_ids(source, reading, fields, args.input_size or MAX_IDS):
                 if np.isnan(block["label"]).any():
                     raise InputError(f"{source}: every row of an x file needs a label in the y file of the same stem")
                 fields = block["ids"].shape[1]
@@ -217,15 +202,16 @@ def load(args: Namespace, run: Run) -> Data | None:
             "clicks": classes.clip(0.5).tolist(),  # a class that never occurs counts as half a row
         }
 
-    return cached(run, filter(None, paths.values()), (paths, shape, sources, reading), build)
+    settings = paths, args.num_inputs, args.input_size, sources, reading
+    return cached(run, filter(None, paths.values()), settings, build)
 
 
 def reader(encoder: Encoder) -> clicks.Read | None:
     """For `clicks.predictor`, if the model was trained on files of ids."""
     if encoder["schema"]:
         return None
-    shape = IdShape(encoder["fields"], sum(encoder["sizes"]))
-    return lambda source, reading: (({}, batch) for batch in read_ids(source, reading, shape))
+    shape = encoder["fields"], sum(encoder["sizes"])
+    return lambda source, reading: (({}, batch) for batch in read_ids(source, reading, *shape))
 
 
 def given_pairs(run: Run, encoder: Encoder) -> list[int] | None:

@@ -35,15 +35,13 @@ def load(path: Path, ignoring: Collection[str] = ()) -> dict[str, Any]:
                 raise InputError(f"{path} holds {full}, which is not plain data; loading it could run code")
             return _ALLOWED.get(full, _Ignored)
 
-    try:
-        with path.open("rb") as file:
+    with path.open("rb") as file:
+        try:
             return dict(Restricted(file, encoding="latin1").load().items())
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except Exception as error:  # broken bytes surface as almost any type
-        raise InputError(f"{path} is damaged or is not a pickled dict") from error
+        except InputError:
+            raise
+        except Exception as error:  # broken bytes surface as almost any type
+            raise InputError(f"{path} is damaged or is not a pickled dict") from error
 
 
 def save(path: Path, content: object) -> None:

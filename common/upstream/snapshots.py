@@ -12,12 +12,14 @@ from common.run import Run
 from common.upstream import pickles
 
 FILES = ["model_snapshot_*.pth", "train_stats.p"]
+ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
+OTHER_FLAGS = "upstream's other flags and keys"
 UPSTREAM_WINDOW = 10
 CONFIG_TITLE = "# The settings of the run in this folder."
 
 
-def add_flags(parser: cli.Parser, title: str) -> None:
-    add = parser.group(title, affects="nothing")
+def add_flags(parser: cli.Parser) -> None:
+    add = parser.group(OTHER_FLAGS, affects="nothing")
     add("-c", "--config_file", metavar="FILE", help="Upstream's YAML config file. Reading it needs PyYAML.")
     add("--data_path", "--dataset.data_path", metavar="DIR", help="Upstream's folder of pickled data.")
     add("--exp_dir", metavar="DIR", help="The folder that holds the run's folder, unless --output_dir is given.")
