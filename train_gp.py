@@ -13,7 +13,7 @@ import itertools
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -178,11 +178,7 @@ class Block(nn.Module):
         q = self.query(z).view(by_head).transpose(1, 2)  # (S, heads, L, H / heads)
         k = self.key(z).view(by_head).transpose(1, 2)
         v = self.value(z).view(by_head).transpose(1, 2)
-        if rate and z.is_cpu and mask is None:  # torch's fused CPU kernel has no dropout
-            logits = (q @ k.mT).div_(q.shape[3] ** 0.5)
-            attended = dropout(logits.softmax(3), rate) @ v
-        else:
-            attended = F.scaled_dot_product_attention(q, k, v, mask, rate)
+        attended = F.scaled_dot_product_attention(q, k, v, mask, rate)
         both = torch.cat([z.view(by_head), attended.transpose(1, 2)], 2)
         mixed = self.final_linear(both.flatten(2)).relu()
         return self.layer_norm(z + dropout(mixed, rate))
@@ -209,31 +205,19 @@ def partial_residuals(x: Tensor, y: Tensor) -> Tensor:
 
 
 class KernelNet(nn.Module):
-    """Upstream's networks, with their parameter names.
+    """Upstream's networks, with their parameter names."""
 
-    `blocks` has the numbers of blocks over the points and over the columns. `heads` has the hidden widths of var,
-    weights and perhaps mu. `dropouts` has the rates in the blocks and in the heads.
-    """
-
-    def __init__(
-        self,
-        width: int,
-        blocks: Sequence[int],
-        heads: Mapping[str, Sequence[int]],
-        mixtures: int,
-        dropouts: Sequence[float] = (0.0, 0.0),
-        residuals: bool = False,
-    ) -> None:
+    def __init__(self, args: Namespace) -> None:
         super().__init__()
-        over_points, over_columns = blocks
-        block_rate, self.rate = dropouts
-        self.heads = [name for name in HEADS if name in heads]
-        self.residuals = residuals
-        self.input_projection = Linear(3 if residuals else 2, width, bias=False)
-        self.self_attentions1 = nn.ModuleList(Block(width, block_rate) for _ in range(over_points))
-        self.self_attentions2 = nn.ModuleList(Block(width, block_rate) for _ in range(over_columns))
+        width = args.att1_hidden_dim
+        self.rate = args.dropout
+        self.heads = [name for name in HEADS if name != "mu" or args.model == WITH_COSINES]
+        self.residuals = args.partial_residuals
+        self.input_projection = Linear(3 if self.residuals else 2, width, bias=False)
+        self.self_attentions1 = nn.ModuleList(Block(width, args.block_dropout) for _ in range(args.num_attentions1))
+        self.self_attentions2 = nn.ModuleList(Block(width, args.block_dropout) for _ in range(args.num_attentions2))
         for name in self.heads:
-            shapes = itertools.pairwise([width, *heads[name], mixtures])
+            shapes = itertools.pairwise([width, *getattr(args, f"hidden_dim_{name}"), args.num_mix])
             layers = nn.ModuleList(Linear(inputs, outputs) for inputs, outputs in shapes)
             self.add_module(f"filter_{name}", layers)
 
@@ -276,17 +260,7 @@ class KernelNet(nn.Module):
 
 
 def build_model(args: Namespace) -> KernelNet:
-    heads = {name: getattr(args, f"hidden_dim_{name}") for name in HEADS}
-    if args.model == WITHOUT_COSINES:
-        del heads["mu"]
-    model = KernelNet(
-        args.att1_hidden_dim,
-        blocks=(args.num_attentions1, args.num_attentions2),
-        heads=heads,
-        mixtures=args.num_mix,
-        dropouts=(args.block_dropout, args.dropout),
-        residuals=args.partial_residuals,
-    )
+    model = KernelNet(args)
     # x is scaled down for the kernel, so at first the network would hardly notice it.
     model.input_projection.linear_layer.weight.data[:, 0] *= args.input_gain
     return model

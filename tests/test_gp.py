@@ -174,7 +174,10 @@ class EditedNet(trainer.KernelNet):
     """It has a layer and an argument that the shapes of upstream's weights do not tell of."""
 
     def __init__(self, mixtures):
-        super().__init__(8, (1, 1), {"var": [4], "weights": [4]}, mixtures)
+        sizes = "--att1_hidden_dim 8 --num_attentions1 1 --num_attentions2 1 --hidden_dim_var 4 --hidden_dim_weights 4"
+        super().__init__(
+            trainer.build_parser().read(f"{sizes} --num_mix {mixtures} --dropout 0 --block_dropout 0".split())
+        )
         self.added = nn.Sequential(nn.Dropout(0.5), nn.Linear(mixtures, mixtures))
 
     def forward(self, x, y, columns):

@@ -87,7 +87,7 @@ def fit_table(args: Namespace, load_predictor: Callable[[Namespace, Hardware], F
     if args.predict:
         gp: Regression = Forecaster(network, data.x, data.y, **method)
         noise_std = gp.amplitude * gp.parts["network"].noise ** 0.5
-        log.info(log.fields({"noise_std": noise_std, "kernel_seconds": gp.kernel_seconds}))
+        log.info(f"noise_std={noise_std:.5g}")
         _describe(gp, data.columns)
         predictions.write(path, predictor(gp, data.columns).blocks(args.predict, reading))
         picture = _beside(path, "fit.png")

@@ -1,7 +1,6 @@
 """A Gaussian process for one table, with the network's kernel and with error bars that are calibrated on the table."""
 
 import math
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -88,14 +87,12 @@ class Regression:
         order = np.random.default_rng(0).permutation(len(rows))  # so that the first rows are a fair sample
         self.targets = rows[order, -1]  # standardised
 
-        started = time.perf_counter()
         inputs = self.scaled(rows[order, :-1])
         targets = inputs.new_tensor(self.targets)
         counts = inputs.new_tensor(np.bincount(places)[order])
         kernel = model.kernel(inputs[:NETWORK_ROWS].float(), targets[:NETWORK_ROWS].float())
         if is_precise:
             kernel = kernel.double()
-        self.kernel_seconds = time.perf_counter() - started
 
         self.seasons = find_seasons(inputs.cpu().numpy(), self.targets) if seasons else []
         noise = STARTING_NOISE
