@@ -3,9 +3,10 @@
 "Upstream" is Facebook's Caffe2 ads trainer, of which only the driver and the layers are public. The scores are those
 of He et al. 2014, Practical Lessons from Predicting Clicks on Ads at Facebook.
 
-The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data the
-predictions blend the network with a logistic regression, and both end by learning from most of the held-out rows. To
-see the network alone as its curves show it, add --blend false --catch_up 0.
+The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, unless it
+is large, a logistic regression is fitted first, and the network reads its effects in place of embeddings (--stack).
+The predictions blend the two, and both end by learning from most of the held-out rows. To see the network with
+embeddings, alone and as its curves show it, add --blend false --catch_up 0.
 
   python train_ads_mlp.py                           # a demo on a generated log
   python train_ads_mlp.py --train_data clicks.csv   # the same command resumes a stopped run
@@ -53,21 +54,23 @@ MODEL_TYPES = {  # the kind of hidden layer; "sparse" types also read the catego
     "debug_sparse_mlp_prune": "pruned",
 }
 TUNED = {
-    "model_type": "sparse_mlp",
+    "model_type": "auto",  # size_to_data settles each "auto"
     "hidden": [128, 64],
     "sparse_dim": 8,
     "wide": True,
-    "batchSize": "auto",  # size_to_data settles each "auto"
+    "batchSize": "auto",
     "epochSize": "auto",
     "maxEpoch": "auto",
     "shuffle": True,
-    "optimizer": "adagrad",
-    "rateOfLearning": 0.06,
+    "optimizer": "auto",
+    "rateOfLearning": "auto",
     "learnRateDecay": "auto",
     "learnRatePower": 1.0,
-    "l2": 16.0,
+    "l2": "auto",
     "negDownsampleRate": 1.0,
-    "min_count": 0,  # this flag and the next three come from clicks.add_flags
+    "min_count": 0,  # this flag and the next five come from clicks.add_flags
+    "stack": "auto",
+    "usual_share": "auto",
     "peaks_apart": True,
     "blend": True,
     "catch_up": 1,
@@ -101,7 +104,7 @@ def build_parser() -> ads_trainer.Parser:
     add("--epochSize", type=cli.positive, default=1_000_000, help="The rows in an epoch, which need not be one pass.")
     add("--maxEpoch", type=cli.positive, help="The number of epochs. With none, the run is one pass over the data.")
     add("--shuffle", **cli.OFF, help="Take the rows in random order.")
-    add("--optimizer", choices=["sgd", "adagrad"], default="sgd", help="The optimizer.")
+    add("--optimizer", choices=["sgd", "adagrad", "adamw"], default="sgd", help="The optimizer.")
     add("--rateOfLearning", type=cli.factor, default=0.02, help="The rate at step t is r (1 + d t)^-p. This is r.")
     add("--learnRateDecay", type=cli.factor, default=1e-6, help="This is d in that learning rate.")
     add("--learnRatePower", type=cli.factor, default=0.5, help="This is p in that learning rate.")
@@ -114,8 +117,11 @@ def build_parser() -> ads_trainer.Parser:
 def size_to_data(args: Namespace, rows: int) -> None:
     """Settle the flags that a preset leaves at `auto`: many passes over a small log, and two over a large one."""
     largest_batch = 256 if rows < 2_000_000 else 1024
+    if args.stack is True:
+        cli.settle(args, model_type="mlp", optimizer="adamw", rateOfLearning=0.01, l2=0.0)
+    cli.settle(args, model_type="sparse_mlp", optimizer="adagrad", rateOfLearning=0.06, l2=16.0)
     cli.settle(args, batchSize=int(np.clip(rows // 64, 32, largest_batch)))
-    passes = np.clip(2_000_000 / rows, 2, 30)
+    passes = np.clip(2_000_000 / rows, 2, 20 if args.optimizer == "adamw" else 30)
     steps = math.ceil(passes * rows / args.batchSize)
     epochs = 20
     epoch_size = args.batchSize * math.ceil(steps / epochs)
@@ -216,6 +222,7 @@ class Segment(nn.Module):
 class AdsMLP(nn.Module):
     """`fields` are the numbers of table rows of the categorical fields, and `segments` those of the hashed bags.
 
+    `hints` is the number of further inputs, from the partner.
     With `sparse`, the tables' gradients hold only a batch's rows. That is quicker, but Adam refuses such.
     """
 
@@ -230,12 +237,15 @@ class AdsMLP(nn.Module):
         sparse_dim: int = 16,
         rank: int = 5,
         wide: bool = False,
+        hints: int = 0,
         sparse: bool = False,
     ) -> None:
         super().__init__()
+        self.hints = hints
+        self.activation = F.silu if hints else F.relu_  # a smooth one keeps closer to the partner's logit
         self.wide = wide and bool(fields)
         layer_kinds: dict[str, Any] = {"plain": Plain, "pruned": Pruned, "low rank": partial(LowRank, rank=rank)}
-        widths = [dense + (len(fields) + len(segments)) * sparse_dim, *hidden]
+        widths = [dense + hints + (len(fields) + len(segments)) * sparse_dim, *hidden]
         self.fc = nn.ModuleList(layer_kinds[kind](inputs, outputs) for inputs, outputs in pairwise(widths))
         self.fc.append(Plain(widths[-1], 2))
         self.seg = nn.ModuleList(Segment(size, sparse_dim, sparse) for size in segments)
@@ -247,6 +257,8 @@ class AdsMLP(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """(B,) logits. Every tensor of the batch has a row per example, so DataParallel can split it."""
         inputs = [batch["dense"]]
+        if self.hints:
+            inputs.append(batch["hints"])
         if self.fields:
             embedded = self.fields(batch["ids"])  # (B, F, K)
             if self.wide:
@@ -258,7 +270,7 @@ class AdsMLP(nn.Module):
         x = torch.cat(inputs, 1) if len(inputs) > 1 else inputs[0]
         *hidden, output = self.fc
         for layer in hidden:
-            x = layer(x).relu_()
+            x = self.activation(layer(x))
         logits = output(x).diff()[:, 0]  # softmax(z)[1] = sigmoid(z1 - z0)
         return logits + wide_logits if self.wide else logits
 
@@ -270,9 +282,10 @@ def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = Fals
     schema = encoder["schema"]
     fields = encoder["sizes"]
     segments = [max(mod + offset for _, mod, offset in inputs) for inputs in schema["segments"]]
+    hints = 2 * len(fields) + 1 if "partner" in encoder else 0
     if "sparse" not in args.model_type:
         fields = segments = []
-    if not (schema["numeric"] or fields or segments):
+    if not (schema["numeric"] or fields or segments or hints):
         raise InputError(f"{args.model_type} has no input here: name numeric columns, or use sparse_mlp")
     return AdsMLP(
         len(schema["numeric"]),
@@ -283,6 +296,7 @@ def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = Fals
         sparse_dim=args.sparse_dim,
         rank=args.rank,
         wide=args.wide,
+        hints=hints,
         sparse=sparse,
     )
 
@@ -302,6 +316,7 @@ def compress(model: AdsMLP, only_where_faster: bool = False) -> AdsMLP:
 
 PRUNING_START = 0.1  # --prune_to takes effect over this part of the run, and the rest recovers from it
 PRUNING_END = 0.6
+ADAMW_DECAY = 0.5
 PRUNINGS = 200  # over the whole run
 PENALTY_RAMP = 4  # passes. At full strength from the start, --l2 shrinks the embeddings to 0 before they can learn
 
@@ -309,6 +324,8 @@ PENALTY_RAMP = 4  # passes. At full strength from the start, --l2 shrinks the em
 def build_optimizer(model: AdsMLP, args: Namespace) -> Optimizer:
     if args.optimizer == "adagrad":
         return torch.optim.Adagrad(model.parameters(), initial_accumulator_value=1e-7)
+    if args.optimizer == "adamw":
+        return torch.optim.AdamW(model.parameters(), weight_decay=ADAMW_DECAY, fused=True)
     return torch.optim.SGD(model.parameters())
 
 
@@ -371,9 +388,11 @@ def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=bool(args.output_dir)) as run:
         hardware = run.hardware
         start = run.starting_weights()
+        if args.typed.keys() & {"model_type", "sparse_dim", "wide"}:  # these ask for the network with embeddings
+            cli.settle(args, stack=False)
         data = ads_trainer.load(args, run) or clicks.load(args, run)  # the second reads --train_data
         size_to_data(args, len(data.train))
-        make_model = partial(build_model, args, data.encoder, sparse=True)
+        make_model = partial(build_model, args, data.encoder, sparse=args.optimizer != "adamw")
         model = hardware.build(make_model, "Lower --hidden, --sparse_dim or mod")
         if args.wide:  # start at the click rate, or the wide weights would all have to carry it
             model.fc[-1].get_parameter("b").data[1] = data.prior_logit()

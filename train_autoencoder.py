@@ -47,6 +47,7 @@ TUNED = {
     "constrained": "auto",
     "skip_last_layer_nl": True,
     "normalise": True,
+    "cosine": "auto",
     "num_epochs": "auto",
     "batch_size": "auto",
     "optimizer": "adamw",
@@ -54,9 +55,9 @@ TUNED = {
     "lr_schedule": "linear",
     "weight_decay": "auto",
     "drop_prob": "auto",
-    "hide_prob": 0.3,
+    "hide_prob": "auto",
     "save_every": "auto",
-    "give_up_below": 0.6,
+    "give_up_below": 0.85,
     "major": "auto",  # this flag and the next three come from ratings.add_flags
     "min_ratings": "auto",
     "counts": None,
@@ -88,6 +89,12 @@ def build_parser() -> deep_recommender.Parser:
     add("--constrained", **cli.OFF, help="Make the decoder share the encoder's matrices.")
     add("--skip_last_layer_nl", **cli.OFF, help="Leave the activation function off the output layer.")
     add("--normalise", **cli.OFF, help="Subtract the user and item biases, and scale each vector by its length.")
+    add(
+        "--cosine",
+        type=cli.factor,
+        default=0.0,
+        help="Make the last layer's products cosines, times X. 0 means do not.",
+    )
 
     add = parser.group("training")
     add("--num_epochs", type=cli.positive, default=50, help="The number of passes over the data.")
@@ -115,7 +122,8 @@ def build_parser() -> deep_recommender.Parser:
         "--give_up_below",
         type=cli.fraction,
         default=0.0,
-        help="With --blend on interactions, stop if after 30%% of the epochs the NDCG is below X times the partner's.",
+        help="With --blend on interactions, stop if after 30%% of the epochs the NDCG is below X times the partner's. "
+        f"It takes {LEAST_TRIAL_USERS} validation users.",
     )
     add(
         "--sparse",
@@ -138,21 +146,22 @@ def size_to_data(args: Namespace, train: ratings.Ratings, implicit: bool) -> Non
     cli.settle(args, major="user" if implicit or too_many_users else "item")
 
     vectors, width = (users, items) if args.major == "user" else (items, users)
-    hidden = int(np.clip(weights // (3 * width), 32, 384))
+    hidden = int(np.clip(weights // (3 * width), 32, 256 if implicit else 384))
     largest_batch = np.clip(2**24 // width, 32, 1024)
     batch_size = int(np.clip(math.ceil(vectors / 24), 4, largest_batch))
     cli.settle(args, hidden_layers=[hidden], batch_size=batch_size)
 
     per_epoch = math.ceil(vectors / args.batch_size)
     if implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
-        cli.settle(args, non_linearity_type="none", constrained=True, lr=0.012, drop_prob=0.1)
-        cli.settle(args, num_epochs=max(10, 240 // per_epoch), min_ratings=0, save_every=2)
+        cli.settle(args, non_linearity_type="none", constrained=True, cosine=10.0)
+        cli.settle(args, lr=0.025, drop_prob=0.0, hide_prob=0.55)
+        cli.settle(args, num_epochs=max(10, 336 // per_epoch), min_ratings=0, save_every=2)
     epochs = int(np.clip(3e8 / len(train.values), 12, 30))  # fewer where each has very many steps
-    cli.settle(args, non_linearity_type="relu", constrained=False, lr=0.003, drop_prob=0.3)
+    cli.settle(args, non_linearity_type="relu", constrained=False, lr=0.003, drop_prob=0.3, cosine=0.0, hide_prob=0.3)
     cli.settle(args, num_epochs=max(epochs, 360 // per_epoch), min_ratings=5, save_every=1)
     # Weights fade over the same number of epochs, however many steps an epoch has.
-    decay = (18 if implicit else 36) / max(per_epoch, 24)
-    cli.settle(args, weight_decay=round(decay, 5) if args.optimizer == "adamw" else 0.0)
+    decay = 36 / max(per_epoch, 24)
+    cli.settle(args, weight_decay=round(decay, 5) if args.optimizer == "adamw" and not args.cosine else 0.0)
 
     if implicit and args.major == "item":
         raise InputError("data without ratings is ranked per user, so it needs --major user")
@@ -203,6 +212,7 @@ class Autoencoder(nn.Module):
         skip_last_layer_nl: bool = False,
         drop_prob: float = 0.0,
         normalise: bool = False,
+        cosine: float = 0.0,
         implicit: bool = False,
         sparse: bool = False,
     ) -> None:
@@ -211,6 +221,7 @@ class Autoencoder(nn.Module):
         self.drop_prob = drop_prob
         self.linear_output = skip_last_layer_nl
         self.normalise = normalise
+        self.cosine = cosine
         self.implicit = implicit
         self.centred = normalise and not implicit
         self.sparse = sparse  # tells common.ratings that it may pass sparse batches
@@ -226,6 +237,8 @@ class Autoencoder(nn.Module):
             if not constrained:
                 self.decode_w.append(matrix(inputs, outputs))
             self.decode_b.append(torch.zeros(outputs))
+        if cosine:  # the weights' size then only sets how fast they turn, which must not depend on the width
+            nn.init.normal_(self.encode_w[0], std=0.1)
         if self.centred:
             self.rated_w = matrix(width, hidden_layers[0], by_column=True)
             self.column_means = nn.Buffer(torch.zeros(width))
@@ -283,7 +296,12 @@ class Autoencoder(nn.Module):
         def per_output(values: Tensor) -> Tensor:
             return values if columns is None else values.index_select(0, columns)  # its backward is deterministic
 
-        y = wide_linear(h, weight, tied, at) + per_output(self.decode_b[-1])
+        if self.cosine:  # so that no item wins by the length of its weights, as popular ones would
+            lengths = weight.norm(dim=0 if tied else 1)
+            y = wide_linear(self.cosine * F.normalize(h), weight, tied, at) / per_output(lengths)
+        else:
+            y = wide_linear(h, weight, tied, at)
+        y = y + per_output(self.decode_b[-1])
         if not self.linear_output:
             y = ACTIVATIONS[self.activation](y)
         if not self.centred:
@@ -310,6 +328,7 @@ def build_model(args: Namespace, encoders: Mapping[str, Any]) -> Autoencoder:
         skip_last_layer_nl=args.skip_last_layer_nl,
         drop_prob=args.drop_prob,
         normalise=args.normalise,
+        cosine=args.cosine,
         implicit=encoders["schema"]["implicit"],
         sparse=args.sparse,
     )

@@ -3,9 +3,10 @@
 Stage 0 searches: each pair has a gate, which the gRDA optimizer drives to exactly 0 unless the pair is of use. Stage 1
 trains a fresh model on the pairs that are left. Liu et al., KDD 2020, arXiv:2003.11235; "upstream" is PaddleRec's.
 
-The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data the
-predictions blend the network with a logistic regression, and both end by learning from most of the held-out rows. To
-see the network alone as its curves show it, add --blend false --catch_up 0.
+The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, unless it
+is large, a logistic regression is fitted first, and in stage 1 the hidden layers read its effects (--stack). The
+predictions blend the two, and both end by learning from most of the held-out rows. To see the published kind of
+network, alone and as its curves show it, add --blend false --catch_up 0.
 
   python train_autofis.py                           # a demo on a generated log
   python train_autofis.py --train_data clicks.csv   # both stages; the same command resumes a stopped run
@@ -60,7 +61,9 @@ TUNED = {
     "validations": 10,
     "print_interval": 0,
     "snapshots": False,
-    "min_count": 0,  # this flag and the next three come from clicks.add_flags
+    "min_count": 0,  # this flag and the next five come from clicks.add_flags
+    "stack": "auto",
+    "usual_share": "auto",
     "peaks_apart": True,
     "blend": True,
     "catch_up": 1,
@@ -163,6 +166,7 @@ def check_data(data: clicks.Data) -> None:
 
 Batch = Mapping[str, Tensor]
 TABLES = ["w_embeddings.weight", "v_embeddings.weight"]
+STACKED_PAIRS = 0.2  # their factor. At full strength, rare ids would recover the labels that the hints leave out
 PAIR_WEIGHTS = ("mask", "bn2.")  # how the names start of the tensors that have an entry for each pair
 
 
@@ -204,6 +208,7 @@ def empty_table(rows: int, width: int, sparse: bool) -> nn.Embedding:
 class AutoFIS(nn.Module):
     """Upstream's network, with its parameter names. `comb_mask` says which of the pairs (0, 1), (0, 2), ... it has.
 
+    With `stacked_inputs`, the hidden layers read that many numbers and hints, and not the embeddings.
     With `sparse`, the tables' gradients hold only a batch's rows. That is quicker, but Adam refuses such.
     """
 
@@ -221,12 +226,14 @@ class AutoFIS(nn.Module):
         hidden_norm: bool = True,
         pair_scale: bool = True,
         pair_eps: float = 1e-5,
+        stacked_inputs: int = 0,
         sparse: bool = False,
     ) -> None:
         super().__init__()
         self.w_embeddings = empty_table(input_size, 1, sparse)
         self.v_embeddings = empty_table(input_size, embedding_size, sparse)
-        widths = [fields * embedding_size, *[width] * depth, 1] if depth else []
+        self.stacked = bool(stacked_inputs)
+        widths = [stacked_inputs or fields * embedding_size, *[width] * depth, 1] if depth else []
         layers = [LargeLinear(inputs, outputs) for inputs, outputs in pairwise(widths)]
         self.linear = nn.ModuleList(layers)
         self.bias = None if depth else nn.Parameter(torch.zeros(1))
@@ -250,7 +257,8 @@ class AutoFIS(nn.Module):
 
     def forward(self, batch: Batch | Tensor) -> Tensor:
         """A batch, or just its (B, F) ids -> (B,) logits."""
-        ids = batch if isinstance(batch, Tensor) else batch["ids"]
+        batch = {"ids": batch} if isinstance(batch, Tensor) else batch
+        ids = batch["ids"]
         # Each distinct id is looked up once, so the tables' sparse gradients have no repeats to be summed.
         distinct, places = torch.unique(ids.flatten(), return_inverse=True)
         weights = self.w_embeddings(distinct).index_select(0, places).view(ids.shape)  # (B, F)
@@ -259,13 +267,14 @@ class AutoFIS(nn.Module):
         if len(self.pairs):
             every_pair = (embedded @ embedded.mT).flatten(1)  # (B, F * F)
             products = every_pair.gather(1, self.pairs.expand(len(ids), -1))  # (B, P)
-            logits = logits + self.bn2(products) @ self.mask[0]
+            logits = logits + self.bn2(products) @ self.mask[0] * (STACKED_PAIRS if self.stacked else 1)
         if self.bias is not None:
             return logits + self.bias
-        h = embedded.flatten(1)
+        h = torch.cat([batch["dense"], batch["hints"]], 1) if self.stacked else embedded.flatten(1)
+        activation = F.silu if self.stacked else F.relu_  # a smooth one keeps closer to the partner's logit
         *hidden, output = self.linear
         for linear, norm in zip(hidden, self.bn, strict=True):
-            h = norm(linear(h)).relu_()
+            h = activation(norm(linear(h)))
         return logits + output(h)[:, 0]
 
     def importance(self) -> Tensor:
@@ -275,8 +284,10 @@ class AutoFIS(nn.Module):
 
 def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = False) -> AutoFIS:
     """For the pairs that the encoder names."""
+    fields = count_fields(encoder)
+    is_stacked = "partner" in encoder and encoder["stage"]  # beside its crosses, a search would find no pair of use
     return AutoFIS(
-        count_fields(encoder),
+        fields,
         sum(encoder["sizes"]),
         args.embedding_size,
         args.width,
@@ -285,8 +296,14 @@ def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = Fals
         hidden_norm=args.hidden_norm,
         pair_scale=args.pair_scale,
         pair_eps=args.pair_eps,
+        stacked_inputs=len(encoder["mean"]) + 2 * fields + 1 if is_stacked else 0,
         sparse=sparse,
     )
+
+
+def unlike_layers(before: Mapping[str, Any], encoder: Mapping[str, Any]) -> tuple[str, ...]:
+    """Under --stack, the hidden layers of the two stages have other inputs, so one cannot start from the other's."""
+    return ("linear.",) if "partner" in encoder and before["stage"] != encoder["stage"] else ()
 
 
 def start_from(start: Mapping[str, Any], model: AutoFIS, data: clicks.Data) -> None:
@@ -296,12 +313,12 @@ def start_from(start: Mapping[str, Any], model: AutoFIS, data: clicks.Data) -> N
     if encoder["stage"] and before["comb_mask"] != encoder["comb_mask"]:
         raise InputError("the starting weights are of stage 0 or of other pairs, which stage 1 cannot take")
     leave = PAIR_WEIGHTS if before["stage"] > encoder["stage"] else ()
-    data.copy_weights(model, start, TABLES, leave)
+    data.copy_weights(model, start, TABLES, leave + unlike_layers(before, encoder))
 
 
 def retrain_from(start: Mapping[str, Any], model: AutoFIS, data: clicks.Data) -> None:
     """After a search, the model that is kept starts from the same weights. A pair that they lack starts afresh."""
-    data.copy_weights(model, start, TABLES, PAIR_WEIGHTS)
+    data.copy_weights(model, start, TABLES, PAIR_WEIGHTS + unlike_layers(start["encoders"], data.encoder))
     comb_mask = data.encoder["comb_mask"]
     pairs = np.flatnonzero(comb_mask)
     old_pairs = np.flatnonzero(start["encoders"]["comb_mask"] or [1] * len(comb_mask))
@@ -383,7 +400,7 @@ def train_step(
     """One update. Returns the batch's logits from before it, and figures whose means go into metrics.csv."""
     rows = len(batch["label"])
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
-    logits = hardware.forward(model, own["ids"]).float()
+    logits = hardware.forward(model, own).float()
     loss = compute_loss(logits, own["label"], own["weight"]) / rows
     model.zero_grad()
     loss.backward()

@@ -51,6 +51,7 @@ TUNED = {
     "child_out_filters": 96,
     "embedding_size": 128,
     "init_range": 0.03,
+    "cosine": 10.0,
     "padding_in_norm": False,
     "word_dropout": 0.2,
     "embed_keep_prob": 0.5,
@@ -64,6 +65,7 @@ TUNED = {
     "child_l2_reg": 0.0,
     "average_epochs": 1.0,
     "evals_per_epoch": "auto",
+    "best_by": "loss",
     "patience": 3,
     "log_every": 0,
     "blend": True,
@@ -83,6 +85,12 @@ def build_parser() -> nni.Parser:
     add("--child_out_filters", type=cli.positive, default=256, help="The width of the layers, a multiple of 4.")
     add("--embedding_size", type=cli.positive, default=300, help="The word vectors' width, unless a file gives them.")
     add("--output_type", choices=["avg", "max"], default="avg", help="How a text's tokens are pooled at the end.")
+    add(
+        "--cosine",
+        type=cli.factor,
+        default=0.0,
+        help="Make the last layer's products cosines, times X. 0 means do not.",
+    )
     add = parser.group("model")
     add(
         "--built_in",
@@ -102,6 +110,7 @@ def build_parser() -> nni.Parser:
 
     add = parser.group("training")
     add("--num_epochs", type=cli.positive, default=10, help="The number of passes over the data.")
+    add("--best_by", choices=["accuracy", "loss"], default="accuracy", help="The score that chooses the best model.")
     add("--patience", type=cli.count, default=0, help="Stop after N epochs with no better model. 0 means never.")
     add("--batch_size", type=cli.positive, default=128, help="The number of texts in a step, over all devices.")
     add("--child_lr_max", type=cli.factor, default=0.002, help="The learning rate as each cosine cycle starts.")
@@ -315,7 +324,10 @@ class TextNAS(nn.Module):
         x = torch.tensordot(shares, torch.stack(outputs), 1)  # a learned average of all layers' outputs
         pooled = self.pool(x, layout)  # (B, C)
         pooled = dropout(pooled, 1 - args.final_output_keep_prob, self.training)
-        return self.linear_out(pooled)
+        if not args.cosine:
+            return self.linear_out(pooled)
+        directions = F.normalize(self.linear_out.weight)  # bounded logits keep it from growing too sure of few texts
+        return F.linear(args.cosine * F.normalize(pooled), directions, self.linear_out.bias)
 
     def embed(self, pieces: Tensor) -> Tensor:
         """(T, G) -> (T, embedding_size): a word's vector, plus the sum of its n n-grams' over the root of n."""
@@ -466,7 +478,7 @@ def validate(run: Run, model: TextNAS, data: sentences.Data, records: nni.Record
     args = run.args
     valid = sentences.evaluate(model, data.valid, args.eval_batch_size)
     records.report_test(model, data, epoch)
-    run.keep_if_best(valid, "accuracy", model)
+    run.keep_if_best(valid, args.best_by, model)
     steps_since_best = run.step - run.best["step"]
     if not steps_since_best:
         records.save("best_model.pth", model)

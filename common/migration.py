@@ -7,12 +7,12 @@ FORMAT_VERSION = 2
 RELEASE = "0.2.0"  # other code under the same release is an edit, and under another an upgrade
 
 # Flags that runs of format 1 may lack, with the values that give their recipe.
-CLICK_FLAGS = {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "usual_share": 0.5}
+CLICK_FLAGS = {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "usual_share": 0.5, "stack": False}
 NEWER_FLAGS: dict[str, dict[str, Any]] = {
-    "train_autoencoder": {"counts": False, "give_up_below": 0.0, "sparse": True},
+    "train_autoencoder": {"counts": False, "give_up_below": 0.0, "sparse": True, "cosine": 0.0},
     "train_ads_mlp": CLICK_FLAGS,
     "train_autofis": CLICK_FLAGS | {"validate_pairs": False},
-    "train_textnas": {"encoder": None, "patience": 0},
+    "train_textnas": {"encoder": None, "patience": 0, "cosine": 0.0, "best_by": "accuracy"},
     "train_graph": {"keep": "best", "trust": False},
     "train_gp": {"seasons": False},
 }

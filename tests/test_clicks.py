@@ -147,7 +147,7 @@ def test_missing_rare_and_unseen_values_are_predicted(run, capsys):
 
 
 def test_a_warm_start_matches_rows_by_value(run):
-    run(f"--train_data {write('log.csv', ROWS)}")
+    run(f"--train_data {write('log.csv', ROWS)} --stack false")
     before = load()
     later = [ROWS[0], *(f"n{n},{n % 2},new,a1,1" for n in range(9)), *reversed(ROWS[1:])]
     rate = "--rateOfLearning 0" if before["trainer"] == "train_ads_mlp" else "--learning_rate 0"

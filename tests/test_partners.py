@@ -80,6 +80,53 @@ def test_the_click_partner_finds_a_cross_and_is_part_of_the_stored_model(run, ca
     assert float(fields[2]["share"]) < 0.02
 
 
+def slanted_rows(seed, count=4000):
+    """The label depends on the difference of two numbers, which crossed buckets follow only roughly."""
+    random = np.random.default_rng(seed)
+    x, y = random.uniform(-1, 1, (2, count))
+    labels = random.logistic(size=count) < 5 - 10 * abs(x - y)
+    return ["label,x,y,site", *(f"{labels[n]:d},{x[n]:.3f},{y[n]:.3f},s{n % 5}" for n in range(count))]
+
+
+@pytest.mark.parametrize("script", [train_ads_mlp, train_autofis])
+def test_a_stacked_network_beats_its_partner_and_is_served_even_if_unfinished(script):
+    run = runner(script)
+    data = f"--train_data {write('a.csv', slanted_rows(0))} --test_data {write('b.csv', slanted_rows(1))}"
+    summary = run(data)
+    assert summary["partner_share"] <= 0.2
+    assert summary["test"]["logloss"] < summary["partner"]["test"]["logloss"] - 0.02
+
+    labels = np.array(column("label", "b.csv"))
+    run("--predict b.csv --blend false")
+    assert auc(np.array(column()), labels, 1 - labels) == pytest.approx(summary["network"]["test"]["auc"], abs=1e-4)
+    run(f"{data} --restart --stop_after_steps {summary['steps'] - 1}", 75)
+    run("--predict b.csv")
+    assert auc(np.array(column()), labels, 1 - labels) > summary["partner"]["test"]["auc"]
+
+
+def test_hints_do_not_give_away_a_training_rows_own_label():
+    labels = np.random.default_rng(0).integers(0, 2, 3000)
+    rows = ["label,user", *(f"{label},u{n // 2}" for n, label in enumerate(labels))]
+    mlp(f"--train_data {write('a.csv', rows)} --categorical user")
+    assert load()["settings"]["stack"] is True
+    assert float(table("out/metrics.csv")[-1]["train_auc"]) < 0.6
+
+
+@pytest.mark.parametrize("run", [mlp, autofis])
+@pytest.mark.parametrize("stack", [True, False])
+def test_a_warm_start_keeps_its_kind_of_network_though_the_crosses_change(run, stack):
+    run(f"--train_data {write('a.csv', crossed_rows(0, 60))} --stack {stack}")
+    groups = load()["partner"]["groups"]
+    summary = run(f"--train_data {write('a.csv', crossed_rows(1))} --restart --init_from out/best.pt")
+    assert load()["settings"]["stack"] is stack and load()["partner"]["groups"] != groups
+    assert summary["valid"]["auc"] > 0.8
+
+
+def test_stacking_is_refused_without_a_partner(capsys):
+    mlp(f"--train_data {write('a.csv', click_rows(0))} --stack --blend false", 2)
+    assert "--blend" in said(capsys)
+
+
 def test_autofis_keeps_the_pair_that_matters_under_any_seed():
     for seed in range(2):
         runner(train_autofis)(f"--train_data {write('a.csv', crossed_rows(0))} --epochs 3 --seed {seed} --restart")
@@ -90,7 +137,7 @@ def test_autofis_keeps_the_pair_that_matters_under_any_seed():
 @pytest.mark.parametrize(("run", "rows"), [(mlp, click_rows), (ratings, rating_rows)], ids=["clicks", "ratings"])
 def test_without_the_blend_the_network_stands_alone(run, rows):
     data = f"--train_data {write('a.csv', rows(0))} --test_data {write('b.csv', rows(1))}"
-    network = run(data)["network"]["test"]
+    network = run(data + " --stack false" * (run is mlp))["network"]["test"]
     metric = "auc" if run is mlp else "rmse"
     assert run(f"{data} --blend false --restart")["test"][metric] == network[metric]
     assert "partner" not in load()

@@ -1,7 +1,8 @@
 """Click logs. A script needs only the names here.
 
 `load` reads and encodes a log. `data.train.batch(rows, device)` is then a dict of tensors: "dense" (B, D) numbers,
-"ids" (B, F) table rows, "label" (B,) and "weight" (B,). A model takes such a batch, and gives (B,) logits.
+"ids" (B, F) table rows, "label" (B,), "weight" (B,), and under --stack "hints" (B, 2 F + 1), which are what the partner
+makes of the fields. A model takes such a batch, and gives (B,) logits.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -59,6 +60,7 @@ def add_flags(parser: cli.Parser) -> None:
     add("--min_count", type=cli.count, default=2, help="Rarer values count as unknown. 0 means 1, or 2 in a large log.")
     add("--buckets", type=cli.count, help="Also cut each number into N quantiles. Unless given, 4 to 64 by the rows.")
     add("--peaks_apart", **cli.OFF, help="Give a very common number its own bucket, apart from the quantiles.")
+    add("--stack", **cli.OFF, help="Fit the partner first, and give the network its effects in place of embeddings.")
     add = parser.group("after training")
     add("--blend", **cli.OFF, help="Also fit logistic regression on crossed fields, and predict with a blend of both.")
     add("--usual_share", type=cli.share, default=0.9, help="The partner's share, unless validation shows a better one.")
@@ -80,7 +82,7 @@ def predictor(model: nn.Module, saved: Mapping[str, Any], rate: float = 1.0, rea
         tables = []
         done = 0
         for ids, batch in read(source, reading):
-            logits = blended(model, saved.get("partner"), batch)
+            logits = blended(model, saved.get("partner", encoder.get("partner")), batch)
             id_names = list(ids) if id_names is None else id_names  # a later part of a folder may lack some
             shown = {name: ids.get(name, [""] * len(logits)) for name in id_names}
             numbers = range(done + 1, done + len(logits) + 1)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import zlib
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import checkpoint, files, folder, log, migration, ranks, stop
+from common import checkpoint, cli, files, folder, log, migration, ranks, stop
 from common.clicks.encoder import Encoder, field_names, prior_logit, row_ids
 from common.clicks.rows import Arrays, Batch, Order, Rows, Store
 from common.errors import InputError
@@ -92,8 +93,8 @@ def cached(run: Run, sources: Iterable[str], settings: object, build: Callable[[
     is_stale = run.args.restart and not ranks.rank()  # the code that built it may have been edited
     with suppress(InputError, OSError, ValueError):
         saved = checkpoint.load(index, "clicks")
-        if saved["key"] == key and not is_stale:
-            data = _open(cache, saved)
+        if saved["key"] == key and run.args.stack in ("auto", "partner" in saved["encoder"]) and not is_stale:
+            data = _open(cache, saved, run.args)
             log.info(f"reusing the encoded rows in {cache}")
             return data
 
@@ -114,7 +115,7 @@ def cached(run: Run, sources: Iterable[str], settings: object, build: Callable[[
         "fingerprints": {part: _seal(store) for part, store in filled.items()},
     }
     checkpoint.save(index, saved)  # last, so that a cache is either whole or is built again
-    return _open(cache, saved)
+    return _open(cache, saved, run.args)
 
 
 def _seal(store: Store) -> str:
@@ -127,11 +128,14 @@ def _seal(store: Store) -> str:
             while block := file.read(1 << 22):
                 stop.check()
                 checksum = zlib.crc32(block, checksum)
-        checksums.append(checksum)
+        if name != "hints":  # whose last digits depend on the machine
+            checksums.append(checksum)
     return folder.fingerprint(np.array(checksums))
 
 
-def _open(cache: Path, saved: Mapping[str, Any]) -> Data:
+def _open(cache: Path, saved: Mapping[str, Any], args: Namespace) -> Data:
+    cli.settle(args, stack="partner" in saved["encoder"])
+    cli.settle(args, usual_share=0.2 if args.stack else 0.9)  # a stacked network has the partner in it
     parts = {part: Store(cache / part, layout).open() for part, layout in saved["layouts"].items()}
     log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items() if part in PART_TITLES})}")
     if "valid" in parts and np.ptp(parts["valid"].arrays["label"]) == 0:

@@ -30,11 +30,13 @@ SHUFFLED_CELLS = 20_000_000  # over all fields, so that a wide log gets fewer ro
 
 def blended(model: nn.Module, partner: Partner | None, batch: Arrays) -> Tensor:
     """The logits that are served."""
-    return _by_part(scores.logits_of(model, as_rows(batch)), partner, batch)["blend"]
+    return _by_part(model, partner, as_rows(batch))["blend"]
 
 
-def _by_part(deep: Tensor, partner: Partner | None, rows: Arrays) -> dict[str, Tensor]:
-    return outputs_by_part(deep, partner, partial(logistic.partner_logits, rows=rows))
+def _by_part(model: nn.Module, partner: Partner | None, rows: Rows) -> dict[str, Tensor]:
+    if partner and partner.get("gives hints"):
+        rows = Rows(rows.arrays, partial(logistic.hints, partner))
+    return outputs_by_part(scores.logits_of(model, rows), partner, partial(logistic.partner_logits, rows=rows.arrays))
 
 
 def close(
@@ -59,14 +61,11 @@ class _Judge:
 
     def fit_partner(self) -> Partner | None:
         data = self.data
-        if not 0 < data.train.arrays["ids"].size <= logistic.MAX_CELLS:
+        partner = copy.copy(data.encoder.get("partner"))
+        if not partner and not 0 < data.train.arrays["ids"].size <= logistic.MAX_CELLS:
             log.info(f"the partner is left out: it takes logs of 1 to {logistic.MAX_CELLS:,} rows times fields")
             return None
-        train = logistic.in_memory(data.train)
-        self.plan = logistic.choose_plan(train)
-        partner = logistic.fit(train, self.plan)
-        crosses = sum(len(group) > 1 for group in self.plan.groups)
-        log.info(f"partner: logistic regression on the fields and {crosses} crosses of them")
+        partner = partner or logistic.choose_and_fit(logistic.in_memory(data.train))
         if data.valid:
             self.deep = scores.logits_of(self.model, data.valid)
             self.shallow = logistic.partner_logits(partner, data.valid.arrays)
@@ -81,7 +80,7 @@ class _Judge:
         rows = getattr(self.data, part)
         if not rows:
             return {}
-        logits = _by_part(scores.logits_of(self.model, rows), partner, rows.arrays)
+        logits = _by_part(self.model, partner, rows)
         return {name: scores.score(scores.table(own, rows.arrays), self.rate) for name, own in logits.items()}
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
@@ -96,7 +95,9 @@ class _Judge:
             if partner:
                 train = logistic.in_memory(data.train)
                 learnt = {name: np.concatenate([train[name], data.valid.arrays[name][~is_kept]]) for name in train}
-                final["partner"] = partner | logistic.fit(learnt, self.plan)
+                final["partner"] = logistic.fit(learnt, partner)
+                if "partner" in data.encoder:  # best.pt needs only one, also for the network alone
+                    final["encoders"] = data.encoder | {"partner": final["partner"] | {"share": 0.0}}
             log.info(f"the final validation scores are on the {is_kept.sum():,} held-out rows that were kept back")
             self.data = replace(data, valid=as_rows(data.valid.take(np.flatnonzero(is_kept))))
             final["valid"] = self.scores("valid", final.get("partner"))

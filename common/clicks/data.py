@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import files, log
-from common.clicks import columns
+from common import cli, files, log
+from common.clicks import columns, partner
 from common.clicks.cache import PART_TITLES, Data, cached, check_overlap, row_hashes
 from common.clicks.columns import ColumnFlags, Schema
 from common.clicks.encoder import Encoder, count_unknown, encode, fit, parse, report_unknown, transform
 from common.clicks.rows import Arrays, Rows, Store, select
+from common.closing import Partner
 from common.errors import InputError
 from common.run import Run
 from common.tables.cells import Chunk, Vocabulary, is_day_first
@@ -46,6 +47,10 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
     """
     if not args.train_data:
         args.train_data, args.test_data = write_demo(run.workspace())
+    if args.init_from:  # whose kind of network must be kept
+        cli.settle(args, stack=run.earlier_settings.get("stack", False))
+    if args.stack is True and not args.blend:
+        raise InputError("a network that is trained with --stack needs its partner, so drop --blend false")
     sources = pick(Sources, args)
     reading = pick(ReadOptions, args)
     typed = pick(ColumnFlags, args)
@@ -87,7 +92,12 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
             raise InputError(f"{sources.train_data}: {problem}")
         vocabularies.clear()  # they hold every rare value too
 
-        replay_every = min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
+        rows = np.count_nonzero(~is_held)
+        cells = rows * len(encoder["sizes"])
+        stacks = args.stack and args.blend and cells and rows >= partner.FOLDS
+        if args.stack == "auto" and (cells > partner.MAX_CELLS or schema["segments"]):  # hints know nothing of bags
+            stacks = False
+        replay_every = 1 if stacks else min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
         counts = np.zeros(sum(encoder["sizes"]), np.int64)
         for numbers, block in raw.blocks():
             held = is_held[numbers]
@@ -105,6 +115,8 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
                 unknown = sum(count_unknown(block, encoder) for _, block in stores[part].blocks())
                 report_unknown(paths[part], unknown, len(stores[part].open()), encoder)
                 check_overlap(PART_TITLES[part], stores[part], stores["train"])
+        if stacks:
+            encoder["partner"] = _add_hints(stores)
         encoder |= {"learnt": as_learnt(keys[~is_unlearnt], run.state.get("learnt")), "span": span}
         return encoder | {"counts": torch.from_numpy(counts), "kept back": torch.from_numpy(is_unlearnt[is_held])}
 
@@ -113,9 +125,20 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
         every_path += [named] if isinstance(named, str) else named
     settings = sources, reading, typed, encoding, catches_up, args.keep_back, args.init_from, given
     data = cached(run, every_path, settings, build)
+    if data.valid and "partner" in data.encoder:
+        data.valid.hints = partial(partner.hints, data.encoder["partner"])
     if data.valid and with_times:
         data.drifts = _drifts(data.train, data.valid)
     return data
+
+
+def _add_hints(stores: dict[str, Store]) -> Partner:
+    """Fit the partner before the network, and store its hints beside the rows that the network learns from."""
+    fitted = partner.choose_and_fit(partner.in_memory(stores["train"].open()))
+    for store in (stores["train"], stores["latest"]):
+        if store.layout:
+            store.append({"hints": partner.unseen_hints(partner.in_memory(store.open()), fitted)})
+    return fitted | {"gives hints": True, "share": 0.0}  # it gets a share as the run closes
 
 
 def _drifts(earlier: Rows, latest: Rows) -> bool:

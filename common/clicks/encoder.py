@@ -27,6 +27,7 @@ from common.tables.values import plain
 #   clicks           the weight of the training rows without and with a click
 #   learnt, span     a hash of each row that the network learns from, and how many rows go into one
 #   kept back        which of the held-out rows it never learns from
+#   partner          under --stack, the one that was fitted to the training rows
 Encoder = dict[str, Any]
 
 UNKNOWN, ABSENT, FIRST_VALUE = range(3)

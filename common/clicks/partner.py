@@ -2,30 +2,31 @@
 
 A group is one field, or a cross of two or three. Each combination of a group's values has a weight, and the group
 has one more for the logarithm of how often training has that combination. Numbers also enter as bent lines.
-N rows, G groups.
+N rows, F fields, G groups.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import stop
-from common.clicks.rows import Arrays, Rows
+from common import log, stop
+from common.clicks.rows import Arrays, Rows, select
 from common.clicks.scores import BATCH_ROWS, ranking_losses
 from common.closing import Partner
 
-# The partner has "groups"; the sorted "keys" of the combinations, and the "effects" that they add to the logit; the
-# "slopes" of the bent lines; and the "bias".
+# The partner has "groups", with their "penalties" and "mean effects"; the sorted "keys" of the combinations, and the
+# "effects" that they add to the logit; the "slopes" of the bent lines; and the "bias".
 Group = tuple[int, ...]
+Plan = Partner  # of which `fit` reads only the groups and their penalties
 
 MAX_CELLS = 8_000_000  # rows times columns, which takes a few minutes
 FIELD_PENALTIES = [1.5, 6.0, 24.0, 60.0]
+USUAL_PENALTY = 24.0
 CROSS_PENALTIES = [4.0, 16.0, 64.0]
 SLOPE_PENALTY = 10.0
 BENDS = [-1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2]  # in standard deviations
@@ -40,16 +41,12 @@ MAX_CROSSED_FIELDS = 60
 SCREENED_ROWS = 50_000
 FEW_ROWS = 100
 HELD_SHARE = 0.2
+FOLDS = 5
 MIXER = np.int64(0x2545F4914F6CDD1D)
 
 
-class Plan(NamedTuple):
-    groups: list[Group]
-    penalties: list[float]  # for each group
-
-
-def _cautious_plan(fields: int) -> Plan:
-    return Plan([(field,) for field in range(fields)], [FIELD_PENALTIES[2]] * fields)
+def _additive_plan(fields: int, penalty: float) -> Plan:
+    return {"groups": [(field,) for field in range(fields)], "penalties": [penalty] * fields}
 
 
 def in_memory(rows: Rows, every: int = 1) -> Arrays:
@@ -72,39 +69,69 @@ def _bent(rows: Arrays) -> np.ndarray:
     return np.hstack([numbers, *(np.maximum(numbers - bend, 0) for bend in bends)])
 
 
-def partner_logits(partner: Partner, rows: Arrays) -> Tensor:
-    """A combination that training did not have adds nothing."""
+def _effects(partner: Partner, rows: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """(N, G) of the groups, and the (N,) logits. A combination that training did not have adds nothing."""
     known = partner["keys"].numpy()
+    keys = _keys(rows["ids"], partner["groups"])
+    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    effects = partner["effects"].numpy()[places] * (known[places] == keys)
+    lines = (_bent(rows) * partner["slopes"].numpy()).sum(1)
+    return effects, effects.sum(1, dtype=np.float64) + lines + partner["bias"]
+
+
+def partner_logits(partner: Partner, rows: Arrays) -> Tensor:
     logits = []
     for start in range(0, len(rows["ids"]), BATCH_ROWS):
         batch = {name: rows[name][start : start + BATCH_ROWS] for name in rows.keys() & {"ids", "dense"}}
-        keys = _keys(batch["ids"], partner["groups"])
-        places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-        effects = partner["effects"].numpy()[places] * (known[places] == keys)
-        lines = (_bent(batch) * partner["slopes"].numpy()).sum(1)
-        logits.append(effects.sum(1, dtype=np.float64) + lines + partner["bias"])
+        logits.append(_effects(partner, batch)[1])
     return torch.from_numpy(np.concatenate(logits)).float()
+
+
+def hints(partner: Partner, rows: Arrays) -> np.ndarray:
+    """(N, 2 F + 1) inputs for a stacked network: each field's effect, that of its crosses, and half of the logit.
+
+    Their meaning does not depend on which crosses there are, so a warm start can choose others.
+    """
+    effects, logits = _effects(partner, rows)
+    fields = rows["ids"].shape[1]
+    of_crosses = np.zeros((len(effects), fields))
+    effects = effects - partner["mean effects"].numpy()
+    for place, group in enumerate(partner["groups"][fields:], fields):
+        of_crosses[:, group] += effects[:, place, None]
+    return np.column_stack([effects[:, :fields], of_crosses, logits / 2]).astype(np.float32)
+
+
+def unseen_hints(rows: Arrays, plan: Plan) -> np.ndarray:
+    """The `hints` for training rows, each from a partner that has not learnt that row (Wolpert 1992)."""
+    folds = np.random.default_rng(1).permutation(len(rows["ids"])) % FOLDS
+    found = np.zeros((len(folds), 2 * rows["ids"].shape[1] + 1), np.float32)
+    for fold in range(FOLDS):
+        partner = fit(select(rows, folds != fold), plan)
+        found[folds == fold] = hints(partner, select(rows, folds == fold))
+    return found
 
 
 def fit(rows: Arrays, plan: Plan) -> Partner:
     stop.check()
-    keys = _keys(rows["ids"], plan.groups)
+    groups = plan["groups"]
+    keys = _keys(rows["ids"], groups)
     known, inverse, repeats = np.unique(keys, return_inverse=True, return_counts=True)
     places = torch.from_numpy(inverse.reshape(keys.shape))  # (N, G)
     counts = torch.from_numpy(repeats).float()
     group_of = np.zeros(len(known), int)
-    group_of[places.numpy()] = np.arange(len(plan.groups))
+    group_of[places.numpy()] = np.arange(len(groups))
 
     # log(count) is log1p of the count among the other rows, which is what a new row will meet.
     numbers = torch.cat([counts.log()[places], torch.from_numpy(_bent(rows))], 1)
     centre = numbers.mean(0)
-    penalties = torch.tensor(plan.penalties)[group_of]
+    penalties = torch.tensor(plan["penalties"])[group_of]
     weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers - centre, rows)
-    of_counts, of_lines = slopes.tensor_split([len(plan.groups)])
-    return {
-        "groups": plan.groups,
+    of_counts, of_lines = slopes.tensor_split([len(groups)])
+    effects = weights + of_counts[group_of] * counts.log1p()
+    return plan | {
         "keys": torch.from_numpy(known),
-        "effects": weights + of_counts[group_of] * counts.log1p(),
+        "effects": effects,
+        "mean effects": effects[places].mean(0),
         "slopes": of_lines.clone(),
         "bias": float(bias - centre @ slopes),
     }
@@ -144,31 +171,32 @@ def _logistic_regression(
         return unscaled()
 
 
-def choose_plan(rows: Arrays) -> Plan:
+def choose_and_fit(rows: Arrays) -> Partner:
+    fields = rows["ids"].shape[1]
+    partner = fit(rows, _choose_plan(rows) if len(rows["ids"]) >= FEW_ROWS else _additive_plan(fields, USUAL_PENALTY))
+    log.info(f"partner: logistic regression on the fields and {len(partner['groups']) - fields} crosses of them")
+    return partner
+
+
+def _choose_plan(rows: Arrays) -> Plan:
     """The fields' penalty, and then that of the crosses, or none.
 
     A random part of the rows decides, which is larger than the validation data and has not drifted.
     """
-    cautious = _cautious_plan(rows["ids"].shape[1])
-    fields = cautious.groups
-    if len(rows["ids"]) < FEW_ROWS:
-        return cautious
     is_held = np.random.default_rng(0).random(len(rows["ids"])) < HELD_SHARE
-    train = {name: array[~is_held] for name, array in rows.items()}
-    valid = {name: array[is_held] for name, array in rows.items()}
+    train = select(rows, ~is_held)
+    valid = select(rows, is_held)
 
-    def loss(trial: tuple[Plan, Partner]) -> float:
-        return ranking_losses(partner_logits(trial[1], valid), valid).sum()
+    def loss(partner: Partner) -> float:
+        return ranking_losses(partner_logits(partner, valid), valid).sum()
 
-    plans = [Plan(fields, [penalty] * len(fields)) for penalty in FIELD_PENALTIES]
-    trials = [(plan, fit(train, plan)) for plan in plans]
-    best = min(trials, key=loss)
-    crosses = _promising_crosses(train, additive=trials[plans.index(cautious)][1])
-    field_penalties = best[0].penalties
+    trials = {penalty: fit(train, _additive_plan(rows["ids"].shape[1], penalty)) for penalty in FIELD_PENALTIES}
+    best = additive = min(trials.values(), key=loss)
+    crosses = _promising_crosses(train, trials[USUAL_PENALTY])
     for penalty in CROSS_PENALTIES if crosses else []:
-        plan = Plan(fields + crosses, field_penalties + [penalty] * len(crosses))
-        best = min(best, (plan, fit(train, plan)), key=loss)
-    return best[0]
+        plan = {"groups": additive["groups"] + crosses, "penalties": additive["penalties"] + [penalty] * len(crosses)}
+        best = min(best, fit(train, plan), key=loss)
+    return best
 
 
 def _gains(rows: Arrays, additive: Partner, groups: Sequence[Group]) -> np.ndarray:
@@ -204,5 +232,5 @@ def pair_gains(train: Rows) -> np.ndarray | None:
     if len(fields) > MAX_CROSSED_FIELDS:
         return None
     rows = in_memory(train, every=len(train) // SCREENED_ROWS + 1)
-    additive = fit(rows, _cautious_plan(len(fields)))
+    additive = fit(rows, _additive_plan(len(fields), USUAL_PENALTY))
     return _gains(rows, additive, list(combinations(fields, 2)))

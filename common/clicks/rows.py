@@ -2,11 +2,11 @@
 
 A row has a `label`, a `weight` and perhaps a `yardstick`; `dense` (D,), its standardised numbers; and `ids` (F,), a
 table row for each field. Segment s adds entries, `keys{s}` and `values{s}`. On disk, `ends{s}` says where each row's
-entries end. In a batch, `rows{s}` says which row each entry is in.
+entries end. In a batch, `rows{s}` says which row each entry is in. Under --stack, `hints` come from the partner.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,9 @@ WINDOW_ROWS = 1 << 20
 class Rows:
     """Encoded rows, in memory or mapped from disk."""
 
-    def __init__(self, arrays: Arrays) -> None:
+    def __init__(self, arrays: Arrays, hints: Callable[[Arrays], np.ndarray] | None = None) -> None:
         self.arrays = arrays
+        self.hints = hints  # computes them for rows that have none stored
 
     def __len__(self) -> int:
         return len(self.arrays["label"])
@@ -46,6 +47,8 @@ class Rows:
     def batch(self, numbers: np.ndarray, device: torch.device) -> Batch:
         """Every tensor has a row per example: a segment's entries are (B, longest bag), filled up with 0."""
         arrays = self.take(numbers)
+        if self.hints:
+            arrays["hints"] = self.hints(arrays)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         segments = [name.removeprefix("rows") for name in arrays if name.startswith("rows")]
         for segment in segments:

@@ -1,8 +1,9 @@
 """The shallow partner of TextNAS: logistic regression on TF-IDF of words, pairs of words and character n-grams.
 
-A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too.
+A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too, and on few
+texts the logits are averaged with those of kernel ridge regression on these means.
 A partner has the sorted "keys" of the features, with their "rarity" and their "weights"; the "centre" of the mean
-vectors and their "slopes"; and the "bias".
+vectors and their "slopes"; the "bias"; and for the kernel its "anchors" with their "votes".
 N texts, W distinct words, F features, C classes.
 """
 
@@ -33,6 +34,8 @@ PENALTY = 1.0  # over the number of classes, since among many each has few texts
 PRIOR_TEXTS = 2  # of the usual classes, which are added to those of a feature
 TELLING_POWER = 0.4
 ITERATIONS = 40
+MAX_ANCHORS = 8000  # texts, whose kernel matrix takes 256 MB
+RIDGE = 0.1
 MIXER = np.int64(0x2545F4914F6CDD1D)
 
 
@@ -154,9 +157,18 @@ def _logits(inputs: Counted, means: Tensor, partner: Partner) -> Tensor:
     return of_features + directions @ partner["slopes"] + partner["bias"]
 
 
+def _kernel(means: Tensor, partner: Partner) -> Tensor:
+    """(N, anchors): a Gaussian on the directions of the mean vectors."""
+    return (F.normalize(means - partner["centre"]) @ partner["anchors"].T - 1).exp()
+
+
 def partner_logits(partner: Partner, texts: Encoded) -> Tensor:
     """(N, C)."""
-    return _logits(_weighted(_count([texts]), partner), _mean_vectors(texts), partner)
+    means = _mean_vectors(texts)
+    logits = _logits(_weighted(_count([texts]), partner), means, partner)
+    if "anchors" not in partner:
+        return logits
+    return (logits + torch.cat([_kernel(block, partner) @ partner["votes"] for block in means.split(1024)])) / 2
 
 
 def fit(parts: Sequence[Encoded]) -> Partner:
@@ -184,4 +196,9 @@ def fit(parts: Sequence[Encoded]) -> Partner:
         return loss
 
     optimizer.step(closure)
+    if means.shape[1] and len(means) <= MAX_ANCHORS:
+        partner["anchors"] = F.normalize(means - partner["centre"])
+        matrix = _kernel(means, partner) + RIDGE * torch.eye(len(means))
+        to_logits = 1.5 + 2 * np.log(classes)  # the lead that a sure answer needs grows with the classes
+        partner["votes"] = torch.linalg.solve(matrix, to_logits * targets)
     return partner | {name: tensor.detach() for name, tensor in free.items()}

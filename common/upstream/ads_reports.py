@@ -77,7 +77,7 @@ class Reports:
 
     def _nodes(self, model: Any) -> dict[str, str]:
         """A few words about each input and layer."""
-        dense = len(self.data.encoder["schema"]["numeric"])
+        dense = len(self.data.encoder["schema"]["numeric"]) + model.hints
         nodes = {"dense": f"input {dense}"} if dense else {}
         if model.fields:
             nodes["fields"] = f"table {list(model.fields.weight.shape)}"
