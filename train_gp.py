@@ -1,7 +1,7 @@
-"""Gaussian-process regression without fitting: a network reads a table and returns a spectral-mixture kernel for it.
+"""Gaussian-process regression: a network reads a table and returns a spectral-mixture kernel, which --fit refines.
 
 Liu, Sun, Ramadge and Adams, NeurIPS 2020; "upstream" is their program, AHGP. The network learns from data sets that
-this script generates, and a trained one is included. Your table, of numbers and a few categories, is given to --fit.
+this script generates, and a trained one is included. Your table, of numbers and categories, is given to --fit.
 
   python train_gp.py --fit table.csv                     # held-out scores, and which columns matter
   python train_gp.py --fit table.csv --predict new.csv   # predictions with error bars

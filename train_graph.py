@@ -64,7 +64,7 @@ TUNED = {
     "bucket": "auto",
     "loss": "L1",
     "optimizer": "AdamW",
-    "lr": 0.002,
+    "lr": "auto",
     "wd": 0.05,
     "lr_schedule": "one_cycle",
     "patience": 1000,
@@ -211,12 +211,13 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
         width //= 8
     most_epochs = 100
     if classifies:  # classes are soon learnt by heart, but a tiny set needs its steps too
-        most_epochs = int(np.clip(20_000 / len(train), 20, 100))
+        most_epochs = int(np.clip(30_000 / len(train), 30, 100))
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
+    rate = 0.001 if classifies and not is_large else 0.002
     # A small validation set would pick the best epoch by chance. After one cycle, the last weights are a safer choice.
     keeps_last = not is_large and args.lr_schedule == "one_cycle" and "patience" not in args.typed
     cli.settle(args, hidden_dim=[width], batch_size=64 if is_large else 32, max_epoch=epochs)
-    cli.settle(args, bucket=len(train) >= 500, keep="last" if keeps_last else "best")
+    cli.settle(args, lr=rate, bucket=len(train) >= 500, keep="last" if keeps_last else "best")
 
 
 # ---------------------------------------------------------------------------------------------------------- model

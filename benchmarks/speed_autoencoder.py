@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import train_autoencoder as trainer
-from benchmarks.timing import compare, peak_bytes, seconds
+from benchmarks.timing import compare, peak_bytes, report_products, seconds
 from common import ratings
 from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
@@ -93,6 +93,7 @@ def time_steps(aug_step: int, flags: list[str]) -> None:
         difference = (weight - plain.weights[name]).norm()
         change = (weight - start[name]).norm()
         assert difference < 0.01 * change, f"{name} differs by {difference}, after moving by {change}"
+    report_products(f"step with {aug_step} re-feeds", lambda: tuned_step(next(for_tuned)))
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import train_ads_mlp as mlp
 import train_autofis as autofis
-from benchmarks.timing import compare, peak_bytes
+from benchmarks.timing import compare, peak_bytes, report_products
 from common import clicks, rates
 from common.clicks.rows import Rows
 from common.hardware import select_hardware
@@ -150,6 +150,7 @@ def time_autofis(flags: list[str]) -> None:
 
     compare("AutoFIS step", plain_step, tuned_step, rounds=8)
     np.testing.assert_allclose(losses["tuned"][:3], losses["plain"][:3], rtol=0.01)  # later, both are close to 0
+    report_products("AutoFIS step", tuned_step)
 
 
 def write_log(path: Path, rows: int) -> None:

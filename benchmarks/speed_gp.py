@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_gp as trainer
-from benchmarks.timing import compare
+from benchmarks.timing import compare, report_products
 from common.hardware import Hardware, select_hardware
 from common.rates import set_rate
 from common.regression.sets import SEEDS, DataSet, Sets
@@ -133,6 +133,7 @@ def main() -> None:
         trainer.train_step(model, own_optimizer, sets, args, hardware)
 
     compare("GP network step", plain_step, tuned_step, rounds=3)
+    report_products("GP network step", tuned_step, repeats=1)
 
 
 if __name__ == "__main__":

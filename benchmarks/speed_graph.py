@@ -13,7 +13,7 @@ from torch import Tensor
 
 import train_graph as trainer
 from benchmarks.splits import write_molecules
-from benchmarks.timing import compare
+from benchmarks.timing import compare, report_products
 from common import rates
 from common.hardware import select_hardware
 
@@ -76,6 +76,7 @@ def main() -> None:
         lambda: [tuned_step(rows) for rows in by_size],
         rounds=2,
     )
+    report_products("LanczosNet", lambda: [tuned_step(rows) for rows in by_size[:8]], repeats=1)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import train_textnas as trainer
 from benchmarks.splits import sst_trees
-from benchmarks.timing import compare
+from benchmarks.timing import compare, report_products
 from common import rates, sentences
 from common.hardware import select_hardware
 
@@ -93,7 +94,7 @@ def main() -> None:
     plain = copy.deepcopy(model)
     optimizer = torch.optim.Adam(plain.parameters(), RATE, eps=args.adam_eps, weight_decay=args.child_l2_reg)
     plain_batches = iter(batches)
-    tuned_batches = iter(batches)
+    tuned_batches = itertools.cycle(batches)
 
     def plain_step() -> None:
         rows = next(plain_batches)
@@ -108,6 +109,7 @@ def main() -> None:
         trainer.train_step(model, tuned_optimizer, data.train.batch(next(tuned_batches), device), args, hardware)
 
     compare("TextNAS step", plain_step, tuned_step, rounds=ROUNDS)
+    report_products("TextNAS step", tuned_step)
 
 
 if __name__ == "__main__":

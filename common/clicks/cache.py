@@ -135,7 +135,7 @@ def _seal(store: Store) -> str:
 
 def _open(cache: Path, saved: Mapping[str, Any], args: Namespace) -> Data:
     cli.settle(args, stack="partner" in saved["encoder"])
-    cli.settle(args, usual_share=0.2 if args.stack else 0.9)  # a stacked network has the partner in it
+    cli.settle(args, usual_share=0.5 if args.stack else 0.9)  # a stacked network has the partner in it
     parts = {part: Store(cache / part, layout).open() for part, layout in saved["layouts"].items()}
     log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items() if part in PART_TITLES})}")
     if "valid" in parts and np.ptp(parts["valid"].arrays["label"]) == 0:
