@@ -139,6 +139,7 @@ def test_ratings_and_labels_that_were_saved_as_floats(capsys):
 def test_a_warm_start_knows_its_rows_when_their_ids_have_become_floats(script, capsys):
     rows = ["user_id,item_id,label", *(f"{n // 20},{n % 20},{n % 7 % 2}" for n in range(400))]
     flags = f"--train_data {write('a.csv', rows)} --split last --restart"
+    flags += " --stack false" * (script is not train_autoencoder)  # for a network with embeddings
     quick(script)(f"{flags} --valid_fraction 0")
     before = load()["model"]
     write("a.csv", [rows[0], *(row.replace(",", ".0,") for row in rows[1:])])

@@ -107,7 +107,7 @@ def report_classes(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> pr
 
 def close(run: Run, data: Data) -> None:
     """Finish the run. If the validation texts were held out of the training data, the partner ends up with them too."""
-    closing.close(run, _Judge(run, data))
+    closing.close(run, _Judge(run, data), usual_share=0.7)  # above a half, since only the partner will gain by that
 
 
 class _Judge:

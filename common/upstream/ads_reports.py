@@ -31,7 +31,8 @@ class Reports:
         self.model = model
         self.data = data
         self.outputs: dict[str, Tensor] = {}
-        if "sparse" not in args.model_type and (data.encoder["values"] or data.encoder["schema"]["segments"]):
+        is_unread = data.encoder["schema"]["segments"] or (data.encoder["values"] and not args.stack)
+        if is_unread and "sparse" not in args.model_type:
             log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
         log.info(f"layers: {self._in_one_line(model)}; negDownsampleRate={args.negDownsampleRate:g}")
         if args.model_type.startswith("debug"):
