@@ -403,8 +403,9 @@ def refeed(
     """One update towards reproducing dense vectors, at their entries that are not 0. Returns the outputs and loss."""
     x = dropout(x, args.noise_prob)
     y = hardware.forward(model, x).float()
-    count = max(ranks.total(x.count_nonzero().item()), 1)
-    loss = compute_loss(y.where(x != 0, 0), x, model.implicit) / count
+    count = x.count_nonzero().item()
+    masked = y if count == x.numel() else y.where(x != 0, 0)
+    loss = compute_loss(masked, x, model.implicit) / max(ranks.total(count), 1)
     update(model, optimizer, loss)
     return y.detach(), ranks.total(loss.item())
 

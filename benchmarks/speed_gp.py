@@ -133,7 +133,7 @@ def main() -> None:
         trainer.train_step(model, own_optimizer, sets, args, hardware)
 
     compare("GP network step", plain_step, tuned_step, rounds=3)
-    report_products("GP network step", tuned_step, repeats=1)
+    report_products("GP network step", tuned_step, rounds=1)
 
 
 if __name__ == "__main__":

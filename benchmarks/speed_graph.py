@@ -76,7 +76,7 @@ def main() -> None:
         lambda: [tuned_step(rows) for rows in by_size],
         rounds=2,
     )
-    report_products("LanczosNet", lambda: [tuned_step(rows) for rows in by_size[:8]], repeats=1)
+    report_products("LanczosNet", lambda: [tuned_step(rows) for rows in by_size[:8]])
 
 
 if __name__ == "__main__":

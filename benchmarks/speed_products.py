@@ -7,8 +7,29 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
+
 from benchmarks import splits
+from benchmarks.speed_autoencoder import ITEMS, RATINGS_PER_USER, random_ratings
 from common.kernels import linear
+
+
+def published_commands(data: Path, folder: Path) -> list[str]:
+    """A few steps of each published network, on files that are written to the folder."""
+    clicks = splits.write_criteo(data, folder)[0]
+    molecules = splits.write_molecules(data / "qm8/qm8.csv", folder)["valid"]
+    texts = splits.sst_trees(data)["valid"]
+    ratings = folder / "ratings.txt"
+    known = random_ratings(128 * 30, RATINGS_PER_USER, ITEMS, 0)
+    np.savetxt(ratings, np.column_stack([known.rows(), known.columns, known.values]), "%d")
+    return [
+        f"train_autoencoder --preset paper --train_data {ratings} --lr 1e-4 --stop_after_steps 25",
+        f"train_ads_mlp --preset paper --train_data {clicks} --maxEpoch 1 --stop_after_steps 1000",
+        f"train_autofis --preset paper --train_data {clicks} --epochs 9 --stop_after_steps 20",
+        f"train_textnas --preset paper --train_data {texts} --stop_after_steps 30",
+        f"train_graph --preset paper --train_data {molecules} --target all --stop_after_steps 62",
+        "train_gp --preset paper --num_sets 192 --subsample_size 2 --stop_after_steps 3",
+    ]
 
 
 def milliseconds(command: str, folder: Path) -> float:
@@ -23,19 +44,7 @@ def main() -> None:
     data = parser.parse_args().data
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        clicks = splits.write_criteo(data, folder)[0]
-        molecules = splits.write_molecules(data / "qm8/qm8.csv", folder)["valid"]
-        texts = splits.sst_trees(data)["valid"]
-        ratings = splits.write_movielens(data, Path(tempfile.mkdtemp(dir=folder)))[0]
-        commands = [
-            f"train_autoencoder --preset paper --train_data {ratings} --lr 1e-4 --stop_after_steps 20",
-            f"train_autofis --preset paper --train_data {clicks} --epochs 9 --stop_after_steps 20",
-            f"train_textnas --preset paper --train_data {texts} --stop_after_steps 30",
-            f"train_graph --preset paper --train_data {molecules} --target all --stop_after_steps 62",
-            "train_gp --preset paper --num_sets 192 --subsample_size 2 --stop_after_steps 3",
-            f"train_ads_mlp --train_data {clicks} --stop_after_steps 300",
-        ]
-        for command in commands:
+        for command in published_commands(data, folder):
             output = Path(tempfile.mkdtemp(dir=folder))
             with patch.object(linear, "_mkl_is_slow", lambda: False):
                 mkl = milliseconds(command, output)

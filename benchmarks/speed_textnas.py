@@ -105,11 +105,11 @@ def main() -> None:
             torch.nn.utils.clip_grad_norm_(parameter, args.child_grad_bound)
         optimizer.step()
 
-    def tuned_step() -> None:
-        trainer.train_step(model, tuned_optimizer, data.train.batch(next(tuned_batches), device), args, hardware)
+    def tuned_step() -> object:
+        return trainer.train_step(model, tuned_optimizer, data.train.batch(next(tuned_batches), device), args, hardware)
 
     compare("TextNAS step", plain_step, tuned_step, rounds=ROUNDS)
-    report_products("TextNAS step", tuned_step)
+    report_products("TextNAS step", lambda: [tuned_step() for _ in batches], rounds=2)
 
 
 if __name__ == "__main__":

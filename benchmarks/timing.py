@@ -1,18 +1,16 @@
 """Measuring time and memory."""
 
-import math
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.kernels.linear import linear
-
-PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "mkldnn_linear"}
-PRODUCTS |= {"mkldnn_linear_backward_input", "mkldnn_linear_backward_weights"}
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -30,30 +28,50 @@ def compare(label: str, plain: Callable[[], object], tuned: Callable[[], object]
     print(f"{label}: plain {slow * 1e3:,.2f} ms, tuned {fast * 1e3:,.2f} ms, ratio {slow / fast:.2f}", flush=True)
 
 
-def _multiplications(name: str, shapes: list[list[int]]) -> int:
-    if name.startswith("mkldnn"):  # its arguments are among (rows, inputs), (rows, outputs) and (outputs, inputs)
-        matrices = [shape for shape in shapes if len(shape) >= 2]
-        return math.prod(matrices[0][:-1]) * math.prod(matrices[-1])
-    left, right = shapes[1:3] if "add" in name else shapes[:2]
-    return math.prod(left) * right[-1]
+class ProductTimer(TorchDispatchMode):
+    """Sums the time and the operations of the dense products."""
+
+    seconds = 0.0
+    operations = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operator.overloadpacket.__name__
+        if name == "mkldnn_linear_backward":  # which calls two operators that a mode does not see
+            x, _, weight, wanted = args
+            multiplications = x.numel() * len(weight) * sum(wanted[:2])
+        elif name == "mkldnn_linear_backward_input":
+            multiplications = args[1].numel() * args[2].shape[1]
+        elif name in ("linear", "mkldnn_linear"):
+            multiplications = args[0].numel() * len(args[1])
+        elif name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
+            left, right = args[1:3] if "add" in name else args[:2]
+            multiplications = 0 if left.is_sparse_csr else left.numel() * right.shape[-1]
+        else:
+            multiplications = 0
+        started = time.perf_counter()
+        result = operator(*args, **kwargs or {})
+        if multiplications:
+            self.seconds += time.perf_counter() - started
+            self.operations += 2 * multiplications
+        return result
 
 
-def report_products(label: str, work: Callable[[], object], repeats: int = 3) -> None:
+def report_products(label: str, work: Callable[[], object], rounds: int = 5) -> None:
     """Print the share of the work's time that is dense products, and their rate beside that of a large one."""
     if torch.cuda.is_initialized():
         return
-    with torch.profiler.profile(record_shapes=True) as profile:
-        whole = sum(seconds(work) for _ in range(repeats))
-    taken = operations = 0.0
-    for event in profile.key_averages(group_by_input_shape=True):
-        name = event.key.removeprefix("aten::")
-        if name in PRODUCTS:
-            taken += event.cpu_time_total / 1e6
-            operations += 2 * event.count * _multiplications(name, event.input_shapes)
+    timer = ProductTimer()
     large = torch.randn(2048, 2048)
-    limit = 2 * 2048**3 / min(seconds(lambda: linear(large, large)) for _ in range(5))
-    rates = f"{operations / taken / 1e9:.0f} GFLOP/s, and a large one at {limit / 1e9:.0f}"
-    print(f"{label}: dense products take {taken / whole:.0%} of the time, at {rates}", flush=True)
+    whole = 0.0
+    large_times = []
+    for _ in range(rounds):
+        whole += seconds(work)  # apart, since the timer slows down all else
+        with timer:
+            work()
+        large_times += [seconds(lambda: linear(large, large)) for _ in range(3)]
+    limit = 2 * len(large) ** 3 / statistics.median(large_times)
+    rates = f"{timer.operations / timer.seconds / 1e9:.0f} GFLOP/s, and a large one at {limit / 1e9:.0f}"
+    print(f"{label}: dense products take {timer.seconds / whole:.0%} of the time, at {rates}", flush=True)
 
 
 def peak_bytes(code: str, flags: Sequence[str] = ()) -> int:

@@ -111,9 +111,7 @@ def _allocated_cores() -> int:
 
 def _host_memory() -> float:
     """The bytes that the machine, the container and the SLURM job all allow."""
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     with suppress(KeyError, ValueError):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 NO_GRADIENT = -2  # these two stand in for the number of rows in a gradient
 DENSE = -1
+LARGE = 1_000_000  # values, which take longer to copy than another message takes to start
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def total(value: float) -> float:
     """The sum of every rank's value."""
     if count() == 1:
         return value
-    summed = torch.tensor(float(value), dtype=torch.float64)
+    summed = torch.tensor(value, dtype=torch.float64)
     dist.all_reduce(summed)
     return summed.item()
 
@@ -74,16 +75,17 @@ def wait() -> None:
 
 def joined(own: Tensor, rows: int) -> Tensor:
     """On the CPU, a value for each row of the whole batch, from those for each rank's `share`."""
+    own = own.detach().cpu()
     if count() == 1:
-        return own.detach().cpu()
-    whole = torch.zeros(rows, dtype=own.dtype)
-    share(whole).copy_(own.detach())
+        return own
+    whole = own.new_zeros(rows)
+    share(whole).copy_(own)
     dist.all_reduce(whole)
     return whole
 
 
 def sum_gradients(parameters: Iterable[Tensor], tables: Collection[Tensor] = ()) -> None:
-    """Dense gradients travel as one array, and sparse ones as their rows. One that a rank lacks counts as 0.
+    """Dense gradients travel whole, and sparse ones as their rows. One that a rank lacks counts as 0.
 
     `tables` are parameters whose gradients are dense, but 0 in most rows. Those travel as rows too.
     """
@@ -116,10 +118,12 @@ class _Rows(NamedTuple):
 
 def _rows_of(parameter: Tensor, is_table: bool) -> _Rows | None:
     gradient = parameter.grad
-    if gradient is not None and gradient.is_sparse:
+    if gradient is None:
+        return None
+    if gradient.is_sparse:
         gradient = gradient.coalesce()
         return _Rows(gradient.indices()[0], gradient.values())
-    if gradient is not None and is_table:
+    if is_table:
         numbers = gradient.amax(1).logical_or(gradient.amin(1)).nonzero()[:, 0]  # far quicker than any(1)
         return _Rows(numbers, gradient.index_select(0, numbers))
     return None
@@ -152,11 +156,16 @@ def copy_buffers(model: torch.nn.Module) -> None:
 
 @torch.no_grad()
 def _exchange(tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
-    """Apply an in-place collective to all the tensors in one message."""
-    if not tensors:
-        return
-    flat = torch.cat([tensor.flatten() for tensor in tensors])
-    collective(flat)
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    for tensor, part in zip(tensors, parts, strict=True):
-        tensor.copy_(part.view_as(tensor))
+    """Apply an in-place collective to each large tensor where it lies, and to all the others in one message."""
+    small = []
+    for tensor in tensors:
+        flat = tensor.as_strided([tensor.numel()], [1])  # a view, even of a matrix that is stored column by column
+        if len(flat) < LARGE:
+            small.append(flat)
+        else:
+            collective(flat)
+    if small:
+        message = torch.cat(small)
+        collective(message)
+        for flat, part in zip(small, message.split(list(map(len, small))), strict=True):
+            flat.copy_(part)

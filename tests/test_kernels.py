@@ -109,6 +109,18 @@ def test_a_large_linear_layer(monkeypatch, frozen, shape):
     assert_same_values_and_gradients(layer(x), F.linear(x, layer.weight, layer.bias), learning)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_a_large_wide_layer(monkeypatch, transposed, by_column):
+    monkeypatch.setattr(linear, "_mkl_is_slow", lambda: True)
+    weight = torch.randn(400, 500) if transposed != by_column else torch.randn(500, 400)
+    weight = (weight.T if by_column else weight).requires_grad_()
+    wide_optimizer(torch.optim.SGD, [weight])
+    x = (torch.randn(128, 400) / 10).requires_grad_()
+    plain = x @ (weight if transposed else weight.T)
+    assert_same_values_and_gradients(wide_linear(x, weight, transposed), plain, [x, weight])
+
+
 def test_csr_linear():
     weight = thinned(9, 30)
     x = torch.randn(300, 30)

@@ -363,7 +363,7 @@ def test_a_network_far_behind_its_partner_is_given_up_and_the_run_resumes_alike(
     pairs = [f"u{user},i{item}" for user in range(100) for item in range(user % 10, 200, 10)]
     flags = f"--train_data {write('a.csv', ['user,item', *pairs])} --num_epochs 10 --batch_size 50 --lr 1e-9"
     summary = ratings(flags)
-    assert summary["steps"] == 6
+    assert summary["steps"] == 6 and summary["partner_share"] == 1
     assert summary["valid"]["ndcg"] > 0.9
     ratings(f"{flags} --restart --stop_after_steps 5", 75)
     assert ratings(flags)["valid"] == ratings(flags)["valid"] == summary["valid"]

@@ -15,7 +15,9 @@ from tests.trainers import TRAINERS
 SPY = """
 import os, runpy, sys, torch
 sys.path.insert(0, {root!r})
+from common import ranks
 from common.run import Run
+ranks.LARGE = 200  # so that these small models have tensors of both kinds
 finish = Run.finish
 Run.finish = lambda run, *a: (torch.save(run.model.state_dict(), "rank" + os.environ["RANK"]), finish(run, *a))
 runpy.run_path({script!r}, run_name="__main__")

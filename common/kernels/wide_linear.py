@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.optim import Optimizer
 
+from common.kernels.linear import prefers_onednn
 from common.kernels.sparse import with_values
 
 _FILLED: ContextVar[set[Tensor] | None] = ContextVar("the weights whose kept gradient is in use", default=None)
@@ -102,7 +103,11 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
             per_sample_weights=a.values(),
             include_last_offset=True,
         )
-    return a @ b
+    if not prefers_onednn(a, b.T):
+        return a @ b
+    if b.is_contiguous():  # oneDNN has one product for each layout of `b`, and would copy it for the other
+        return torch.ops.aten.mkldnn_linear_backward_input([len(a), b.shape[1]], a.to_mkldnn(), b).to_dense()
+    return F.linear(a.to_mkldnn(), b.T).to_dense()
 
 
 def wide_optimizer(make: Callable[[list[Tensor]], Optimizer], parameters: Iterable[Any]) -> Optimizer:

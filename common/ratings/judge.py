@@ -154,6 +154,10 @@ class Judge:
             log.info("the network is far behind its partner; --give_up_below 0 would train it to the end")
         return is_behind
 
+    def has_given_up(self) -> bool:
+        """Such a network gets no share, since validation could prefer one only by chance."""
+        return "stopped_at" in self.run.state
+
     def fit_partner(self) -> Partner | None:
         if not fits(self.data.known):
             log.info(f"the partner is left out: it takes up to {MAX_SIDE:,} users or items, and fewer if dense")
@@ -163,7 +167,8 @@ class Judge:
         _, partner, outputs = self._best
         del self._best  # its outputs are large, and `scores` frees them
         for users, profiles, shallow in zip(self.batches, self.profiles, outputs, strict=True):
-            self.both_outputs.append((self.recommender.all_items(users, profiles, only_to_rank=True), shallow))
+            deep = shallow if self.has_given_up() else self.recommender.all_items(users, profiles, only_to_rank=True)
+            self.both_outputs.append((deep, shallow))
         return partner | {"damping": 0.0}
 
     def losses(self, partner: Partner, damping: float = USUAL_DAMPING) -> np.ndarray:
@@ -249,4 +254,4 @@ def close(run: Run, judge: Judge, export: Callable[[], None] | None = None) -> N
         ids = {"user": np.take(data.users, data.test.rows()), "item": np.take(data.items, data.test.columns)}
         predictions.write(run.folder / "demo_test.csv", [ids | {"rating": data.test.values}])
     judge.recommender.model = run.best_model()
-    closing.close(run, judge, export)
+    closing.close(run, judge, export, usual_share=1.0 if judge.has_given_up() else 0.5)
