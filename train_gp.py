@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 from common import cli, ranks, rates, regression
 from common.hardware import Hardware
 from common.kernels.dropout import dropout
+from common.kernels.linear import LargeLinear
 from common.run import Run
 from common.tables import serving
 from common.upstream import ahgp, ahgp_protocol, snapshots
@@ -151,7 +152,7 @@ class Linear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
-        self.linear_layer = nn.Linear(inputs, outputs, bias)
+        self.linear_layer = LargeLinear(inputs, outputs, bias)
         nn.init.xavier_uniform_(self.linear_layer.weight)
 
     def forward(self, x: Tensor) -> Tensor:

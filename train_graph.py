@@ -491,10 +491,7 @@ class LanczosNet(GCN):
         return powers(batch["L"][:, 0], self.args.short_diffusion_dist) + batch["rare"].operators
 
     def add_spectrum(self, x: Tensor, batch: Batch) -> None:
-        lengths = batch["eigenvectors"].norm(dim=1)  # (B, K). Merging twins makes many vectors 0, which we can skip
-        used = lengths.topk(int((lengths > 1e-5).sum(1).max())).indices
-        batch["eigenvectors"] = batch["eigenvectors"].take_along_dim(used[:, None], 2)
-        values = batch["eigenvalues"].gather(1, used)
+        values = batch["eigenvalues"]
         batch["powers"] = torch.stack([values**exponent for exponent in self.args.long_diffusion_dist], 2)
 
     def long_range(self, t: int, batch: Batch) -> Tensor:

@@ -106,7 +106,7 @@ class PlainAutoFIS(nn.Module):
         products = model.bn2((e[:, self.first] * e[:, self.second]).sum(2))
         h = e.flatten(1)
         for linear, norm in zip(model.linear, [*model.bn, None], strict=True):
-            h = nn.Linear.forward(linear, h)  # type: ignore[arg-type]
+            h = linear(h)
             h = h if norm is None else norm(h).relu()
         return F.embedding(ids, model.w_embeddings.weight).sum((1, 2)) + (products * model.mask).sum(1) + h[:, 0]
 
@@ -168,7 +168,7 @@ def write_log(path: Path, rows: int) -> None:
 
 
 def encode(flags: list[str]) -> None:
-    args = mlp.build_parser().resolve([*flags, "--silent", "--restart"])
+    args = mlp.build_parser().resolve([*flags, "--silent", "--restart", "--stack", "false"])
     clicks.load(args, Run(args, mlp.TRAINER, __file__))
 
 

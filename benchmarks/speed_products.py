@@ -5,13 +5,12 @@ import importlib
 import json
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks import splits
 from benchmarks.speed_autoencoder import ITEMS, RATINGS_PER_USER, random_ratings
-from common.kernels import linear
+from benchmarks.timing import with_mkl_alone
 
 
 def published_commands(data: Path, folder: Path) -> list[str]:
@@ -46,7 +45,7 @@ def main() -> None:
         folder = Path(name)
         for command in published_commands(data, folder):
             output = Path(tempfile.mkdtemp(dir=folder))
-            with patch.object(linear, "_mkl_is_slow", lambda: False):
+            with with_mkl_alone:
                 mkl = milliseconds(command, output)
             usual = milliseconds(command, output)
             amp = milliseconds(f"{command} --amp", output)

@@ -6,11 +6,14 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.kernels.linear import linear
+
+with_mkl_alone = patch("common.kernels.linear._mkl_is_slow", lambda: False)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -23,6 +26,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def compare(label: str, plain: Callable[[], object], tuned: Callable[[], object], rounds: int) -> None:
     """Print the ratio of median times. The two take turns, so that a busy spell of the machine slows both."""
+    plain = with_mkl_alone(plain)  # a baseline may borrow the tuned model's layers, but not their kernel
     times = [(seconds(plain), seconds(tuned)) for _ in range(rounds + 1)][1:]
     slow, fast = map(statistics.median, zip(*times, strict=True))
     print(f"{label}: plain {slow * 1e3:,.2f} ms, tuned {fast * 1e3:,.2f} ms, ratio {slow / fast:.2f}", flush=True)
@@ -49,7 +53,8 @@ class ProductTimer(TorchDispatchMode):
         else:
             multiplications = 0
         started = time.perf_counter()
-        result = operator(*args, **kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():  # which has had its turn before the mode
+            result = operator(*args, **kwargs or {})
         if multiplications:
             self.seconds += time.perf_counter() - started
             self.operations += 2 * multiplications
