@@ -166,7 +166,7 @@ def check_data(data: clicks.Data) -> None:
 
 Batch = Mapping[str, Tensor]
 TABLES = ["w_embeddings.weight", "v_embeddings.weight"]
-STACKED_PAIRS = 0.2  # their factor. At full strength, rare ids would recover the labels that the hints leave out
+STACKED_PAIRS = 2  # their factor. The partner leaves so little to learn that --l2 would hold weaker ones at 0
 PAIR_WEIGHTS = ("mask", "bn2.")  # how the names start of the tensors that have an entry for each pair
 
 
