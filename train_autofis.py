@@ -166,7 +166,10 @@ def check_data(data: clicks.Data) -> None:
 
 Batch = Mapping[str, Tensor]
 TABLES = ["w_embeddings.weight", "v_embeddings.weight"]
-STACKED_PAIRS = 2  # their factor. The partner leaves so little to learn that --l2 would hold weaker ones at 0
+# A partner leaves the pairs so little to learn that --l2 would hold them at 0. So they get a factor, and a larger one
+# if the search has beaten the partner. On other data, that one would fit noise.
+STACKED_PAIRS = 2
+LEADING_PAIRS = 4
 PAIR_WEIGHTS = ("mask", "bn2.")  # how the names start of the tensors that have an entry for each pair
 
 
@@ -227,12 +230,14 @@ class AutoFIS(nn.Module):
         pair_scale: bool = True,
         pair_eps: float = 1e-5,
         stacked_inputs: int = 0,
+        pair_factor: float = 1,
         sparse: bool = False,
     ) -> None:
         super().__init__()
         self.w_embeddings = empty_table(input_size, 1, sparse)
         self.v_embeddings = empty_table(input_size, embedding_size, sparse)
         self.stacked = bool(stacked_inputs)
+        self.pair_factor = pair_factor
         widths = [stacked_inputs or fields * embedding_size, *[width] * depth, 1] if depth else []
         layers = [LargeLinear(inputs, outputs) for inputs, outputs in pairwise(widths)]
         self.linear = nn.ModuleList(layers)
@@ -267,7 +272,7 @@ class AutoFIS(nn.Module):
         if len(self.pairs):
             every_pair = (embedded @ embedded.mT).flatten(1)  # (B, F * F)
             products = every_pair.gather(1, self.pairs.expand(len(ids), -1))  # (B, P)
-            logits = logits + self.bn2(products) @ self.mask[0] * (STACKED_PAIRS if self.stacked else 1)
+            logits = logits + self.bn2(products) @ self.mask[0] * self.pair_factor
         if self.bias is not None:
             return logits + self.bias
         h = torch.cat([batch["dense"], batch["hints"]], 1) if self.stacked else embedded.flatten(1)
@@ -297,6 +302,7 @@ def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = Fals
         pair_scale=args.pair_scale,
         pair_eps=args.pair_eps,
         stacked_inputs=len(encoder["mean"]) + 2 * fields + 1 if is_stacked else 0,
+        pair_factor=encoder["pair_factor"] if is_stacked else 1,
         sparse=sparse,
     )
 
@@ -441,7 +447,8 @@ def train(args: Namespace) -> None:
             state.update(stage=int(args.stage == "1"), comb_mask=given_pairs, start=-skipped_epochs * order.per_pass)
 
         def build_stage() -> tuple[AutoFIS, list[Optimizer]]:
-            data.encoder.update(stage=state["stage"], comb_mask=state["comb_mask"])
+            pair_factor = LEADING_PAIRS if state.get("search_leads") else STACKED_PAIRS
+            data.encoder.update(stage=state["stage"], comb_mask=state["comb_mask"], pair_factor=pair_factor)
             fields = count_fields(data.encoder)
             values_per_row = fields**2 + 2 * args.depth * args.width
             batch_bytes = 4 * 4 * args.train_batch_size * values_per_row  # four copies, in float32
@@ -499,6 +506,7 @@ def train(args: Namespace) -> None:
             train_stage(model, optimizers)
             if retraining_ahead:  # nothing here can be interrupted, so no checkpoint mixes the stages
                 state.update(stage=1, comb_mask=given_pairs or state["kept"], start=run.step)
+                state["search_leads"] = run.best["valid"].get("logloss", math.inf) < data.partner_loss
                 torch.manual_seed(args.seed + 1)  # the same fresh model on every rank
                 model, optimizers = build_stage()
                 if "source" in state:

@@ -104,6 +104,24 @@ def test_a_stacked_network_beats_its_partner_and_is_served_even_if_unfinished(sc
     assert auc(np.array(column()), labels, 1 - labels) > summary["partner"]["test"]["auc"]
 
 
+def low_rank_rows(seed, count=8000):
+    """The label depends on the product of two fields' hidden vectors. Most combinations are too rare for a cross."""
+    vectors = np.random.default_rng(0).normal(size=(2, 300, 4))
+    random = np.random.default_rng(seed)
+    a, b, c = (300 ** random.random((3, count))).astype(int)
+    labels = random.logistic(size=count) < (vectors[0, a] * vectors[1, b]).sum(1) - 1.5
+    return ["label,a,b,c", *(f"{labels[n]:d},a{a[n]},b{b[n]},c{c[n]}" for n in range(count))]
+
+
+def test_a_stacked_autofis_learns_the_pairs_that_its_partner_cannot():
+    data = f"--train_data {write('a.csv', low_rank_rows(1))} --test_data {write('b.csv', low_rank_rows(2))}"
+    summary = runner(train_autofis)(data)
+    assert summary["test"]["auc"] > summary["partner"]["test"]["auc"] + 0.07  # without the pairs, it gains 0.03
+
+    runner(train_autofis)(f"{data} --restart --stop_after_steps {summary['steps'] - 10}", 75)
+    assert runner(train_autofis)(data)["test"] == summary["test"]
+
+
 def test_hints_do_not_give_away_a_training_rows_own_label():
     labels = np.random.default_rng(0).integers(0, 2, 3000)
     rows = ["label,user", *(f"{label},u{n // 2}" for n, label in enumerate(labels))]
@@ -143,9 +161,13 @@ def test_without_the_blend_the_network_stands_alone(run, rows):
     assert "partner" not in load()
 
 
-def test_a_partner_that_would_not_fit_is_left_out(monkeypatch, capsys):
+def test_a_large_log_gets_embeddings_and_a_larger_one_no_partner(monkeypatch, capsys):
+    command = f"--train_data {write('a.csv', click_rows(0))} --restart"
+    monkeypatch.setattr("common.clicks.data.MAX_STACKED_CELLS", 10)
+    assert "partner" in mlp(command)
+    assert load()["settings"]["stack"] is False
     monkeypatch.setattr(partner, "MAX_CELLS", 10)
-    assert "partner" not in mlp(f"--train_data {write('a.csv', click_rows(0))}")
+    assert "partner" not in mlp(command)
     assert "the partner is left out" in said(capsys)
 
 

@@ -34,6 +34,7 @@ class Data:
     test: Rows | None = None
     latest: Rows | None = None  # under --split last, most held-out rows and some of the others, to catch up on
     drifts: bool = False  # whether the held-out rows' click rate is unlike the others'
+    partner_loss: Any = 0  # under --stack, its validation log loss
 
     @property
     def can_choose(self) -> bool:

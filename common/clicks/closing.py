@@ -3,7 +3,7 @@
 import copy
 import io
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -47,17 +47,17 @@ def close(
     export: Callable[[Any], None] | None = None,
 ) -> None:
     """Finish the run. `catch_up` trains the best model on the latest rows, and `export` then writes files of it."""
-    judge = _Judge(run, data, catch_up, rate)
+    judge = _Judge(run.folder, run.best_model(), data, catch_up, rate)
     closing.close(run, judge, export and partial(export, judge.model), run.args.usual_share)
 
 
+@dataclass
 class _Judge:
-    def __init__(self, run: Run, data: Data, catch_up: Callable[[Any], None] | None, rate: float) -> None:
-        self.folder = run.folder
-        self.model = run.best_model()
-        self.data = data
-        self.catch_up = catch_up
-        self.rate = rate
+    folder: Path | None
+    model: nn.Module
+    data: Data
+    catch_up: Callable[[Any], None] | None
+    rate: float
 
     def fit_partner(self) -> Partner | None:
         data = self.data

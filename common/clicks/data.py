@@ -18,6 +18,7 @@ from common.clicks.cache import PART_TITLES, Data, cached, check_overlap, row_ha
 from common.clicks.columns import ColumnFlags, Schema
 from common.clicks.encoder import Encoder, count_unknown, encode, fit, parse, report_unknown, transform
 from common.clicks.rows import Arrays, Rows, Store, select
+from common.clicks.scores import score, table
 from common.closing import Partner
 from common.errors import InputError
 from common.run import Run
@@ -29,6 +30,7 @@ from common.tables.values import plain
 TIME_SAMPLE_ROWS = 1_000_000
 REPLAYED_ROWS = 300_000  # of the training rows, in catching up; but at least one in MAX_REPLAY_GAP
 MAX_REPLAY_GAP = 10
+MAX_STACKED_CELLS = 3_000_000  # rows times fields. Above that, embeddings learn enough, and hints take many minutes
 DRIFT_RATIO = 1.25
 LEAST_DISTINCT_SHARE = 0.9  # of a log whose rows can be told apart by their own cells
 SPAN_OF_REPEATS = 16
@@ -95,7 +97,7 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
         rows = np.count_nonzero(~is_held)
         cells = rows * len(encoder["sizes"])
         stacks = args.stack and args.blend and cells and rows >= partner.FOLDS
-        if args.stack == "auto" and (cells > partner.MAX_CELLS or schema["segments"]):  # hints know nothing of bags
+        if args.stack == "auto" and (cells > MAX_STACKED_CELLS or schema["segments"]):  # hints know nothing of bags
             stacks = False
         replay_every = 1 if stacks else min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
         counts = np.zeros(sum(encoder["sizes"]), np.int64)
@@ -120,13 +122,13 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
         encoder |= {"learnt": as_learnt(keys[~is_unlearnt], run.state.get("learnt")), "span": span}
         return encoder | {"counts": torch.from_numpy(counts), "kept back": torch.from_numpy(is_unlearnt[is_held])}
 
-    every_path: list[str] = []
-    for named in filter(None, paths.values()):
-        every_path += [named] if isinstance(named, str) else named
+    every_path = np.hstack([named for named in paths.values() if named])  # each is a path, or a list of them
     settings = sources, reading, typed, encoding, catches_up, args.keep_back, args.init_from, given
     data = cached(run, every_path, settings, build)
     if data.valid and "partner" in data.encoder:
         data.valid.hints = partial(partner.hints, data.encoder["partner"])
+        logits = partner.partner_logits(data.encoder["partner"], data.valid.arrays)
+        data.partner_loss = score(table(logits, data.valid.arrays))["logloss"]
     if data.valid and with_times:
         data.drifts = _drifts(data.train, data.valid)
     return data
