@@ -166,9 +166,9 @@ def check_data(data: clicks.Data) -> None:
 
 Batch = Mapping[str, Tensor]
 TABLES = ["w_embeddings.weight", "v_embeddings.weight"]
-# A partner leaves the pairs so little to learn that --l2 would hold them at 0. So they get a factor, and a larger one
-# if the search has beaten the partner. On other data, that one would fit noise.
-STACKED_PAIRS = 2
+# Factors on the pairs of a stacked model. Strong pairs mostly fit noise. But if the search has beaten the partner they
+# have something to learn, and --l2 would hold weak ones at 0.
+STACKED_PAIRS = 0.2
 LEADING_PAIRS = 4
 PAIR_WEIGHTS = ("mask", "bn2.")  # how the names start of the tensors that have an entry for each pair
 
