@@ -27,6 +27,7 @@ def _as_main(script, flags, cwd, outputs, env, max_file_bytes, missing, unprivil
         os.dup2(os.open(path, os.O_WRONLY), number)
     os.chdir(cwd)
     os.environ.update(env)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may be running under nohup
     if max_file_bytes:  # stands in for a full disk
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
