@@ -4,10 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import prepare_graphs
-import train_graph as trainer
 from benchmarks.contest import contest, ready_split
-from benchmarks.runs import ours
 from benchmarks.splits import write_molecules
 
 PEERS = ["peers_molecules.random_forest", "peers_molecules.light_gbm"]
@@ -31,6 +28,10 @@ def qm8(data: Path, folder: Path) -> None:
 
 
 def networks(data: Path, folder: Path) -> None:
+    import prepare_graphs  # here, or each peer's process would be charged for torch
+    import train_graph as trainer
+    from benchmarks.runs import ours
+
     paths = write_molecules(data / "qm8/qm8.csv", folder)
     prepared = {part: path.with_suffix(".npz") for part, path in paths.items()}
     for part, path in paths.items():
