@@ -11,7 +11,7 @@ test: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest --quiet --numprocesses 2
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --quiet --numprocesses 2
 
 # For a machine with a GPU. DATA may name the folder of public data.
 gpu: .venv/test.installed

@@ -35,6 +35,7 @@ from common import checkpoint, cli, clicks, log, ranks, rates
 from common.errors import InputError
 from common.hardware import Hardware
 from common.kernels.compressed import Compressed
+from common.kernels.rows import RowAdagrad
 from common.run import Run
 from common.tables import serving
 from common.upstream import ads_trainer
@@ -68,6 +69,7 @@ TUNED = {
     "learnRatePower": 1.0,
     "l2": "auto",
     "negDownsampleRate": 1.0,
+    "tf32": True,
     "min_count": 0,  # this flag and the next five come from clicks.add_flags
     "stack": "auto",
     "usual_share": "auto",
@@ -210,12 +212,14 @@ class Segment(nn.Module):
 
     def forward(self, keys: Tensor, values: Tensor) -> Tensor:
         """(B, longest bag) each, filled up with value 0 -> (B, K)."""
-        present = values != 0
-        sizes = present.sum(1)
-        starts = sizes.cumsum(0) - sizes
-        weights = values[present]
-        keys = keys[present]
-        sums = F.embedding_bag(keys, self.table, starts, mode="sum", sparse=self.sparse, per_sample_weights=weights)
+        starts = None
+        if keys.is_cpu:  # leave out the filling. A GPU would have to wait for the number of keys that are left
+            present = values != 0
+            sizes = present.sum(1)
+            starts = sizes.cumsum(0) - sizes
+            keys = keys[present]
+            values = values[present]
+        sums = F.embedding_bag(keys, self.table, starts, mode="sum", sparse=self.sparse, per_sample_weights=values)
         return sums + self.bias
 
 
@@ -323,7 +327,7 @@ PENALTY_RAMP = 4  # passes. At full strength from the start, --l2 shrinks the em
 
 def build_optimizer(model: AdsMLP, args: Namespace) -> Optimizer:
     if args.optimizer == "adagrad":
-        return torch.optim.Adagrad(model.parameters(), initial_accumulator_value=1e-7)
+        return RowAdagrad(model.parameters(), initial_accumulator_value=1e-7)
     if args.optimizer == "adamw":
         return torch.optim.AdamW(model.parameters(), weight_decay=ADAMW_DECAY, fused=True)
     return torch.optim.SGD(model.parameters())
@@ -356,7 +360,7 @@ def train_step(
     penalty: clicks.Penalty,
     step: int,
     density: float = 1,
-) -> tuple[Tensor, dict[str, float]]:
+) -> tuple[Tensor, dict[str, Tensor]]:
     """One update. Returns the batch's logits from before it, and figures whose means go into metrics.csv."""
     rows = len(batch["label"])
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
@@ -372,9 +376,8 @@ def train_step(
             penalty.add_to_table(model.fields.weight, model.wide, ramp)
     for layer in model.pruned_layers() if density < 1 else []:
         layer.prune_by_magnitude(density)
-    with torch.sparse.check_sparse_tensor_invariants(False):  # or Adagrad warns that it does not check
-        optimizer.step()
-    figures = {"loss": ranks.total(loss.item())}
+    optimizer.step()
+    figures = {"loss": ranks.total(loss)}
     return ranks.joined(logits, rows), figures
 
 
@@ -411,7 +414,7 @@ def train(args: Namespace) -> None:
         run.begin(model, [optimizer], steps=steps, encoders=data.encoder, data=data.fingerprints, may_change=may_change)
         tally = clicks.Tally(run.state.setdefault("tally", {}), args.negDownsampleRate, args.last_n_stats)
 
-        def learn(step: int) -> tuple[dict[str, Tensor], Tensor, dict[str, float]]:
+        def learn(step: int) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
             batch = data.train.batch(order(step), hardware.device)
             rates.set_rate(optimizer, learning_rate(args, step + 1))
             density = scheduled_density(args, step, steps)

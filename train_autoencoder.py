@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 
 from common import checkpoint, cli, log, ranks, rates, ratings
 from common.errors import InputError
-from common.hardware import Hardware
+from common.hardware import Hardware, to_device
 from common.kernels.dropout import dropout
 from common.kernels.wide_linear import backward_into_kept, wide_linear, wide_optimizer
 from common.order import Shuffled
@@ -58,6 +58,7 @@ TUNED = {
     "hide_prob": "auto",
     "save_every": "auto",
     "give_up_below": 0.85,
+    "tf32": True,
     "major": "auto",  # this flag and the next three come from ratings.add_flags
     "min_ratings": "auto",
     "counts": None,
@@ -383,7 +384,7 @@ def compute_loss(outputs: Tensor, targets: Tensor, implicit: bool) -> Tensor:
 
 def train_step(
     model: Autoencoder, optimizer: Optimizer, batch: ratings.Ratings, args: Namespace, hardware: Hardware
-) -> tuple[Tensor, dict[str, float]]:
+) -> tuple[Tensor, dict[str, Tensor]]:
     """One update on this rank's vectors. Returns what --aug_step feeds back in, and figures for metrics.csv."""
     given = wanted = batch
     if args.hide_prob:
@@ -391,23 +392,22 @@ def train_step(
         given = batch.where(~is_hidden)
         wanted = batch.where(is_hidden)
     outputs, everything = ratings.forward(model, hardware, given, wanted, keep_all=args.aug_step > 0)
-    targets = torch.from_numpy(wanted.values).to(hardware.device)
+    targets = to_device(wanted.values, hardware.device)
     loss = compute_loss(outputs, targets, model.implicit) / max(ranks.total(len(targets)), 1)
     update(model, optimizer, loss)
-    return everything, {"train_loss": ranks.total(loss.item())}
+    return everything, {"train_loss": ranks.total(loss)}
 
 
 def refeed(
     model: Autoencoder, optimizer: Optimizer, x: Tensor, args: Namespace, hardware: Hardware
-) -> tuple[Tensor, float]:
+) -> tuple[Tensor, Tensor]:
     """One update towards reproducing dense vectors, at their entries that are not 0. Returns the outputs and loss."""
     x = dropout(x, args.noise_prob)
     y = hardware.forward(model, x).float()
-    count = x.count_nonzero().item()
-    masked = y if count == x.numel() else y.where(x != 0, 0)
-    loss = compute_loss(masked, x, model.implicit) / max(ranks.total(count), 1)
+    count = ranks.total(x.count_nonzero()).clamp(min=1)
+    loss = compute_loss(y.where(x != 0, 0), x, model.implicit) / count
     update(model, optimizer, loss)
-    return y.detach(), ranks.total(loss.item())
+    return y.detach(), ranks.total(loss)
 
 
 def update(model: Autoencoder, optimizer: Optimizer, loss: Tensor) -> None:
@@ -477,7 +477,7 @@ def train(args: Namespace) -> None:
                 reports.after_step(epoch, run.step % order.per_epoch, figures["train_loss"])
                 for _ in range(args.aug_step):
                     outputs, loss = refeed(model, optimizer, outputs, args, hardware)
-                    run.require_finite(loss)
+                    run.note(refeed_loss=loss)
             validate(run, judge, reports, epoch, optimizer.param_groups[0]["lr"])
 
         if run.finished:

@@ -34,7 +34,7 @@ from common import cli, clicks, log, ranks, rates
 from common.errors import InputError
 from common.hardware import Hardware
 from common.kernels.linear import LargeLinear
-from common.kernels.row_adam import RowAdam
+from common.kernels.rows import RowAdam
 from common.run import Run
 from common.tables import serving
 from common.upstream import paddle_rec
@@ -61,6 +61,7 @@ TUNED = {
     "validations": 10,
     "print_interval": 0,
     "snapshots": False,
+    "tf32": True,
     "min_count": 0,  # this flag and the next five come from clicks.add_flags
     "stack": "auto",
     "usual_share": "auto",
@@ -264,10 +265,8 @@ class AutoFIS(nn.Module):
         """A batch, or just its (B, F) ids -> (B,) logits."""
         batch = {"ids": batch} if isinstance(batch, Tensor) else batch
         ids = batch["ids"]
-        # Each distinct id is looked up once, so the tables' sparse gradients have no repeats to be summed.
-        distinct, places = torch.unique(ids.flatten(), return_inverse=True)
-        weights = self.w_embeddings(distinct).index_select(0, places).view(ids.shape)  # (B, F)
-        embedded = self.v_embeddings(distinct).index_select(0, places).unflatten(0, ids.shape)  # (B, F, K)
+        weights = self.w_embeddings(ids)[..., 0]  # (B, F)
+        embedded = self.v_embeddings(ids)  # (B, F, K)
         logits = weights.sum(1)
         if len(self.pairs):
             every_pair = (embedded @ embedded.mT).flatten(1)  # (B, F * F)
@@ -402,7 +401,7 @@ def train_step(
     hardware: Hardware,
     penalty: clicks.Penalty,
     rate: float,
-) -> tuple[Tensor, dict[str, float]]:
+) -> tuple[Tensor, dict[str, Tensor]]:
     """One update. Returns the batch's logits from before it, and figures whose means go into metrics.csv."""
     rows = len(batch["label"])
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
@@ -419,7 +418,7 @@ def train_step(
         if not isinstance(optimizer, GRDA):
             rates.set_rate(optimizer, rate)
         optimizer.step()
-    figures = {"loss": ranks.total(loss.item())}
+    figures = {"loss": ranks.total(loss)}
     return ranks.joined(logits, rows), figures
 
 
@@ -437,8 +436,7 @@ def train(args: Namespace) -> None:
         size_to_data(args, len(data.train))
         order = data.order(args.train_batch_size, args.seed, args.shuffle, smallest=2)
         steps = args.epochs * order.per_pass  # of a stage
-        rows_per_update = len(data.train) if args.dense_adam else args.train_batch_size
-        penalty = clicks.Penalty(args.l2, data, rows_per_update, hardware.device)
+        penalty = clicks.Penalty(args.l2, data, args.train_batch_size, hardware.device)
 
         state = run.state  # has the "stage", its "comb_mask", and the run's step at its "start"
         given_pairs = paddle_rec.given_pairs(run, data.encoder)

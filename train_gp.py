@@ -129,6 +129,8 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         parser.error("the network learns from generated data. Train with --preset tuned; then use --fit TABLE")
     if (args.predictions_path and not args.predict) or (args.checkpoint and not args.applies):
         parser.error("say what to apply the model to, with --fit TABLE and --predict TABLE")
+    if args.fit and not (args.forcecuda or "gpu_ids" in args.typed):  # a fit is thousands of small steps, each awaited
+        args.forcecpu = True
     if args.att1_hidden_dim % ATTENTION_HEADS:
         parser.error(f"--att1_hidden_dim must be a multiple of {ATTENTION_HEADS}")
     if args.generator == "varied" and max(args.batch_size, args.subsample_size) > MAX_SETS:
@@ -227,13 +229,16 @@ class KernelNet(nn.Module):
         inputs = [x, y[..., None].expand_as(x)]
         if self.residuals:
             inputs.append(partial_residuals(x, y))
-        points = torch.stack(inputs, 3).transpose(1, 2)[columns]  # (real columns, N, 2 or 3)
-        z = self.input_projection(points)
+        points = torch.stack(inputs, 3).transpose(1, 2).flatten(0, 1)  # (B D, N, 2 or 3)
+        # A CPU skips the columns that are only padding. A GPU would have to wait for their number.
+        computed = columns.flatten().nonzero()[:, 0] if x.is_cpu else torch.arange(len(points), device=x.device)
+        z = self.input_projection(points.index_select(0, computed))
         for block in self.self_attentions1:
             z = block(z)
 
-        summaries = z.mean(1)  # (real columns, H)
-        z = z.new_zeros(*columns.shape, z.shape[2]).index_put((columns,), summaries)  # (B, D, H)
+        summaries = z.mean(1)  # (computed columns, H)
+        z = z.new_zeros(len(points), z.shape[2]).index_copy(0, computed, summaries)
+        z = z.unflatten(0, columns.shape)  # (B, D, H)
         for block in self.self_attentions2:
             z = block(z, columns)
 
@@ -291,7 +296,7 @@ def compute_loss(kernel: regression.Kernel, x: Tensor, y: Tensor, noise: Tensor,
 
 def train_step(
     model: KernelNet, optimizer: Optimizer, batch: list[dict[str, Tensor]], args: Namespace, hardware: Hardware
-) -> tuple[Tensor, float, dict[str, float]]:
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """One update. Returns each set's loss, the gradient's norm, and figures whose means go into metrics.csv."""
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
     own_losses = torch.zeros(len(own), dtype=torch.float64, device=hardware.device)
@@ -307,8 +312,8 @@ def train_step(
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
     optimizer.step()
     losses = ranks.joined(own_losses, len(batch))
-    figures = {"train_nmll": losses.mean().item()}
-    return losses, grad_norm.item(), figures
+    figures = {"train_nmll": losses.mean()}
+    return losses, grad_norm, figures
 
 
 # ----------------------------------------------------------------------------------------------------------- loop
@@ -342,7 +347,6 @@ def train(args: Namespace) -> None:
                     rates.set_rate(optimizer, rate)
                     losses, grad_norm, figures = train_step(model, optimizer, batch, args, run.hardware)
                     run.note(**figures)
-                    run.require_finite(grad_norm, "gradient")
                     reports.after_step(epoch, batch, losses, grad_norm, rate)
                 # Upstream validates the untrained model, and then before every --valid_epoch-th epoch.
                 is_due = (epoch + 1) % args.valid_epoch == 0 if epoch else is_constant

@@ -74,6 +74,7 @@ TUNED = {
     "keep": "auto",
     "blend": True,
     "trust": True,
+    "tf32": True,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"max_epoch": 15},
@@ -822,17 +823,17 @@ def train_step(
     hardware: Hardware,
     data: graphs.Encoded,
     epoch: int = 1,
-) -> dict[str, float]:
+) -> dict[str, Tensor]:
     """One update on these rows of `data`. Returns figures whose means go into metrics.csv."""
     labels = max(1, int((~data.targets[rows].isnan()).sum()))
-    total = 0.0
+    total = torch.zeros((), device=hardware.device)
     optimizer.zero_grad()
     for piece in data.pieces(ranks.share(rows)):  # only one, unless the graphs are large
         batch = data.batch(piece, hardware.device, draw=epoch)
         outputs = hardware.forward(model, batch).float()
         loss = compute_loss(outputs, batch["targets"], data.encoder["classes"], args.loss) / labels
         loss.backward()
-        total += loss.item()
+        total += loss.detach()
     ranks.sum_gradients(model.parameters())
     optimizer.step()
     return {"train_loss": ranks.total(total)}

@@ -29,7 +29,7 @@ from common import cli, ranks, rates, sentences
 from common.hardware import Hardware
 from common.kernels.dropout import dropout
 from common.kernels.linear import LargeLinear
-from common.kernels.ragged import Layout, Norm, Pool, attend, convolve, summed_gru
+from common.kernels.ragged import AveragePool, Layout, MaxPool, Norm, attend, convolve, summed_gru
 from common.run import Run
 from common.tables import serving
 from common.upstream import nni
@@ -69,6 +69,7 @@ TUNED = {
     "patience": 3,
     "log_every": 0,
     "blend": True,
+    "tf32": True,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"num_epochs": 6},
@@ -260,7 +261,7 @@ def build_operation(operation: int, channels: int, args: Namespace) -> nn.Module
         return Recurrent(channels, 1 - args.lstm_out_keep_prob)
     if operation == ATTENTION:
         return Attention(channels, 1 - args.attention_keep_prob)
-    return Pool(F.max_pool1d if operation == MAX_POOL else F.avg_pool1d)
+    return MaxPool() if operation == MAX_POOL else AveragePool()
 
 
 class Layer(nn.Module):
@@ -302,14 +303,17 @@ class TextNAS(nn.Module):
                 nn.init.xavier_uniform_(module.weight)
         nn.init.uniform_(self.embedding.weight[sentences.UNKNOWN :], -args.init_range, args.init_range)
 
-    def forward(self, ids: Tensor, vectors: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, vectors: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
         """(B, longest) words, or (B, longest, G) words and n-grams, filled up with PAD -> (B, classes) logits.
 
         `vectors` are (B, longest, vector_size). The padding is dropped in here, after DataParallel has split the rows.
+        Given the texts' `lengths` (B,) on the CPU, it need not wait for a GPU to count them.
         """
         args = self.args
         ids = torch.atleast_3d(ids)
-        layout = Layout(ids[..., 0] != sentences.PAD, args.max_input_length, args.padding_in_norm)
+        if lengths is None:
+            lengths = (ids[..., 0] != sentences.PAD).sum(1)
+        layout = Layout(lengths, args.max_input_length, args.padding_in_norm, ids.device)
         x = self.embed(ids[layout.text, layout.place].long())
         if vectors is not None:
             x = torch.cat([x, vectors[layout.text, layout.place].to(x)], 1)
@@ -373,26 +377,28 @@ def compute_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="sum")
 
 
-def clip_each(parameters: Iterable[Tensor], bound: float) -> float:
+def clip_each(parameters: Iterable[Tensor], bound: float) -> Tensor:
     """Limit the norm of each gradient by itself, unless `bound` is 0. Returns their joint norm from before."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norms = torch.stack([gradient.norm() for gradient in gradients]).tolist()
-    for gradient, norm in zip(gradients, norms, strict=True):
-        if norm > bound > 0:
-            gradient.mul_(bound / (norm + 1e-6))
-    return math.hypot(*norms)
+    norms = torch.stack([gradient.norm() for gradient in gradients])
+    if bound:
+        factors = (bound / (norms + 1e-6)).clamp(max=1)
+        for gradient, factor in zip(gradients, factors, strict=True):
+            if not factor.is_cpu or factor < 1:  # to look at a GPU's factor would be to wait for it
+                gradient.mul_(factor)
+    return norms.norm()
 
 
 def train_step(
     model: TextNAS, optimizer: Optimizer, batch: Mapping[str, Tensor], args: Namespace, hardware: Hardware
-) -> tuple[float, dict[str, float]]:
+) -> tuple[Tensor, dict[str, Tensor]]:
     """One update. Returns the gradient's norm before clipping, and figures whose means go into metrics.csv."""
     texts = len(batch["ids"])
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
-    loss = accuracy = torch.zeros(())
+    loss = accuracy = torch.zeros((), device=hardware.device)
     optimizer.zero_grad()
     if len(own["ids"]):  # a last small batch may leave a rank without any
-        logits = hardware.forward(model, own["ids"], own.get("vectors")).float()
+        logits = hardware.forward(model, own["ids"], own.get("vectors"), own["lengths"]).float()
         loss = compute_loss(logits, own["targets"]) / texts
         loss.backward()
         accuracy = (logits.argmax(1) == own["targets"].argmax(1)).double().sum() / texts
@@ -400,7 +406,7 @@ def train_step(
     ranks.copy_buffers(model)
     norm = clip_each(model.parameters(), args.child_grad_bound)
     optimizer.step()
-    figures = {"train_loss": ranks.total(loss.item()), "train_accuracy": ranks.total(accuracy.item())}
+    figures = {"train_loss": ranks.total(loss), "train_accuracy": ranks.total(accuracy)}
     return norm, figures
 
 
@@ -422,7 +428,7 @@ COLUMNS = ["epoch", "lr", "train_loss", "valid_loss", "train_accuracy", "valid_a
 
 
 def train(args: Namespace) -> None:
-    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=args.fixed_seed)
+    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=args.fixed_seed, allow_tf32=False)
     with Run(args, TRAINER, __file__, OWN_FILES) as run, repeatable:
         hardware = run.hardware
         architecture = choose_architecture(args)

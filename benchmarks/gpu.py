@@ -57,7 +57,7 @@ def main() -> None:
         sys.exit(f"torch {torch.__version__} sees no GPU, so nothing was tested. Check the driver and torch's build")
     print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        commands = [["pytest", "--quiet", *TESTS]]
+        commands = [["pytest", "--quiet", "--numprocesses=4", *TESTS]]
         commands += [[*words, "--forcecuda"] for words in step_benchmarks(args.data or write_lookalikes(Path(folder)))]
         failed = [words[0] for words in commands if subprocess.run([sys.executable, "-m", *words]).returncode]
     if failed:

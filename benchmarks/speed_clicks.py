@@ -38,7 +38,7 @@ def time_mlp(flags: list[str]) -> None:
     rows = np.arange(args.batchSize)
     tally = clicks.Tally({})
 
-    def learn(step: int) -> tuple[dict[str, Tensor], Tensor, dict[str, float]]:
+    def learn(step: int) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
         batch = data.train.batch(rows, hardware.device)
         rates.set_rate(own_optimizer, args.rateOfLearning)
         return batch, *mlp.train_step(model, own_optimizer, batch, args, hardware, penalty, step)
@@ -74,7 +74,7 @@ def time_mlp(flags: list[str]) -> None:
             def in_workers() -> None:
                 assert workers
                 for table, _ in workers.do(range(MLP_STEPS)):
-                    tally.add_table(table)
+                    tally.add_table(torch.from_numpy(table))
 
             compare(f"{MLP_STEPS} MLP steps, {processes} hogwild processes", bare, in_workers, rounds=7)
 
@@ -146,7 +146,7 @@ def time_autofis(flags: list[str]) -> None:
 
     def tuned_step() -> None:
         _, figures = autofis.train_step(model, optimizers, batch, args, hardware, penalty, args.learning_rate)
-        losses["tuned"].append(figures["loss"])
+        losses["tuned"].append(figures["loss"].item())
 
     compare("AutoFIS step", plain_step, tuned_step, rounds=8)
     np.testing.assert_allclose(losses["tuned"][:3], losses["plain"][:3], rtol=0.01)  # later, both are close to 0

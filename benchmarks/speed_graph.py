@@ -54,20 +54,20 @@ def main() -> None:
     plain = copy.deepcopy(model)
     plain_optimizer = torch.optim.Adam(plain.parameters(), args.lr)
 
-    def tuned_step(rows: np.ndarray) -> float:
+    def tuned_step(rows: np.ndarray) -> Tensor:
         return trainer.train_step(model, optimizer, rows, args, hardware, train)["train_loss"]
 
-    def plain_step(rows: np.ndarray) -> float:
+    def plain_step(rows: np.ndarray) -> Tensor:
         batch = apart.batch(rows, hardware.device)
         loss = F.mse_loss(plain_forward(plain, batch), batch["targets"])
         plain_optimizer.zero_grad()
         loss.backward()
         plain_optimizer.step()
-        return loss.item()
+        return loss.detach()
 
     order = np.random.default_rng(0).permutation(len(train))
     for rows in order[:192].reshape(3, -1):
-        np.testing.assert_allclose(tuned_step(rows), plain_step(rows), rtol=1e-4)
+        torch.testing.assert_close(tuned_step(rows), plain_step(rows), rtol=1e-4, atol=0)
     mixed = np.split(order, range(args.batch_size, len(order), args.batch_size))
     by_size = list(map(train.order(0, args.batch_size, args.shuffle, args.bucket), range(len(mixed))))
     compare(

@@ -50,7 +50,8 @@ def padded_operation(op: Any, x: Tensor, mask: Tensor) -> Tensor:
         return padded_gru(op, x, mask)
     if isinstance(op, trainer.Attention):
         return padded_attention(op, x, mask)
-    return op.function(x, 3, 1, 1) * mask
+    pool = F.max_pool1d if isinstance(op, trainer.MaxPool) else F.avg_pool1d
+    return pool(x.contiguous(), 3, 1, 1) * mask
 
 
 def padded_forward(model: Any, pieces: Tensor) -> Tensor:

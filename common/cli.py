@@ -150,6 +150,7 @@ class Parser(argparse.ArgumentParser):
         add("--forcecpu", **OFF, help="Use the CPU even if there is a GPU.")
         add("--forcecuda", **OFF, help="Fail if there is no GPU.")
         add("--gpu_ids", type=_ids, default=[0], help="The GPUs to use. Several split each batch between them.")
+        add("--tf32", **OFF, help="Let a GPU's training steps round the inputs of matrix products to 10 bits.")
         add("--silent", **OFF, help="Print nothing but errors.")
         add("--tensorboard", **OFF, help="Write event files for TensorBoard.")
         add("--profile", **OFF, help="Print the costliest operators of the first steps, and write trace.json.")

@@ -3,20 +3,27 @@
 import math
 import os
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from common import log, ranks
 from common.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
+
+
+def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """From the host, without waiting for a GPU's earlier work. Only a copy from pinned memory is sure not to."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class AutocastParallel(nn.DataParallel[nn.Module]):
@@ -37,13 +44,32 @@ class Hardware:
     device: torch.device  # of several GPUs, the first
     gpu_ids: Sequence[int] = ()
     amp: bool = False
+    tf32: bool = False
 
     def forward(self, model: nn.Module, *inputs: Any) -> Any:
         """model(*inputs) for a training step, under --amp and on all of --gpu_ids."""
         if len(self.gpu_ids) > 1:
             model = AutocastParallel(model, self.gpu_ids)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.amp):
+        if not self.amp:
             return model(*inputs)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return model(*inputs)
+
+    @contextmanager
+    def training_precision(self) -> Iterator[None]:
+        """--tf32 holds only inside this block, so that scores and predictions are those of a CPU."""
+        if self.tf32:
+            _allow_tf32(True)
+        try:
+            yield
+        finally:
+            if self.tf32:
+                _allow_tf32(False)
+
+    def wait(self) -> None:
+        """Until a GPU has done all that it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def build(self, make: Callable[[], Model], remedy: str, batch_bytes: float = 0) -> Model:
         """The model that `make` returns, on the device, unless training it would not fit in memory."""
@@ -85,7 +111,17 @@ def select_hardware(args: Namespace) -> Hardware:
         raise InputError(f"--gpu_ids: torch sees {torch.cuda.device_count()} GPUs, numbered from 0")
     torch.cuda.set_device(args.gpu_ids[0])
     log.info(f"device: {torch.cuda.get_device_name()}, ids {args.gpu_ids}")
-    return Hardware(torch.device("cuda", args.gpu_ids[0]), args.gpu_ids, args.amp)
+    amp = args.amp and torch.cuda.is_bf16_supported(including_emulation=False)
+    if args.amp and not amp:
+        log.warn("--amp does nothing on a GPU without bfloat16, so this run computes in float32")
+    _allow_tf32(False)  # which cuDNN does unasked
+    torch.backends.cuda.enable_cudnn_sdp(False)  # this attention plans anew for each shape, and ours change every step
+    return Hardware(torch.device("cuda", args.gpu_ids[0]), args.gpu_ids, amp, args.tf32)
+
+
+def _allow_tf32(is_allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = is_allowed
+    torch.backends.cudnn.allow_tf32 = is_allowed
 
 
 def cpu_info() -> str:
@@ -96,8 +132,11 @@ def cpu_info() -> str:
 
 def _allocated_cores() -> int:
     """Torch's own default can be the whole node's cores, of which a job may own only a few."""
+    sharing_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # torchrun's processes on this node
     with suppress(KeyError, ValueError):
-        return max(1, int(os.environ["OMP_NUM_THREADS"]))
+        threads = int(os.environ["OMP_NUM_THREADS"])
+        if threads > 1 or sharing_ranks == 1:  # torchrun itself sets it to 1, whatever the job was given
+            return max(1, threads)
     counts = [os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
@@ -106,7 +145,7 @@ def _allocated_cores() -> int:
     with suppress(OSError, ValueError):  # a container's quota
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         counts.append(math.ceil(int(quota) / int(period)))
-    return max(1, min(counts))
+    return max(1, min(counts) // sharing_ranks)
 
 
 def _host_memory() -> float:

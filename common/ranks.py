@@ -59,13 +59,15 @@ def reseed(seed: int, step: int) -> None:
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
 
-def total(value: float) -> float:
-    """The sum of every rank's value."""
+def total(value: Any) -> Any:
+    """The sum of every rank's number or tensor. A tensor stays on its device, so nothing waits for that."""
+    if isinstance(value, Tensor):
+        value = value.detach()
     if count() == 1:
         return value
-    summed = torch.tensor(value, dtype=torch.float64)
+    summed = torch.as_tensor(value, dtype=torch.float64).clone()
     dist.all_reduce(summed)
-    return summed.item()
+    return summed if isinstance(value, Tensor) else summed.item()
 
 
 def wait() -> None:
@@ -74,8 +76,8 @@ def wait() -> None:
 
 
 def joined(own: Tensor, rows: int) -> Tensor:
-    """On the CPU, a value for each row of the whole batch, from those for each rank's `share`."""
-    own = own.detach().cpu()
+    """A value for each row of the whole batch, from those for each rank's `share`."""
+    own = own.detach()
     if count() == 1:
         return own
     whole = own.new_zeros(rows)

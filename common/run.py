@@ -61,7 +61,7 @@ class Run:
         self.step = 0
         self.validated = -1  # the step at which the last finished stretch ended
         self.seconds = 0.0  # spent in steps since the last `record`
-        self._sums: dict[str, list[float]] = {}  # of what was noted since then, and of its weights
+        self._sums: dict[str, list[Any]] = {}  # of what was noted since then, and of its weights
         self.best: dict[str, Any] = {}  # model, step and valid
         self.final: dict[str, Any] = {}  # what the run's end adds to best.pt, or replaces in it
         self.continue_from(None)
@@ -243,6 +243,8 @@ class Run:
                 rows = rows_at(self.step)
                 self.timer.latest_examples = len(rows)
                 yield rows
+                if self.step + 1 == self.stretch_end:
+                    self.hardware.wait()  # so that the steps' time includes what a GPU still has to do of them
             self.step += 1
 
     def end_early(self) -> None:
@@ -276,20 +278,30 @@ class Run:
     def timed(self, examples: int, steps: int = 1) -> Iterator[None]:
         """Time the update inside the block. Under torchrun, each rank also gets random draws of its own for it."""
         ranks.reseed(self.args.seed, self.step)
-        with self.timer.measuring(examples, steps):
+        with self.timer.measuring(examples, steps), self.hardware.training_precision():
             yield
         self.seconds += self.timer.latest_seconds
 
     def note(self, weight: float = 1, /, **values: Any) -> None:
-        """Add a step's values, such as its loss, to the weighted `means`. These survive a resume."""
+        """Add a step's values, such as its loss, to the weighted `means`. These survive a resume.
+
+        A tensor on a GPU is summed there, and is looked at only for a row of metrics.csv or a checkpoint.
+        """
         for name, value in values.items():
-            number = value.item() if isinstance(value, torch.Tensor) else value
+            if isinstance(value, torch.Tensor):
+                value = value.item() if value.is_cpu else value.detach().double()
+            if not isinstance(value, torch.Tensor):
+                self.require_finite(value, name)
             total, weights = self._sums.get(name, (0, 0))
-            self._sums[name] = [total + weight * self.require_finite(float(number), name), weights + weight]
+            self._sums[name] = [total + weight * value, weights + weight]
 
     def means(self) -> dict[str, float]:
         """Of what was noted since the last `record`."""
-        return {name: total / weights for name, (total, weights) in self._sums.items()}
+        return {name: total / weights for name, (total, weights) in self._finite_sums().items()}
+
+    def _finite_sums(self) -> dict[str, list[float]]:
+        sums = self._sums.items()
+        return {name: [self.require_finite(float(total), name), weights] for name, (total, weights) in sums}
 
     def record(self, row: Mapping[str, Any], events: Mapping[str, Any] | None = None) -> None:
         """Add a row to metrics.csv and a line to the log. TensorBoard gets the same, or `events`."""
@@ -330,7 +342,7 @@ class Run:
             "best": self.best,
             "final": self.final,
             "validated": self.validated,
-            "sums": self._sums,
+            "sums": self._finite_sums(),
             "metrics": self.metrics.rows,
             "random": torch.get_rng_state(),
             "cuda_random": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],

@@ -24,7 +24,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))  # a copy that stan
 from common import checkpoint, cli, ranks
 from common.errors import InputError
 from common.folder import fingerprint
-from common.hardware import Hardware
+from common.hardware import Hardware, to_device
 from common.order import Shuffled
 from common.run import Run
 from common.tables import options, serving
@@ -101,7 +101,7 @@ class Net(nn.Module):
         return self.mean[-1] + self.deviation[-1] * y
 
 
-def train_step(model: Net, optimizer: torch.optim.Optimizer, batch: Tensor, hardware: Hardware) -> float:
+def train_step(model: Net, optimizer: torch.optim.Optimizer, batch: Tensor, hardware: Hardware) -> Tensor:
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
     predictions = hardware.forward(model, own[:, :-1])
     loss = F.mse_loss(predictions, own[:, -1], reduction="sum") / len(batch) / model.deviation[-1] ** 2
@@ -109,7 +109,7 @@ def train_step(model: Net, optimizer: torch.optim.Optimizer, batch: Tensor, hard
     loss.backward()
     ranks.sum_gradients(model.parameters())
     optimizer.step()
-    return ranks.total(loss.item())
+    return ranks.total(loss)
 
 
 @torch.no_grad()
@@ -144,7 +144,7 @@ def train(args: Namespace) -> None:
         for epoch in run.epochs(order.per_epoch):  # an epoch counts as done only after its validation
             model.train()
             for rows in run.batches(order):  # skips what is done, times steps, saves when due, and stops on a signal
-                loss = train_step(model, optimizer, train_rows[rows], run.hardware)
+                loss = train_step(model, optimizer, train_rows[to_device(rows, train_rows.device)], run.hardware)
                 run.note(len(rows), train_loss=loss)
             valid = evaluate(model, valid_rows)
             run.keep_if_best(valid, "rmse")

@@ -47,7 +47,7 @@ class Learner:
     def step(self, rows):
         batch = self.data.train.take(rows)
         output, figures = trainer.train_step(self.model, self.optimizer, batch, self.args, self.hardware)
-        return figures["train_loss"], output
+        return figures["train_loss"].item(), output
 
     def three_batches(self):
         losses = []

@@ -140,7 +140,7 @@ def test_the_search_keeps_the_planted_pairs_and_closes_most_others():
 @pytest.mark.parametrize("steps", [63, 64, 65])
 def test_a_stop_at_the_change_of_stage_changes_nothing(steps):
     write("log.csv", click_rows(0))
-    flags = f"{SMALL} --train_batch_size 23 --epochs 4"
+    flags = f"{SMALL} --train_batch_size 23 --epochs 4 --forcecpu"  # only a CPU repeats itself bit for bit
     assert run(flags)["steps"] == 128
     expected, pairs = load()["model"], table("out/pairs.csv")
     run(f"{flags} --restart --stop_after_steps {steps}", 75)

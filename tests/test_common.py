@@ -61,6 +61,15 @@ def test_threads_follow_the_allocation(monkeypatch, flag, env, threads):
     assert torch.get_num_threads() == threads
 
 
+def test_torchruns_ranks_share_the_jobs_cores(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "4", "SLURM_CPUS_PER_TASK": "16"})
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr("pathlib.Path.read_text", lambda _: "max 100000")  # no container's quota
+    select_hardware(parse("--forcecpu"))
+    assert torch.get_num_threads() == 4
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_forcecuda_without_a_gpu_is_an_error():
     with pytest.raises(InputError, match="no GPU"):

@@ -84,9 +84,9 @@ def test_kernels_posteriors_losses_and_gradients(kind, dtype, tolerance, where):
     noise = torch.tensor([NOISE], dtype=dtype)
     batch = [{"X": one["X"].cpu(), "f": one["f"].cpu(), "noise": noise} for one in sets]
     _, grad_norm, figures = trainer.train_step(model.train(), optimizer, batch, args, Hardware(torch.device(where)))
-    assert figures["train_nmll"] == pytest.approx(MODELS[f"{kind}/nmll"].mean().item(), rel=tolerance)
-    assert grad_norm == pytest.approx(MODELS[f"{kind}/grad_norm"].item(), rel=tolerance)
-    clipped_by = max(1, grad_norm + 1e-6)
+    assert figures["train_nmll"].item() == pytest.approx(MODELS[f"{kind}/nmll"].mean().item(), rel=tolerance)
+    assert grad_norm.item() == pytest.approx(MODELS[f"{kind}/grad_norm"].item(), rel=tolerance)
+    clipped_by = max(1, grad_norm.item() + 1e-6)
     stored_gradients = under(f"{kind}/grad/")
     assert stored_gradients
     for name in stored_gradients:

@@ -54,7 +54,7 @@ def loss_and_gradients(learner, graphs):
     """Of a step on the first few graphs, at a rate of 0."""
     optimizer = torch.optim.SGD(learner.model.parameters(), lr=0)
     figures = trainer.train_step(learner.model, optimizer, np.arange(graphs), learner.args, CPU, learner.train)
-    return [torch.tensor(figures["train_loss"]), *(parameter.grad for parameter in learner.model.parameters())]
+    return [figures["train_loss"], *(parameter.grad for parameter in learner.model.parameters())]
 
 
 def merges_twins(learner):

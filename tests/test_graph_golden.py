@@ -99,7 +99,7 @@ def test_predictions_loss_and_gradients(name, where):
         np.testing.assert_allclose(found, golden[f"{prefix}pred"], rtol=0, atol=2e-5)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     figures = trainer.train_step(model, optimizer, np.arange(4), args, Hardware(torch.device(where)), data)
-    assert figures["train_loss"] == pytest.approx(golden[f"{prefix}loss"], abs=2e-5)
+    assert figures["train_loss"].item() == pytest.approx(golden[f"{prefix}loss"], abs=2e-5)
     keys = [key for key in golden if key.startswith(f"{prefix}grad/")]
     assert keys
     for key in keys:

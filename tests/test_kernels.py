@@ -16,7 +16,7 @@ from common.kernels.compressed import Compressed
 from common.kernels.dropout import dropout
 from common.kernels.linear import LargeLinear
 from common.kernels.ranges import ranges
-from common.kernels.row_adam import RowAdam
+from common.kernels.rows import RowAdagrad, RowAdam
 from common.kernels.wide_linear import backward_into_kept, wide_linear, wide_optimizer
 from tests.helpers import runner, table, write
 from tests.trainers import TRAINERS
@@ -129,9 +129,11 @@ def test_csr_linear():
     torch.testing.assert_close(ours, F.linear(x, weight, bias))
 
 
-def test_row_adam_is_adam_on_rows_that_are_always_present():
+@pytest.mark.parametrize("plain, ours", [(torch.optim.Adam, RowAdam), (torch.optim.Adagrad, RowAdagrad)])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_an_optimizer_of_rows_is_torchs_on_rows_that_are_always_present(plain, ours, is_sparse):
     tables = []
-    for kind, sparse in ((torch.optim.Adam, False), (RowAdam, True)):
+    for kind, sparse in ((plain, False), (ours, is_sparse)):
         layer = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=sparse)
         optimizer = kind(layer.parameters(), 0.1, fused=True)
         for _ in range(4):
@@ -140,7 +142,7 @@ def test_row_adam_is_adam_on_rows_that_are_always_present():
             optimizer.step()
         tables.append(layer.weight)
     torch.testing.assert_close(*tables)
-    assert tables[0][1, 0] < 0.7
+    assert tables[0][1, 0] < 0.8
 
 
 def test_dropout_keeps_its_share_and_the_mean_and_only_trains():

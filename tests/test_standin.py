@@ -8,7 +8,7 @@ import torch
 from tests.bench import Bench
 from tests.helpers import table, write
 from tests.standin import server
-from tests.trainers import TRAINERS
+from tests.trainers import GRAPH, STEPS, TEXTNAS, TRAINERS, WAITS
 from train_graph import NETWORKS
 
 pytestmark = [
@@ -16,9 +16,7 @@ pytestmark = [
     pytest.mark.skipif(torch.backends.cuda.is_built(), reason="the stand-in needs torch's CPU build"),
     pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the stand-in needs the pinned torch"),
 ]
-_, MLP, AUTOFIS, TEXTNAS, GRAPH, GP = TRAINERS
 MODES = ["", "--amp", "--gpu_ids 0,1", "--amp --gpu_ids 0,1"]
-MOST_WAITS = {"autoencoder": 1, "ads_mlp": 5, "autofis": 7, "textnas": 6, "graph": 1, "gp": 18}
 FEW_STEPS = {  # with a validation or two
     "train_autoencoder": "--batch_size 15 --num_epochs 2",
     "train_ads_mlp": "--epochSize 128 --maxEpoch 2",
@@ -90,7 +88,8 @@ def test_every_graph_network(command, bench, network, mode):
     flags += " --num_prop 1 --num_eig_vec 3 --agg_func LSTM --num_sample_neighbors 2 --features elements"
     first = stop_resume_and_predict(command, bench, flags, mode)
     lists_of_edges = 7 * (1 + ("--gpu_ids" in mode)) if network == "MPNN" else 0  # one for each channel and device
-    assert first.per_step["waits"] <= 1 + lists_of_edges
+    assert first.per_step["waits"] == lists_of_edges
+    assert not first.per_step["blocking copies"]
 
 
 @pytest.mark.parametrize("trainer", [trainer for trainer in TRAINERS if trainer.exact], ids=lambda own: own.name)
@@ -104,12 +103,12 @@ def test_the_devices_compute_what_the_cpu_does(command, bench, mode):
     torch.testing.assert_close(bench.load("checkpoint.pt")["model"], expected, rtol=1e-4, atol=1e-5)
 
 
-@each_trainer
-def test_a_step_seldom_waits_for_the_device(command, trainer):
-    no_export = "--onnx false" * (trainer.name == "train_autoencoder")
-    outcome = command(f"{trainer.data} {no_export} --stop_after_steps 4", 75)
+@pytest.mark.parametrize("trainer, flags", STEPS, ids=lambda value: getattr(value, "name", value))
+def test_a_step_does_not_wait_for_the_device(command, trainer, flags):
+    outcome = command(f"{trainer.data} {flags} --stop_after_steps 4", 75)
     assert outcome.per_step["torch.float32"]
-    assert outcome.per_step["waits"] <= MOST_WAITS[trainer.name.removeprefix("train_")]
+    assert outcome.per_step["waits"] == WAITS.get(trainer.name, 0)
+    assert not outcome.per_step["blocking copies"]
 
 
 @each_trainer

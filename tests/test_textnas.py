@@ -268,7 +268,7 @@ def assert_same_as_plain(kernel, plain, parameters=(), limit=LIMIT):
     x = torch.randn(int(REAL.sum()), CHANNELS, dtype=torch.float64, requires_grad=True)
     padded = x.new_zeros(*REAL.shape, CHANNELS)
     padded[REAL] = x
-    found = kernel(x, ragged.Layout(REAL, limit, padding_in_norm=True))
+    found = kernel(x, ragged.Layout(LENGTHS, limit, padding_in_norm=True, device=x.device))
     expected = plain(F.pad(padded.mT, (0, limit - LIMIT))).mT[:, :LIMIT][REAL]
     torch.testing.assert_close(found, expected)
     inputs = [x, *parameters]
@@ -299,10 +299,10 @@ def test_the_convolution_is_torchs(width, options):
     assert_same_as_plain(lambda x, layout: ragged.convolve(conv, x, layout), conv, conv.parameters())
 
 
-@pytest.mark.parametrize("plain", [F.avg_pool1d, F.max_pool1d])
+@pytest.mark.parametrize("kind, plain", [(ragged.AveragePool, F.avg_pool1d), (ragged.MaxPool, F.max_pool1d)])
 @pytest.mark.parametrize("limit", [LIMIT, LIMIT + 3])
-def test_the_pooling_is_torchs(plain, limit):
-    assert_same_as_plain(ragged.Pool(plain), lambda x: plain(x, 3, stride=1, padding=1), limit=limit)
+def test_the_pooling_is_torchs(kind, plain, limit):
+    assert_same_as_plain(kind(), lambda x: plain(x, 3, stride=1, padding=1), limit=limit)
 
 
 def test_the_attention_is_torchs():

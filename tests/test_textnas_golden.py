@@ -52,7 +52,8 @@ def network(dtype=torch.float64, flags=""):
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-10), (torch.float32, 1e-5)])
-def test_a_training_pass(dtype, tolerance, where):
+def test_a_training_pass(dtype, tolerance, where, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # as the script does
     model = network(dtype).to(where)
     logits = model(torch.tensor(NETWORK["ids"]).to(where))
     labels = torch.tensor(NETWORK["labels"]).to(where)

@@ -135,3 +135,23 @@ TRAINERS = [
         apply="--fit train.csv --predict test.csv",
     ),
 ]
+AUTOENCODER, MLP, AUTOFIS, TEXTNAS, GRAPH, GP = TRAINERS
+
+# Flags under which a step takes another path, and how often a step may wait for a GPU.
+STEPS = [
+    (AUTOENCODER, ""),
+    (AUTOENCODER, "--rating_column none"),
+    (AUTOENCODER, "--preset paper --lr 0.001 --batch_size 4"),
+    (MLP, ""),
+    (MLP, "--stack"),
+    (MLP, "--stack false"),
+    (MLP, "--model_type sparse_mlp --optimizer sgd --sparse_dim 4"),
+    (AUTOFIS, ""),
+    (AUTOFIS, "--dense_adam"),
+    (TEXTNAS, ""),
+    (TEXTNAS, "--preset upstream --child_out_filters 8 --batch_size 20"),
+    (GRAPH, ""),
+    (GRAPH, "--preset paper --hidden_dim 8 --batch_size 14"),
+    (GP, "--subsample_size 4 --batch_size 4"),
+]
+WAITS = {"train_gp": 1}  # for each factorisation, to see whether it must be done again with jitter

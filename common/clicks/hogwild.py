@@ -18,7 +18,7 @@ from common.errors import Diverged, Failure
 from common.run import Run
 
 # Takes the step of a number, and gives its batch, its logits and the figures to note.
-Step = Callable[[int], tuple[Batch, Tensor, dict[str, float]]]
+Step = Callable[[int], tuple[Batch, Tensor, dict[str, Any]]]
 ROUND_SECONDS = 0.5  # long enough to hide the pause between two rounds, and short enough to stop promptly
 
 
@@ -36,7 +36,7 @@ class Workers:
             steps = range(run.step, run.step + count)
             with run.timed(sum(len(order(step)) for step in steps), count):
                 for scored, figures in self.do(steps):
-                    tally.add_table(scored)
+                    tally.add_table(torch.from_numpy(scored))
                     run.note(scored.shape[1], **figures)
             run.step += count
             steps_per_second = count / run.timer.latest_seconds
@@ -96,7 +96,7 @@ def _work(step: Step, number: int, pipe: Connection, parent_ends: list[Connectio
                 results = {}
                 for own in steps:
                     batch, logits, figures = step(own)
-                    results[own] = table(logits, batch), figures
+                    results[own] = table(logits, batch), {name: float(value) for name, value in figures.items()}
                 pipe.send(results)
             except Diverged as error:
                 pipe.send(error)

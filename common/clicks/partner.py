@@ -151,24 +151,27 @@ def _logistic_regression(
     values, vectors = torch.linalg.eigh(CURVATURE * numbers.double().T @ numbers.double())
     whitening = (vectors * (values + SLOPE_PENALTY).rsqrt()).float()
     bias_scale = 1 / math.sqrt(CURVATURE * len(labels))
-    free = [torch.zeros(size, requires_grad=True) for size in (len(counts), numbers.shape[1], ())]
+    free = [torch.zeros(size) for size in (len(counts), numbers.shape[1], ())]
     optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=8, line_search_fn="strong_wolfe")
+    entries = places.flatten()
 
     def unscaled() -> tuple[Tensor, Tensor, Tensor]:
         return free[0] * scales, whitening @ free[1], free[2] * bias_scale
 
     def closure() -> Tensor:
+        """Without autograd: on a machine with a GPU, no hogwild worker can be forked after a backward pass."""
         weights, slopes, bias = unscaled()
-        logits = weights.index_select(0, places.flatten()).view_as(places).sum(1) + numbers @ slopes + bias
+        logits = weights.index_select(0, entries).view_as(places).sum(1) + numbers @ slopes + bias
+        errors = row_weights * (logits.sigmoid() - labels)
+        of_weights = (penalties * weights).index_add_(0, entries, errors[:, None].expand_as(places).flatten())
+        free[0].grad = scales * of_weights
+        free[1].grad = (errors @ numbers + SLOPE_PENALTY * slopes) @ whitening
+        free[2].grad = bias_scale * errors.sum()
         loss = F.binary_cross_entropy_with_logits(logits, labels, row_weights, reduction="sum")
-        loss = loss + (penalties @ weights.square() + SLOPE_PENALTY * slopes @ slopes) / 2
-        optimizer.zero_grad()
-        loss.backward()
-        return loss
+        return loss + (penalties @ weights.square() + SLOPE_PENALTY * slopes @ slopes) / 2
 
     optimizer.step(closure)
-    with torch.no_grad():
-        return unscaled()
+    return unscaled()
 
 
 def choose_and_fit(rows: Arrays) -> Partner:

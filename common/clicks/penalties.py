@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from common.clicks.cache import Data
+from common.kernels.rows import listed_rows
 
 # --l2 is the strength for linear weights. These are its factors for the other kinds.
 L2_EMBEDDINGS = 2.0
@@ -42,9 +43,11 @@ class Penalty:
         factors = table.new_full(table.shape[1:], L2_EMBEDDINGS)
         factors[len(factors) - linear_columns :] = 1
         if table.grad.is_sparse:
-            table.grad = table.grad.coalesce()
-            rows = table.grad.indices()[0]
-            rates = self.row_rates.index_select(0, rows) * factors
-            table.grad.values().addcmul_(table.index_select(0, rows), rates, value=share)
+            rows, values, leaders = listed_rows(table)
+            is_pulled = leaders == torch.arange(len(rows), device=rows.device)  # a row is pulled once
+            weights = table.index_select(0, rows)
+            rates = self.row_rates.index_select(0, rows)
         else:
-            table.grad.addcmul_(table, self.row_rates * factors, value=share)
+            values, weights, rates = table.grad, table, self.row_rates
+            is_pulled = values.any(1)
+        values.addcmul_(weights, rates * is_pulled[:, None] * factors, value=share)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from common import files, log
+from common.hardware import to_device
 from common.kernels.ranges import ranges
 
 Arrays = dict[str, np.ndarray]
@@ -59,7 +60,7 @@ class Rows:
                 entries = tensors[kind + segment]
                 padded = entries.new_zeros(len(numbers), longest)
                 tensors[kind + segment] = padded.index_put_((rows, places), entries)
-        return {name: tensor.to(device) for name, tensor in tensors.items()}
+        return {name: to_device(tensor, device) for name, tensor in tensors.items()}
 
     def _take_segment(self, segment: str, rows: np.ndarray) -> Arrays:
         ends = self.arrays[f"ends{segment}"]

@@ -37,8 +37,7 @@ def probabilities(logits: np.ndarray, rate: float = 1.0) -> np.ndarray:
 def table(logits: Tensor, batch: Arrays | Batch) -> np.ndarray:
     """What scoring needs of some rows: (4, rows) of logit, label, weight and the yardstick's probability."""
     yardstick = batch.get("yardstick", np.full(len(logits), np.nan, np.float32))
-    rows = (logits, batch["label"], batch["weight"], yardstick)
-    return np.stack([own.cpu().numpy() if isinstance(own, Tensor) else own for own in rows])
+    return np.stack([logits, batch["label"], batch["weight"], yardstick])
 
 
 def _weights(rows: np.ndarray, rate: float) -> np.ndarray:
@@ -143,11 +142,12 @@ class Tally:
         self.state["counts"] = torch.zeros(2, BINS).double()  # the weight of each class in each bin
 
     def add(self, logits: Tensor, batch: Batch) -> None:
-        self.add_table(table(logits, batch))
+        """The rows are only put by, where they are. Scoring a hundred batches costs little more than scoring one."""
+        yardstick = batch["yardstick"] if "yardstick" in batch else torch.full_like(logits, math.nan)
+        self.add_table(torch.stack([logits, batch["label"], batch["weight"], yardstick]))
 
-    def add_table(self, rows: np.ndarray) -> None:
-        """A `table` is only put by, since scoring a hundred batches at once costs little more than scoring one."""
-        self.state["pending"].append(torch.from_numpy(rows))
+    def add_table(self, rows: Tensor) -> None:
+        self.state["pending"].append(rows)
         if len(self.state["pending"]) >= PENDING_BATCHES:
             self._absorb()
 
@@ -155,7 +155,7 @@ class Tally:
         state = self.state
         if not state["pending"]:
             return
-        rows = np.concatenate([part.numpy() for part in state["pending"]], axis=1)
+        rows = np.concatenate([part.cpu().numpy() for part in state["pending"]], axis=1)
         state["pending"] = []
         sums = _sums(rows, self.rate)
         logits = np.nan_to_num(rows[LOGIT]).clip(-REACH, REACH)

@@ -29,7 +29,7 @@ from common import log
 from common.graphs import structure
 from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder, encode
-from common.hardware import CPU
+from common.hardware import CPU, to_device
 
 MAX_CELLS = 1 << 21  # of one B x n x n operator; a larger batch is computed in pieces
 SMALL_GRAPH = 40  # up to this many nodes, padding costs less than another piece would
@@ -142,7 +142,7 @@ class Encoded:
         batch = {name: pad_sequence([own[name] for own in inputs], batch_first=True) for name in inputs[0]}
         batch["adjacency"] = self._adjacency(rows, batch["counts"].shape[1])
         batch["targets"] = self.targets[rows]
-        batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+        batch = {name: to_device(tensor, device) for name, tensor in batch.items()}
 
         real = batch["counts"] > 0
         adjacency = batch["adjacency"] * batch["counts"][:, None, None]

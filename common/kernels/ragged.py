@@ -4,93 +4,126 @@ Each gives what torch's own operation gives at the real tokens of a batch that i
 B texts, T real tokens in the batch, C channels. Every activation is (T, C), text after text.
 """
 
-from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from common.hardware import to_device
 from common.kernels.linear import linear
+from common.kernels.ranges import ranges
 
 
 class Layout:
-    """Where a batch's tokens stand. `real` is (B, longest), and true at the tokens.
+    """Where a batch's tokens stand. It is worked out on the host from the texts' `lengths`, once for all layers.
 
     The texts count as padded up to `limit`. Batch norm sees that padding only with `padding_in_norm`.
     """
 
-    def __init__(self, real: Tensor, limit: int, padding_in_norm: bool) -> None:
-        self.lengths = real.sum(1)  # (B,)
-        self.text, self.place = real.nonzero(as_tuple=True)  # (T,) each: a token's text, and its place in that
-        self.remaining = self.lengths[self.text] - 1 - self.place  # (T,) how many tokens follow in the text
-        self.reach = min(real.shape[1] + 1, limit)  # the places that a token or its neighbour can have
-        self.padding = len(real) * limit - len(self.text) if padding_in_norm else 0
+    def __init__(self, lengths: Tensor, limit: int, padding_in_norm: bool, device: torch.device) -> None:
+        self.device = device
+        self.limit = limit
+        self._lengths = lengths.cpu().numpy().astype(np.int64)
+        self._text = np.repeat(np.arange(len(lengths)), self._lengths)
+        self._place = ranges(np.zeros_like(self._lengths), self._lengths)
+        self._remaining = self._lengths[self._text] - 1 - self._place  # how many tokens follow in the text
+        self._neighbours: dict[tuple[int, int], Tensor] = {}
+        self.lengths = to_device(self._lengths, device)  # (B,)
+        self.text, self.place = to_device(np.stack([self._text, self._place]), device)  # (T,) each
+        self.padding = len(lengths) * limit - len(self._text) if padding_in_norm else 0
+
+    def neighbours(self, width: int, dilation: int = 1) -> Tensor:
+        """(T, width) the tokens of a window around each token. T stands for all that is outside its text."""
+        if (width, dilation) not in self._neighbours:
+            offsets = np.arange(width) * dilation
+            offsets -= offsets[-1] // 2
+            is_inside = (-offsets <= self._place[:, None]) & (offsets <= self._remaining[:, None])
+            tokens = np.arange(len(self._text))[:, None] + offsets
+            self._neighbours[width, dilation] = to_device(np.where(is_inside, tokens, len(tokens)), self.device)
+        return self._neighbours[width, dilation]
+
+    @cached_property
+    def shared_rows(self) -> tuple[Tensor, Tensor]:
+        """For attention, short texts share R rows that are as long as the longest text.
+
+        These are each token's slot in those rows (T,), and which slots belong to one text (R, 1, longest, longest).
+        """
+        longest = self._lengths.max()
+        starts = []
+        end = 0
+        for length in self._lengths.tolist():
+            room = -end % longest  # left in this row
+            if length > room:
+                end += room
+            starts.append(end)
+            end += length
+        slots = np.array(starts)[self._text] + self._place
+        texts = np.full(end + -end % longest, -1)
+        texts[slots] = self._text
+        owners = to_device(texts.reshape(-1, 1, 1, longest), self.device)
+        return to_device(slots, self.device), owners == owners.mT
+
+    @cached_property
+    def recurrent_steps(self) -> tuple[Tensor, list[int]]:
+        """The tokens (2, T) as a recurrent layer takes them, forwards and backwards, and their number in each step."""
+        steps = np.stack([self._place, self._remaining])
+        keys = steps * (self._lengths.max() + 1) - self._lengths[self._text]  # the longest text is first in a step
+        return to_device(keys.argsort(kind="stable"), self.device), np.bincount(self._place).tolist()
+
+
+def _windows(x: Tensor, tokens: Tensor) -> Tensor:
+    """(T, C), and (T, width) from Layout.neighbours -> (T, width, C)."""
+    with_zeros = F.pad(x, (0, 0, 0, 1))
+    return with_zeros.index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
 
 
 def convolve(conv: nn.Conv1d, x: Tensor, layout: Layout) -> Tensor:
     """`conv` with padding="same", as a linear layer on each token's neighbours."""
     width = conv.kernel_size[0]
-    if width > 1:
-        offsets = torch.arange(width, device=x.device) * conv.dilation[0]
-        offsets = offsets - offsets[-1] // 2
-        inside = (-offsets <= layout.place[:, None]) & (offsets <= layout.remaining[:, None])  # (T, width)
-        neighbours = torch.arange(len(x), device=x.device)[:, None] + offsets
-        with_zeros = F.pad(x, (0, 0, 0, 1))  # its last row stands for all that is outside a text
-        x = with_zeros.index_select(0, neighbours.where(inside, len(x)).flatten())
-    windows = x.view(len(layout.text), width, -1)  # (T, width, C)
+    windows = _windows(x, layout.neighbours(width, conv.dilation[0])) if width > 1 else x[:, None]
     if conv.groups > 1:
         return F.conv1d(windows.mT, conv.weight, conv.bias, groups=conv.groups)[..., 0]
     return linear(windows.flatten(1), conv.weight.mT.flatten(1), conv.bias)
 
 
-class Pool(nn.Module):
-    """F.max_pool1d or F.avg_pool1d, over each token and its two neighbours."""
+class AveragePool(nn.Module):
+    """nn.AvgPool1d over each token and its two neighbours.
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
+    CUDA's own has a wrong backward pass for activations that are stored token by token, as these are.
+    """
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        padded = x.new_zeros(len(layout.lengths), layout.reach, x.shape[1])
-        padded[layout.text, layout.place] = x
-        return self.function(padded.mT, 3, stride=1, padding=1).mT[layout.text, layout.place]
+        return _windows(x, layout.neighbours(3)).sum(1) / 3
+
+
+class MaxPool(nn.Module):
+    """nn.MaxPool1d over each token and its two neighbours."""
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        before, own, after = layout.neighbours(3).T
+        before = before.where(layout.place > 0, own)  # past the ends of a padded text there is nothing, not even a 0
+        after = after.where(layout.place < layout.limit - 1, own)
+        return _windows(x, torch.stack([before, own, after], 1)).max(1).values
 
 
 def attend(qkv: Tensor, layout: Layout, heads: int, dropout_rate: float = 0.0) -> Tensor:
-    """(T, 3 C) queries, keys and values side by side -> (T, C): scaled dot-product attention within each text.
-
-    Short texts share R rows that are as long as the longest text.
-    """
-    lengths = layout.lengths.tolist()
-    longest = max(lengths)
-    starts = []
-    end = 0
-    for length in lengths:
-        room = -end % longest  # left in this row
-        if length > room:
-            end += room
-        starts.append(end)
-        end += length
-    end += -end % longest
-    slots = layout.text.new_tensor(starts)[layout.text] + layout.place  # (T,) each token's place in those rows
-    owners = slots.new_full([end], -1).index_copy_(0, slots, layout.text)
-    together = owners.view(-1, 1, longest, 1) == owners.view(-1, 1, 1, longest)  # which places belong to one text
-
-    packed = qkv.new_zeros(end, qkv.shape[1]).index_copy_(0, slots, qkv)
-    packed = packed.view(len(together), longest, 3, heads, -1)
+    """(T, 3 C) queries, keys and values side by side -> (T, C): scaled dot-product attention within each text."""
+    slots, together = layout.shared_rows
+    rows, _, longest, _ = together.shape
+    packed = qkv.new_zeros(rows * longest, qkv.shape[1]).index_copy_(0, slots, qkv)
+    packed = packed.view(rows, longest, 3, heads, -1)
     q, k, v = packed.permute(2, 0, 3, 1, 4)  # (R, heads, longest, C / heads) each
     attended = F.scaled_dot_product_attention(q, k, v, together, dropout_rate)
-    return attended.transpose(1, 2).reshape(end, -1).index_select(0, slots)
+    return attended.transpose(1, 2).reshape(rows * longest, -1).index_select(0, slots)
 
 
 def summed_gru(gru: nn.GRU, x: Tensor, layout: Layout) -> Tensor:
     """(T, C) -> (T, C): the sum of the two directions of a bidirectional `gru` that is as wide as its input."""
-    rank_by_length = layout.lengths.argsort(descending=True, stable=True).argsort()  # (B,)
-    steps = torch.stack([layout.place, layout.remaining])  # (2, T), forwards and backwards
-    orders = (steps * len(layout.lengths) + rank_by_length[layout.text]).argsort()  # the longest text first in a step
-    sizes = layout.place.bincount().tolist()  # how many texts are still going at each step
+    orders, sizes = layout.recurrent_steps
     if x.is_cpu and gru.num_layers == 1 and gru.bias:
         both_ways = x.index_select(0, orders.flatten()).view(2, *x.shape)
         states = _in_one_loop(gru, both_ways, sizes)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common import log, stop
+from common.hardware import CPU, to_device
 from common.kernels.ranges import ranges
 from common.kernels.sparse import csr
 
@@ -97,17 +98,18 @@ class Ratings:
     def arrays(self) -> list[np.ndarray]:
         return [self.starts, self.columns, self.values]
 
-    def index(self) -> tuple[Tensor, Tensor]:
+    def index(self, device: torch.device = CPU.device) -> tuple[Tensor, Tensor]:
         """What selects the entries from a dense tensor of this shape."""
-        return torch.from_numpy(self.rows()), torch.from_numpy(self.columns)
+        rows, columns = to_device(np.stack([self.rows(), self.columns]), device)
+        return rows, columns
 
     def sparse(self) -> Tensor:
         starts, columns, values = map(torch.from_numpy, self.arrays())
         return csr(starts.int(), columns, values, self.shape)
 
-    def dense(self, device: torch.device | None = None) -> Tensor:
+    def dense(self, device: torch.device = CPU.device) -> Tensor:
         dense = torch.zeros(self.shape, device=device)
-        dense[self.index()] = torch.from_numpy(self.values).to(device)
+        dense[self.index(device)] = to_device(self.values, device)
         return dense
 
 

@@ -4,22 +4,23 @@ The model's `forward(x, rated)` maps (B, N) ratings to (B, N) outputs. If it is 
 tensors instead, and may get a third one, `at`, with the places of the outputs that are wanted.
 """
 
-import copy
 import math
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common import stop
+from common import shortcut, stop
 from common.closing import Partner
-from common.hardware import Hardware
+from common.hardware import Hardware, to_device
 from common.ratings.matrix import Biases, Ratings, in_batches
 from common.ratings.partner import Ease
+
+CHECKED_ITEMS = 16
 
 
 def is_sparse(model: Any) -> bool:
@@ -48,9 +49,9 @@ def forward(
     y = model(x, rated) if is_sparse(model) else hardware.forward(model, x, rated).float()  # CSR has no bfloat16
     if model.implicit:
         if model.training and wanted is not given:  # what the user is known to have need not compete
-            y = y.index_put(given.index(), y.new_full((), -1e4))
+            y = y.index_put(given.index(y.device), y.new_full((), -1e4))
         y = y.log_softmax(1)
-    return y[wanted.index()], y.detach()
+    return y[wanted.index(y.device)], y.detach()
 
 
 def evenly(values: np.ndarray, most: int) -> np.ndarray:
@@ -182,18 +183,33 @@ class Recommender:
 
     def _columns_of(self, users: np.ndarray) -> Tensor:
         """With item vectors, (items, users) outputs."""
-        if is_sparse(self.model):
-            return self._on_all_items(torch.from_numpy(users)).as_subclass(Tensor)
+        if self._encoded_items:
+            at = to_device(users, self.model.spread.device)
+            return self.model.output(*self._encoded_items, at).as_subclass(Tensor).cpu()
+        return torch.cat([self.model(*batch)[:, users] for batch in self._item_batches()]).cpu()
+
+    def _item_batches(self) -> Iterator[list[Tensor]]:
         items, width = self.vectors.shape
-        batches = map(self.vectors.take, in_batches(np.arange(items), width, "encoding items"))
-        return torch.cat([self.model(*inputs(self.model, batch))[:, users] for batch in batches]).cpu()
+        for rows in in_batches(np.arange(items), width, "encoding items"):
+            yield inputs(self.model, self.vectors.take(rows))
 
     @cached_property
-    def _on_all_items(self) -> Callable[[Tensor], Tensor]:
-        """The model's `forward`, given all but `at`. Its `hidden` gives the same for any users, so it runs once."""
-        model = copy.copy(self.model)  # which shares the weights
-        model.hidden = lru_cache(1)(torch.inference_mode()(model.hidden))  # so that none may write to what is kept
-        return partial(model, *inputs(model, self.vectors))
+    def _encoded_items(self) -> list[Tensor] | None:
+        """What the model's `hidden` makes of all items, which is the same for any users.
+
+        None if `forward` does more than to hand that to `output`.
+        """
+        model = self.model
+        first = inputs(model, self.vectors.take(np.arange(min(self.vectors.shape[0], CHECKED_ITEMS))))
+        at = to_device(self.usual_users, model.spread.device)
+        if not shortcut.agrees(
+            "encoding each item only once",
+            quick=lambda: model.output(*model.hidden(*first), at).as_subclass(Tensor),
+            plain=lambda: model(*first)[:, at],
+        ):
+            return None
+        encoded = [model.hidden(*batch) for batch in self._item_batches()]
+        return [torch.cat(parts) for parts in zip(*encoded, strict=True)]
 
     def tastes(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Some items' outputs for the S `usual_users` -> their mean (items, 1), and the departures (items, S)."""

@@ -77,7 +77,8 @@ class Kernel(NamedTuple):
         return matrix
 
     def _block(self, a: Tensor, b: Tensor) -> Tensor:
-        return self.factors(a, b).prod(1)
+        first, *others = self.factors(a, b).unbind(1)
+        return math.prod(others, start=first)  # the backward pass of torch's prod would wait for a GPU
 
     def _rows_per_block(self, others: Tensor) -> int:
         return max(1, BLOCK_VALUES // (self.var.numel() * others.shape[1]))

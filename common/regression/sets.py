@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from common import log
+from common.hardware import to_device
 from common.regression.process import X_SCALE, Kernel, cholesky, nmll, nmll_by_factor, standardiser, variances_of
 
 DataSet = dict[str, Tensor]
@@ -120,7 +121,7 @@ def pieces(sets: Sets, device: torch.device) -> Iterator[DataSet]:
     for group in by_length.values():
         for start in range(0, len(group), SETS_PER_PIECE):
             chosen = group[start : start + SETS_PER_PIECE]
-            yield {key: _stack([one[key] for one in chosen]).to(device) for key in chosen[0]}
+            yield {key: to_device(_stack([one[key] for one in chosen]), device) for key in chosen[0]}
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:

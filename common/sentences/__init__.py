@@ -1,8 +1,9 @@
 """Labelled texts. A script needs only the names here.
 
 `load` reads and encodes them. `data.train.batch(rows, device)` is then a dict of tensors: "ids" (B, longest, G), with
-each token's word and then its n-grams, filled up with PAD; "targets" (B, classes), which are probabilities; and under
---encoder "vectors" (B, longest, width). A model takes the ids and the vectors or None, and gives (B, classes) logits.
+each token's word and then its n-grams, filled up with PAD; "targets" (B, classes), which are probabilities; under
+--encoder "vectors" (B, longest, width); and "lengths" (B,), which stay on the CPU. A model takes the ids, the vectors
+or None, and the lengths, and gives (B, classes) logits.
 """
 
 from argparse import Namespace

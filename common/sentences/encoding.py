@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.hardware import to_device
 from common.sentences.pretrained import Pretrained
 from common.sentences.texts import BINARY, Texts, ngrams
 
@@ -85,7 +86,8 @@ class Encoded:
         if self.vectors is not None:
             tokens = self.vector_starts[rows, None] + places
             batch["vectors"] = self.vectors[tokens.clip(max=len(self.vectors) - 1)]
-        return {name: tensor.to(device) for name, tensor in batch.items()}
+        batch = {name: to_device(tensor, device) for name, tensor in batch.items()}
+        return batch | {"lengths": torch.from_numpy(self.lengths[rows])}
 
     def targets(self, rows: np.ndarray | slice = slice(None)) -> Tensor:
         """(rows, classes) probabilities. A text whose label is no class has none."""

@@ -36,7 +36,7 @@ def logits_by_part(
     for start in log.counted(range(0, len(filled), batch_size), "scoring"):
         rows = filled[start : start + batch_size]
         batch = texts.batch(rows, device)
-        logits[rows] = model(batch["ids"], batch.get("vectors")).cpu()
+        logits[rows] = model(batch["ids"], batch.get("vectors"), batch["lengths"]).cpu()
     return outputs_by_part(logits, partner, partial(partner_logits, texts=texts))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from common import checkpoint, cli, folder, log
 from common.errors import InputError
-from common.hardware import Hardware
+from common.hardware import Hardware, to_device
 from common.order import Shuffled
 from common.regression.answers import load_trained
 from common.regression.fitted import METHOD
@@ -348,12 +348,12 @@ class Reports:
         for name, value in stats.items():
             self.stats.setdefault(name, []).append(value)
 
-    def after_step(self, epoch: int, batch: Sets, losses: Tensor, grad_norm: float, rate: float) -> None:
+    def after_step(self, epoch: int, batch: Sets, losses: Tensor, grad_norm: Tensor, rate: float) -> None:
         """`epoch` counts from 1."""
         step = self.run.step + 1  # since this one is not counted yet
-        references = torch.stack([one["nmll"] for one in batch])
+        references = to_device(torch.stack([one["nmll"] for one in batch]), losses.device)
         by_set = torch.stack([losses, references, is_win(losses, references)])
-        loss, orig, wins = by_set.mean(1).tolist()
+        loss, orig, wins = by_set.mean(1)
         stats = {"train_loss": loss, "nmll_loss_train_orig": orig, "win_pct_train": wins, "grad_norm": grad_norm}
         self._add(step, stats)
         if self.args.display_iter and step % self.args.display_iter == 0:
@@ -375,6 +375,8 @@ class Reports:
     def after_epoch(self, epoch: int) -> None:
         """Write the snapshots that are due once so many epochs are done."""
         run = self.run
+        for values in self.stats.values():
+            snapshots.fetch(values)
         if epoch and epoch % self.args.snapshot_epoch == 0:
             snapshots.save(run, f"{epoch:07d}", epoch)
         if run.best.get("step") == run.step:

@@ -156,7 +156,7 @@ def _benchmark(run: Run, set_up: Callable[..., Any], refeed: Callable[..., Any])
         for _ in run.epochs(run.steps):
             for x in run.batches(lambda _: batch):
                 _, loss = refeed(model, optimizer, x, args, run.hardware)
-                log.info(log.fields({"step": run.step, "loss": run.require_finite(loss)}))
+                log.info(log.fields({"step": run.step, "loss": run.require_finite(loss.item())}))
         run.timer.report_profile()
         log.info(log.fields(run.timer.rates()))
 
@@ -166,22 +166,22 @@ class Reports:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.losses: list[float] = []  # since the last line of norms
+        self.losses: list[torch.Tensor] = []  # since the last line of norms
 
     def starting_weights(self) -> dict[str, Any]:
         """Without --init_from, a file called `model` gives them."""
         path = Path(self.run.args.output_dir, "model")
         return self.run.starting_weights(path if path.is_file() else None)
 
-    def after_step(self, epoch: int, batch: int, loss: float) -> None:
+    def after_step(self, epoch: int, batch: int, loss: torch.Tensor) -> None:
         """If it is due, a line with the recent loss, and the norm of each parameter and of its gradient."""
         run = self.run
         self.losses.append(loss)
         if not run.args.summary_frequency or batch % run.args.summary_frequency:
             return
-        loss = max(sum(self.losses) / len(self.losses), 0)
+        mean = max(torch.stack(self.losses).mean().item(), 0)
         self.losses.clear()
-        recent = {"train_loss": loss} if run.model.implicit else {"train_rmse": loss**0.5}
+        recent = {"train_loss": mean} if run.model.implicit else {"train_rmse": mean**0.5}
         shown = []
         events = {"Training_RMSE": recent.get("train_rmse")}
         for name, parameter in run.model.named_parameters():

@@ -226,7 +226,7 @@ class Runner:
         remark = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream"
         log.info(f"network: {args.model}{remark if args.model == 'GraphSAGE' else ''}")
 
-    def after_step(self, figures: Mapping[str, float], epoch: int) -> None:
+    def after_step(self, figures: Mapping[str, Any], epoch: int) -> None:
         step = self.run.step + 1
         loss = figures["train_loss"]
         self.train_losses.append(loss)
@@ -243,6 +243,7 @@ class Runner:
     def after_epoch(self, epoch: int) -> None:
         """Write what is due after this many epochs, and after any validation."""
         run = self.run
+        snapshots.fetch(self.train_losses)
         snapshots.save_config(run, CONFIG_FLAGS)
         if run.best.get("step") == run.step:
             snapshots.save(run, "best", epoch + 1)

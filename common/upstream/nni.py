@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import checkpoint, cli, log, sentences
@@ -200,13 +200,13 @@ class Records:
         content["optimizer_state_dict"] = self.run.optimizers[0].state_dict()
         checkpoint.save(self.run.workspace() / name, content)
 
-    def after_step(self, epoch: int, rate: float, norm: float, figures: Mapping[str, float], texts: int) -> None:
+    def after_step(self, epoch: int, rate: float, norm: Tensor, figures: Mapping[str, Tensor], texts: int) -> None:
         """The line about one batch, if --log_every asks for it. Its minutes are those spent in steps."""
         run = self.run
         step = run.step + 1
         if run.args.log_every and step % run.args.log_every == 0:
             loss = figures["train_loss"]
-            right = round(figures["train_accuracy"] * texts)
+            right = round(float(figures["train_accuracy"]) * texts)
             log.info(
                 f"epoch={epoch:<5} ch_step={step:<6} loss={loss:<8.6f} lr={rate:<8.4f} |g|={norm:<8.4f} "
                 f"tr_acc={right:<3}/{texts:>3} mins={run.timer.seconds / 60:.2f}"

@@ -244,7 +244,7 @@ class BatchLog:
         self.per_pass = per_pass
         self.costs: list[tuple[float, float]] = []  # of each batch since the last line: seconds to read, and in all
 
-    def add(self, step: int, figures: dict[str, float], rows: int, began: float, read: float) -> None:
+    def add(self, step: int, figures: Mapping[str, Any], rows: int, began: float, read: float) -> None:
         """`step` counts from the stage's start. It `began` at one time, and had its batch `read` at another."""
         args = self.run.args
         epoch, number = divmod(step, self.per_pass)
@@ -255,7 +255,8 @@ class BatchLog:
             tallied = self.tally.scores()
             scores = {"auc": tallied["auc"], "logloss": tallied["logloss"]}
             costs = {"avg_reader_cost": reading, "avg_batch_cost": whole, "ips": round(rows / whole)}
-            log.info(log.fields({"epoch": epoch, "batch": number} | figures | scores | costs))
+            latest = {name: float(value) for name, value in figures.items()}
+            log.info(log.fields({"epoch": epoch, "batch": number} | latest | scores | costs))
             self.costs.clear()
         if args.snapshots and self.run.folder and number == self.per_pass - 1:
             snapshot = self.run.latest(self.run.model) | {"step": self.run.step + 1}

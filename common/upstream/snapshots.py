@@ -7,6 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from common import checkpoint, cli, files, log, ranks
 from common.run import Run
 from common.upstream import pickles
@@ -55,6 +57,14 @@ def has_stalled(losses: Sequence[float], patience: int) -> bool:
         window = [0, *losses][-UPSTREAM_WINDOW - 1 :]
         stalled = len(losses) >= UPSTREAM_WINDOW and all(now >= before for before, now in pairwise(window))
     return bool(ranks.total(stalled))  # on GPUs, the ranks' losses may differ in the last digit
+
+
+def fetch(values: list[Any]) -> None:
+    """Make numbers of the tensors at the end of the list. They were put there as they are, so that no step waited."""
+    for place in reversed(range(len(values))):
+        if not isinstance(values[place], Tensor):
+            break
+        values[place] = values[place].item()
 
 
 def save(run: Run, name: str, step: int) -> None:

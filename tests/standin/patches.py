@@ -8,7 +8,7 @@ import torch
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from tests.standin.tensors import COUNTS, OnGpu, available
+from tests.standin.tensors import COUNTS, OnGpu, available, pinned
 
 CUDA_ANSWERS = {
     "_lazy_init": None,
@@ -16,6 +16,7 @@ CUDA_ANSWERS = {
     "is_initialized": False,
     "device_count": 2,
     "set_device": None,
+    "synchronize": None,
     "current_device": 0,
     "get_device_name": "stand-in",
     "mem_get_info": (8e10, 8e10),
@@ -69,6 +70,7 @@ def install():
     for name, answer in CUDA_ANSWERS.items():
         setattr(torch.cuda, name, always(answer))
     torch.cuda.nccl.is_available = always(False)
+    torch.Tensor.pin_memory = pinned
     torch._C._scatter = scatter
     torch._C._gather = gather
     torch._C._broadcast_coalesced = broadcast

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.standin import cuda_only
 
-COUNTS = Counter()  # "waits", "broadcast bytes", "saved on a GPU", and the operators on each dtype
+COUNTS = Counter()  # "waits", "blocking copies", "broadcast bytes", "saved on a GPU", and the operators on each dtype
 WAITING = {  # the host needs these operators' results, or their sizes
     "_local_scalar_dense",
     "nonzero",
@@ -21,6 +21,7 @@ WAITING = {  # the host needs these operators' results, or their sizes
     "_to_sparse_csr",
     "_linalg_check_errors",
     "_linalg_eigh",
+    "_to_sparse",
 }
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
@@ -90,6 +91,7 @@ def dispatch(operator, args, kwargs):
     device = kwargs.get("device") or (args[0] if name == "copy_" else on_gpu[0]).device
     _check_devices(name, args, tensors)
     COUNTS["waits"] += _waits(name, args, device)
+    COUNTS["blocking copies"] += _blocking_copies(name, args, kwargs, device)
     COUNTS.update({str(tensor.dtype) for tensor in on_gpu})
 
     cpu_args = _map_tensors(_unwrap, args)
@@ -149,3 +151,22 @@ def _waits(name, args, device):
     if name in INDEXING:
         return sum(isinstance(index, OnGpu) and index.dtype == torch.bool for index in args[1])
     return name in WAITING
+
+
+def _blocking_copies(name, args, kwargs, device):
+    """To the device. Only one from pinned memory that is asked not to block lets the host go on."""
+    if device.type != "cuda":
+        return 0
+    if name in INDEXING:
+        return sum(index is not None and not isinstance(index, OnGpu) for index in args[1])
+    if name not in ("_to_copy", "copy_"):
+        return 0
+    source = args[1] if name == "copy_" else args[0]
+    is_asked_not_to = kwargs.get("non_blocking") or args[2:] == (True,)
+    return not isinstance(source, OnGpu) and not (is_asked_not_to and getattr(source, "is_held_in_place", False))
+
+
+def pinned(tensor):
+    copy = tensor.clone()
+    copy.is_held_in_place = True
+    return copy
