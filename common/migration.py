@@ -4,7 +4,7 @@ import csv
 from typing import Any
 
 FORMAT_VERSION = 2
-RELEASE = "0.2.0"  # other code under the same release is an edit, and under another an upgrade
+RELEASE = "0.3.0"  # other code under the same release is an edit, and under another an upgrade
 
 # Flags that runs of format 1 may lack, with the values that give their recipe.
 CLICK_FLAGS = {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "usual_share": 0.5, "stack": False}
