@@ -35,6 +35,7 @@ from common import checkpoint, cli, clicks, log, ranks, rates
 from common.errors import InputError
 from common.hardware import Hardware
 from common.kernels.compressed import Compressed
+from common.kernels.linear import linear
 from common.kernels.rows import RowAdagrad
 from common.run import Run
 from common.tables import serving
@@ -149,7 +150,7 @@ class Plain(nn.Module):
         self.b = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.w, self.b)
+        return linear(x, self.w, self.b)
 
 
 class LowRank(nn.Module):
@@ -177,7 +178,7 @@ class Pruned(Plain):
         self.register_buffer("count", torch.tensor(0))  # of its steps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.w * self.mask, self.b)
+        return linear(x, self.w * self.mask, self.b)
 
     def density(self) -> float:
         return int(self.mask.count_nonzero()) / self.mask.numel()

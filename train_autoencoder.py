@@ -476,8 +476,7 @@ def train(args: Namespace) -> None:
                 run.note(**figures)
                 reports.after_step(epoch, run.step % order.per_epoch, figures["train_loss"])
                 for _ in range(args.aug_step):
-                    outputs, loss = refeed(model, optimizer, outputs, args, hardware)
-                    run.note(refeed_loss=loss)
+                    outputs, _ = refeed(model, optimizer, outputs, args, hardware)
             validate(run, judge, reports, epoch, optimizer.param_groups[0]["lr"])
 
         if run.finished:

@@ -119,6 +119,7 @@ def build_parser() -> ahgp.Parser:
     add("--shuffle", **cli.OFF, help="Take the data sets in a new random order in each epoch.")
     add("--valid_epoch", type=cli.positive, default=5, help="The number of epochs between validations.")
     add("--patience", type=cli.count, default=0, help="Stop after N validations with no gain. 0 is upstream's rule.")
+    add("--compile", **cli.OFF, affects="nothing", help="Use torch.compile, which pays only in long runs on a GPU.")
     return parser
 
 
@@ -187,7 +188,14 @@ class Block(nn.Module):
         return self.layer_norm(z + dropout(mixed, rate))
 
 
-def partial_residuals(x: Tensor, y: Tensor) -> Tensor:
+def mean_of_points(values: Tensor, points: Tensor | None) -> Tensor:
+    """(B, N, ...) -> (B, 1, ...), over the `points` (B, N) that are real, or else over all."""
+    if points is None:
+        return values.mean(1, keepdim=True)
+    return torch.einsum("bn,bn...->b...", F.normalize(points.to(values), p=1), values)[:, None]
+
+
+def partial_residuals(x: Tensor, y: Tensor, points: Tensor | None) -> Tensor:
     """(B, N, D): y less what an additive ridge regression puts down to the other columns, at unit variance.
 
     The network reads each column alone, and in y itself a weak column's effect drowns in those of the strong ones.
@@ -196,14 +204,17 @@ def partial_residuals(x: Tensor, y: Tensor) -> Tensor:
     smooth_size = (z.square() + 1).sqrt() - 1
     wave = (2 * z).sin() / 4
     terms = torch.stack([z, z.tanh() / 2, smooth_size, wave], 3)  # (B, N, D, 4)
-    terms = terms - terms.mean(1, keepdim=True)
+    terms = terms - mean_of_points(terms, points)
+    if points is not None:
+        terms = terms * points[..., None, None]
     design = terms.flatten(2)
     ridge = torch.eye(design.shape[2], dtype=z.dtype, device=z.device)
     slopes, _ = torch.linalg.solve_ex(design.mT @ design + ridge, design.mT @ y.double()[..., None])
     slopes = slopes.view(len(x), 1, *terms.shape[2:])
     effects = (terms * slopes).sum(3)  # (B, N, D)
     residuals = y[..., None] - effects.sum(2, keepdim=True) + effects
-    deviations = residuals.std(1, correction=0, keepdim=True).clamp(min=1e-6)
+    centred = residuals - mean_of_points(residuals, points)
+    deviations = mean_of_points(centred.square(), points).sqrt().clamp(min=1e-6)
     return (residuals / deviations).to(x)
 
 
@@ -224,20 +235,24 @@ class KernelNet(nn.Module):
             layers = nn.ModuleList(Linear(inputs, outputs) for inputs, outputs in shapes)
             self.add_module(f"filter_{name}", layers)
 
-    def forward(self, x: Tensor, y: Tensor, columns: Tensor) -> dict[str, Tensor]:
-        """(B, N, D), (B, N), and (B, D) which columns are real -> the fields of a Kernel, each (B, D, M)."""
+    def forward(self, x: Tensor, y: Tensor, columns: Tensor, points: Tensor | None = None) -> dict[str, Tensor]:
+        """(B, N, D), (B, N) -> the fields of a Kernel, each (B, D, M).
+
+        `columns` (B, D) and any `points` (B, N) say which are real, and which only padding.
+        """
         inputs = [x, y[..., None].expand_as(x)]
         if self.residuals:
-            inputs.append(partial_residuals(x, y))
-        points = torch.stack(inputs, 3).transpose(1, 2).flatten(0, 1)  # (B D, N, 2 or 3)
+            inputs.append(partial_residuals(x, y, points))
+        sequences = torch.stack(inputs, 3).transpose(1, 2).flatten(0, 1)  # (B D, N, 2 or 3)
         # A CPU skips the columns that are only padding. A GPU would have to wait for their number.
-        computed = columns.flatten().nonzero()[:, 0] if x.is_cpu else torch.arange(len(points), device=x.device)
-        z = self.input_projection(points.index_select(0, computed))
+        computed = columns.flatten().nonzero()[:, 0] if x.is_cpu else torch.arange(len(sequences), device=x.device)
+        real = None if points is None else points.index_select(0, computed // x.shape[2])  # (S, N)
+        z = self.input_projection(sequences.index_select(0, computed))
         for block in self.self_attentions1:
-            z = block(z)
+            z = block(z, real)
 
-        summaries = z.mean(1)  # (computed columns, H)
-        z = z.new_zeros(len(points), z.shape[2]).index_copy(0, computed, summaries)
+        summaries = mean_of_points(z, real)[:, 0]  # (S, H)
+        z = summaries.new_zeros(len(sequences), z.shape[2]).index_copy(0, computed, summaries)
         z = z.unflatten(0, columns.shape)  # (B, D, H)
         for block in self.self_attentions2:
             z = block(z, columns)
@@ -289,9 +304,9 @@ def learning_rate(args: Namespace, step: int, per_epoch: int) -> float:
     return args.lr * rates.warm_up(step // per_epoch, args.warmup_steps)  # upstream's name says steps, but means epochs
 
 
-def compute_loss(kernel: regression.Kernel, x: Tensor, y: Tensor, noise: Tensor, free_scale: bool) -> Tensor:
+def compute_loss(kernel: regression.Kernel, piece: dict[str, Tensor], free_scale: bool) -> Tensor:
     """(B,), a loss for each data set: the negative log marginal likelihood per point, under the predicted kernel."""
-    return regression.nmll(kernel, x, y, noise, free_scale)
+    return regression.nmll(kernel, piece["X"], piece["f"], piece["noise"], free_scale, piece.get("points"))
 
 
 def train_step(
@@ -301,11 +316,9 @@ def train_step(
     own = ranks.share(batch)  # all of it, unless torchrun has started several processes
     own_losses = torch.zeros(len(own), dtype=torch.float64, device=hardware.device)
     optimizer.zero_grad()
-    for piece in regression.pieces(own, hardware.device):  # a few sets that have equally many points
-        x = piece["X"]
-        y = piece["f"]
-        kernel = regression.Kernel(**hardware.forward(model, x, y, piece["columns"]))
-        loss = compute_loss(kernel, x, y, piece["noise"], args.free_scale)
+    for piece in regression.pieces(own, hardware.device):  # on a GPU, usually only one
+        fields = hardware.forward(model, piece["X"], piece["f"], piece["columns"], piece.get("points"))
+        loss = compute_loss(regression.Kernel(**fields), piece, args.free_scale)
         (loss.sum() / len(batch)).backward()
         own_losses[piece["place"]] = loss.detach().double()
     ranks.sum_gradients(model.parameters())
@@ -340,12 +353,13 @@ def train(args: Namespace) -> None:
 
         if not run.finished:
             reports = ahgp.Reports(run)
+            learner: Any = torch.compile(model, dynamic=True) if args.compile else model
             for epoch in run.stretches(itertools.count(0, data.per_epoch)):  # epoch 0 has no steps
                 model.train()
                 for batch in run.batches(data.batch):  # it times and counts steps, saves, and stops on a signal
                     rate = learning_rate(args, run.step, data.per_epoch)
                     rates.set_rate(optimizer, rate)
-                    losses, grad_norm, figures = train_step(model, optimizer, batch, args, run.hardware)
+                    losses, grad_norm, figures = train_step(learner, optimizer, batch, args, run.hardware)
                     run.note(**figures)
                     reports.after_step(epoch, batch, losses, grad_norm, rate)
                 # Upstream validates the untrained model, and then before every --valid_epoch-th epoch.

@@ -30,7 +30,6 @@ from common.errors import InputError
 from common.hardware import Hardware
 from common.kernels.edge_mlp import EdgeMLP
 from common.kernels.linear import LargeLinear
-from common.kernels.rare_channels import RareChannels
 from common.run import Run
 from common.tables import serving
 from common.upstream import lanczos_network
@@ -210,9 +209,8 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
     width = 128 if is_large else 64
     if args.model == "GAT":  # whose width is that of one head
         width //= 8
-    most_epochs = 100
-    if classifies:  # classes are soon learnt by heart, but a tiny set needs its steps too
-        most_epochs = int(np.clip(30_000 / len(train), 30, 100))
+    usual_epochs = 18 if classifies else 60  # classes are soon learnt by heart
+    most_epochs = int(np.clip(900 * usual_epochs / len(train), usual_epochs, 100))  # a tiny set needs its steps too
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
     rate = 0.001 if classifies and not is_large else 0.002
     # A small validation set would pick the best epoch by chance. After one cycle, the last weights are a safer choice.
@@ -459,8 +457,6 @@ class LanczosNet(GCN):
     (a batch norm, a mean, attention), or an operator that is not a product of those in batch["L"].
     """
 
-    shares_rare_channels = True  # this reads a filter's weights and never calls it, so the filters must be linear
-
     def needs(self) -> Needs:
         args = self.args
         return super().needs() | {
@@ -488,8 +484,7 @@ class LanczosNet(GCN):
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
         if self.args.long_diffusion_dist:
             self.add_spectrum(x, batch)
-        batch["rare"] = RareChannels(batch["L"], batch["real"], self.shares_rare_channels)
-        return powers(batch["L"][:, 0], self.args.short_diffusion_dist) + batch["rare"].operators
+        return powers(batch["L"][:, 0], self.args.short_diffusion_dist) + super().operators(x, batch)
 
     def add_spectrum(self, x: Tensor, batch: Batch) -> None:
         values = batch["eigenvalues"]
@@ -506,8 +501,7 @@ class LanczosNet(GCN):
         if self.args.long_diffusion_dist:
             short_range, of_channels = operators.tensor_split([len(self.args.short_diffusion_dist)], 2)
             operators = torch.cat([short_range, self.long_range(t, batch), of_channels], 2)
-        messages = apply_operators(operators, h)
-        return batch["rare"].linear(self.filter[str(t)], messages, h).relu()
+        return super().layer(t, h, operators, batch)
 
 
 class AdaLanczosNet(LanczosNet):

@@ -58,15 +58,15 @@ TUNED = {
     "num_epochs": "auto",
     "batch_size": "auto",
     "eval_batch_size": 256,
-    "child_lr_max": 0.003,
-    "child_lr_min": 0.001,
+    "child_lr_max": 0.004,
+    "child_lr_min": 0.0005,
     "child_lr_T_0": "auto",
     "adam_eps": 1e-8,
     "child_l2_reg": 0.0,
     "average_epochs": 1.0,
     "evals_per_epoch": "auto",
     "best_by": "loss",
-    "patience": 3,
+    "patience": "auto",
     "log_every": 0,
     "blend": True,
     "tf32": True,
@@ -151,14 +151,15 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
 
 
 def size_to_data(args: Namespace, lengths: np.ndarray) -> None:
-    """Settle the flags that a preset leaves at `auto`: about 6 million tokens of training, in 3 to 12 epochs."""
+    """Settle the flags that a preset leaves at `auto`: about 6 million tokens of training, in 3 to 8 epochs."""
     batch_size = min(len(lengths) / 100, 2500 / lengths.mean())  # for 100 steps an epoch, of at most 2,500 tokens
     cli.settle(args, batch_size=int(np.clip(batch_size, 16, 256)))
     per_epoch = math.ceil(len(lengths) / args.batch_size)
-    most_epochs = int(np.clip(600 / per_epoch, 12, 40))  # a tiny set needs its steps too
+    most_epochs = int(np.clip(600 / per_epoch, 8, 40))  # a tiny set needs its steps too
     epochs = int(np.clip(round(6e6 / lengths.sum()), 3, most_epochs))
     validations = int(np.clip(per_epoch // 50, 1, 3))
-    cli.settle(args, num_epochs=epochs, evals_per_epoch=validations)
+    patience = min(math.ceil(90 / per_epoch), 3)
+    cli.settle(args, num_epochs=epochs, evals_per_epoch=validations, patience=patience)
     cli.settle(args, child_lr_T_0=args.num_epochs)
 
 
@@ -325,8 +326,8 @@ class TextNAS(nn.Module):
                 x = outputs[source]
             outputs.append(layer(x, [outputs[skip] for skip in skips], layout))
         shares = self.linear_combine["w"].flatten().softmax(0).to(outputs[0])
-        x = torch.tensordot(shares, torch.stack(outputs), 1)  # a learned average of all layers' outputs
-        pooled = self.pool(x, layout)  # (B, C)
+        first, *others = map(torch.mul, shares, outputs)
+        pooled = self.pool(sum(others, first), layout)  # (B, C), from a learned average of all layers' outputs
         pooled = dropout(pooled, 1 - args.final_output_keep_prob, self.training)
         if not args.cosine:
             return self.linear_out(pooled)

@@ -1,5 +1,6 @@
 """Where the work runs: threads, CPU or GPUs, and whether it fits in memory."""
 
+import ctypes
 import math
 import os
 from argparse import Namespace
@@ -17,13 +18,17 @@ from common import log, ranks
 from common.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
+M_TRIM_THRESHOLD = -1  # these two are from malloc.h
+M_MMAP_THRESHOLD = -3
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
 
 
 def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
     """From the host, without waiting for a GPU's earlier work. Only a copy from pinned memory is sure not to."""
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if torch.device(device).type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 class AutocastParallel(nn.DataParallel[nn.Module]):
@@ -94,6 +99,7 @@ def select_hardware(args: Namespace) -> Hardware:
     """Set the thread count and the seed, and choose the devices that the shared flags ask for."""
     torch.set_num_threads(args.threads or _allocated_cores())
     torch.manual_seed(args.seed)
+    _reuse_freed_memory()
     if args.forcecuda and not torch.cuda.is_available():
         raise InputError("--forcecuda: torch sees no GPU. Check the driver and the torch build, or drop the flag")
     if args.forcecpu or not torch.cuda.is_available():
@@ -111,6 +117,8 @@ def select_hardware(args: Namespace) -> Hardware:
         raise InputError(f"--gpu_ids: torch sees {torch.cuda.device_count()} GPUs, numbered from 0")
     torch.cuda.set_device(args.gpu_ids[0])
     log.info(f"device: {torch.cuda.get_device_name()}, ids {args.gpu_ids}")
+    if len(args.gpu_ids) > 1:  # torch loads its linear algebra on first use, which fails in two threads at once
+        torch.linalg.cholesky(torch.ones(1, 1, device="cuda"))
     amp = args.amp and torch.cuda.is_bf16_supported(including_emulation=False)
     if args.amp and not amp:
         log.warn("--amp does nothing on a GPU without bfloat16, so this run computes in float32")
@@ -122,6 +130,14 @@ def select_hardware(args: Namespace) -> Hardware:
 def _allow_tf32(is_allowed: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = is_allowed
     torch.backends.cudnn.allow_tf32 = is_allowed
+
+
+def _reuse_freed_memory() -> None:
+    """glibc would hand a step's arrays back to the system, which then clears each page again for the next step."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(M_TRIM_THRESHOLD, 256 << 20)
 
 
 def cpu_info() -> str:

@@ -16,7 +16,6 @@ from common.graphs import arrays, batches
 from common.graphs.closing import score_target
 from common.graphs.data import SPLITS, held_out
 from common.hardware import CPU
-from common.kernels import rare_channels
 from common.kernels.edge_mlp import EdgeMLP
 from tests.helpers import column, load, runner, table, write
 from tests.trainers import molecule_rows
@@ -112,23 +111,6 @@ def test_a_batch_computed_in_pieces_has_the_same_gradient(monkeypatch):
     monkeypatch.setattr(batches, "MAX_CELLS", 200)
     assert len(list(learner.train.pieces(np.arange(20)))) > 5
     torch.testing.assert_close(loss_and_gradients(learner, 20), whole)
-
-
-@pytest.mark.parametrize("smiles", [SMILES[:20], ["C"], ["CC", "[Na+]"]])
-def test_sharing_the_rare_channels_changes_nothing(smiles, monkeypatch):
-    learner = learner_for(numbered(smiles * 3), "--valid_fraction 0 --task regression")
-    monkeypatch.setattr(rare_channels, "FEWEST", 1)
-    shared = loss_and_gradients(learner, len(learner.train))
-    monkeypatch.setattr(rare_channels, "FEWEST", 99)
-    torch.testing.assert_close(loss_and_gradients(learner, len(learner.train)), shared)
-
-
-def test_lanczos_net_takes_any_filter_without_the_rare_channels():
-    learner = learner_for(ROWS)
-    expected = loss_and_gradients(learner, 20)
-    learner.model.shares_rare_channels = False
-    learner.model.filter["0"] = torch.nn.Sequential(learner.model.filter["0"])
-    torch.testing.assert_close(loss_and_gradients(learner, 20), expected)
 
 
 def test_the_edge_mlp_equals_the_plain_form():

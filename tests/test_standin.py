@@ -23,7 +23,6 @@ FEW_STEPS = {  # with a validation or two
     "train_autofis": "--train_batch_size 180 --epochs 2",
     "train_textnas": "--batch_size 64 --num_epochs 2",
     "train_graph": "--batch_size 75 --max_epoch 2",
-    # Only sets with equally many points are split between devices, and the varied ones come in such groups.
     "train_gp": "--generator varied --num_sets 6 --batch_size 2 --subsample_size 2 --max_epoch 1",
 }
 each_trainer = pytest.mark.parametrize("trainer", TRAINERS, ids=lambda trainer: trainer.name)

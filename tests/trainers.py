@@ -152,6 +152,6 @@ STEPS = [
     (TEXTNAS, "--preset upstream --child_out_filters 8 --batch_size 20"),
     (GRAPH, ""),
     (GRAPH, "--preset paper --hidden_dim 8 --batch_size 14"),
-    (GP, "--subsample_size 4 --batch_size 4"),
+    (GP, "--subsample_size 4"),
 ]
-WAITS = {"train_gp": 1}  # for each factorisation, to see whether it must be done again with jitter
+WAITS = {"train_gp": 1}  # for the step's one factorisation, to see whether it must be done again with jitter

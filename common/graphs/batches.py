@@ -23,17 +23,18 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from common import log
 from common.graphs import structure
 from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder, encode
 from common.hardware import CPU, to_device
+from common.kernels.padding import padded
 
 MAX_CELLS = 1 << 21  # of one B x n x n operator; a larger batch is computed in pieces
 SMALL_GRAPH = 40  # up to this many nodes, padding costs less than another piece would
 MATRICES_PER_CHANNEL = 6  # roughly, of n x n, that any network holds for one graph
+ROUNDING = 1e-6
 POOL = 32  # batches whose graphs are sorted by size together: enough to spare the padding, few enough to mix anew
 
 
@@ -87,8 +88,8 @@ class Encoded:
             if parts:
                 own["partition"] = structure.k_means(vectors[:, :parts].double(), self.args.seed)
             if eigenpairs:
-                own["eigenvalues"] = F.pad(values, (0, kept - len(values))).float()  # which also cuts
-                own["eigenvectors"] = F.pad(vectors, (0, kept - vectors.shape[1])).float()
+                own["eigenvalues"] = values[:kept].float()
+                own["eigenvectors"] = vectors[:, :kept].float()
             if twins:
                 self._group(g, structure.find_twins(atoms, adjacency, own.get("eigenvectors")))
 
@@ -100,8 +101,10 @@ class Encoded:
             own = self.inputs[g]
             members = F.one_hot(torch.from_numpy(groups)).T.float()  # (groups, n)
             own |= {"atoms": own["atoms"][firsts], "features": own["features"][firsts], "counts": members.sum(1)}
-            if "eigenvectors" in own:
-                own["eigenvectors"] = F.normalize(members, p=1) @ own["eigenvectors"]
+            if "eigenvectors" in own:  # one that only tells twins apart averages to 0
+                vectors = F.normalize(members, p=1) @ own["eigenvectors"]
+                is_left = vectors.abs().amax(0) > ROUNDING
+                own |= {"eigenvalues": own["eigenvalues"][is_left], "eigenvectors": vectors[:, is_left]}
             edges = self.edges[g]
             self.edges[g] = np.c_[groups[edges[:, :2]], edges[:, 2]]
 
@@ -139,7 +142,7 @@ class Encoded:
     def batch(self, rows: np.ndarray, device: torch.device = CPU.device, draw: int = 0) -> dict[str, Tensor]:
         """Random inputs follow from the seed, the graph and `draw`, which is 0 in evaluation."""
         inputs = [self.inputs[g] | self._random_inputs(g, draw) for g in rows]
-        batch = {name: pad_sequence([own[name] for own in inputs], batch_first=True) for name in inputs[0]}
+        batch = {name: padded([own[name] for own in inputs]) for name in inputs[0]}
         batch["adjacency"] = self._adjacency(rows, batch["counts"].shape[1])
         batch["targets"] = self.targets[rows]
         batch = {name: to_device(tensor, device) for name, tensor in batch.items()}

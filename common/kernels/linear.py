@@ -8,21 +8,28 @@ from torch import Tensor, nn
 
 from common.hardware import cpu_info
 
-LARGE_PRODUCT = 2e7  # multiplications. Below it, preparing oneDNN's kernel for a new shape costs more than it saves
+LARGE_PRODUCT = 1.5e7  # multiplications. Below it, preparing oneDNN's kernel for a new shape costs more than it saves
+FEW_ROWS = 128
+ROWS_MULTIPLE = 16  # more rows are filled up to this, so that shapes recur and their kernels are prepared only once
 
 
 def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
     """The CPU and the shapes decide, and never a timing, so that a resumed run computes the same."""
-    is_large = x.numel() * len(weight) >= LARGE_PRODUCT
+    if torch.compiler.is_compiling() or x.numel() * len(weight) < LARGE_PRODUCT:
+        return False
     is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_large and is_plain and _mkl_is_slow()
+    return is_plain and _mkl_is_slow()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. A large product goes to oneDNN where that is quicker than MKL."""
-    if prefers_onednn(x, weight):
-        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return F.linear(x, weight, bias)
+    if not prefers_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    rows = x.flatten(0, -2)
+    filling = -len(rows) % ROWS_MULTIPLE if len(rows) > FEW_ROWS else 0
+    filled = F.pad(rows, (0, 0, 0, filling)) if filling else rows
+    y = F.linear(filled.to_mkldnn(), weight, bias).to_dense()
+    return (y[:-filling] if filling else y).unflatten(0, x.shape[:-1])
 
 
 class LargeLinear(nn.Linear):

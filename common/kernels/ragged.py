@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from common.hardware import to_device
+from common.kernels.gru import in_both_directions
 from common.kernels.linear import linear
 from common.kernels.ranges import ranges
 
@@ -126,7 +127,7 @@ def summed_gru(gru: nn.GRU, x: Tensor, layout: Layout) -> Tensor:
     orders, sizes = layout.recurrent_steps
     if x.is_cpu and gru.num_layers == 1 and gru.bias:
         both_ways = x.index_select(0, orders.flatten()).view(2, *x.shape)
-        states = _in_one_loop(gru, both_ways, sizes)
+        states = in_both_directions(gru, both_ways, sizes)
     else:
         gru.flatten_parameters()
         in_order = x.index_select(0, orders[0]).to(gru.all_weights[0][0])
@@ -135,32 +136,6 @@ def summed_gru(gru: nn.GRU, x: Tensor, layout: Layout) -> Tensor:
         states = packed.data.view(len(x), 2, -1).transpose(0, 1)  # (2, T, C)
         orders = orders[:1].expand(2, -1)  # torch gives both directions in the forward order
     return states.new_zeros(x.shape).index_add_(0, orders.flatten(), states.flatten(0, 1))
-
-
-def _in_one_loop(gru: nn.GRU, x: Tensor, sizes: list[int]) -> Tensor:
-    """(2, T, C) -> (2, T, C). Torch's GRU, but with both directions in one loop.
-
-    Its own CPU loop also fills a gradient as large as the whole input at every step.
-    """
-    pairs = zip(*gru.all_weights, strict=True)  # each parameter, forwards and backwards
-    w_input, w_hidden, b_input, b_hidden = map(torch.stack, pairs)
-    w_hidden = w_hidden.mT.contiguous()
-    b_hidden = b_hidden[:, None]
-    channels = x.shape[2]
-    gates_and_new = [2 * channels, channels]
-    projections = torch.stack(list(map(linear, x, w_input, b_input)))  # (2, T, 3 C)
-    h = projections.new_zeros(2, sizes[0], channels)
-    states = []
-    for size, projected in zip(sizes, projections.split(sizes, 1), strict=True):
-        if size < h.shape[1]:  # some texts have ended
-            h = h[:, :size]
-        x_gates, x_new = projected.split(gates_and_new, 2)
-        h_gates, h_new = torch.baddbmm(b_hidden, h, w_hidden).split(gates_and_new, 2)
-        reset, keep = (x_gates + h_gates).sigmoid().chunk(2, 2)
-        candidate = torch.addcmul(x_new, reset, h_new).tanh()
-        h = candidate.lerp(h, keep)
-        states.append(h)
-    return torch.cat(states, 1)
 
 
 class Norm(nn.Module):

@@ -98,10 +98,13 @@ class Ratings:
     def arrays(self) -> list[np.ndarray]:
         return [self.starts, self.columns, self.values]
 
-    def index(self, device: torch.device = CPU.device) -> tuple[Tensor, Tensor]:
+    def index(self) -> tuple[Tensor, Tensor]:
         """What selects the entries from a dense tensor of this shape."""
-        rows, columns = to_device(np.stack([self.rows(), self.columns]), device)
-        return rows, columns
+        return torch.from_numpy(self.rows()), torch.from_numpy(self.columns)
+
+    def places(self, device: torch.device) -> Tensor:
+        """The same for that tensor flattened, which takes a GPU far fewer operations."""
+        return to_device(self.rows() * np.int64(self.shape[1]) + self.columns, device)
 
     def sparse(self) -> Tensor:
         starts, columns, values = map(torch.from_numpy, self.arrays())
@@ -109,7 +112,7 @@ class Ratings:
 
     def dense(self, device: torch.device = CPU.device) -> Tensor:
         dense = torch.zeros(self.shape, device=device)
-        dense[self.index(device)] = to_device(self.values, device)
+        dense.view(-1).index_copy_(0, self.places(device), to_device(self.values, device))
         return dense
 
 

@@ -49,9 +49,9 @@ def forward(
     y = model(x, rated) if is_sparse(model) else hardware.forward(model, x, rated).float()  # CSR has no bfloat16
     if model.implicit:
         if model.training and wanted is not given:  # what the user is known to have need not compete
-            y = y.index_put(given.index(y.device), y.new_full((), -1e4))
+            y = y.flatten().index_fill(0, given.places(y.device), -1e4).view_as(y)
         y = y.log_softmax(1)
-    return y[wanted.index(y.device)], y.detach()
+    return y.flatten().index_select(0, wanted.places(y.device)), y.detach()
 
 
 def evenly(values: np.ndarray, most: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Gaussian-process regression. A script needs only the names here.
 
 The network learns from generated data sets, each a dict of tensors. `pieces` stacks them: "X" (B, N, D) inputs, "f"
-(B, N) values, "columns" (B, D) which columns are real, and "noise" (B, 1). A model takes the first three, and gives the
-fields of a Kernel. `fit_table` and `Fitter` apply a trained model to a user's table.
+(B, N) values, "columns" (B, D) which columns are real, on a GPU "points" (B, N) which points are, and "noise" (B, 1).
+A model takes the first four, and gives the fields of a Kernel. `fit_table` and `Fitter` apply it to a user's table.
 """
 
 import math

@@ -16,6 +16,7 @@ from common import stop
 
 X_SCALE = 0.1  # inputs are standardised and then multiplied by this
 BLOCK_VALUES = 1 << 20  # a kernel matrix is built in blocks of rows whose terms stay within the cache
+GPU_BLOCK_VALUES = 1 << 26  # a GPU does best with few, large operations
 MAX_KEPT_BLOCKS = 16  # beyond this, the backward pass computes each block again instead of keeping it
 # Only a user's table has more rows. Training sets must not check for a stop, since all ranks must check equally often.
 UNINTERRUPTED_ROWS = 1200
@@ -62,10 +63,12 @@ class Kernel(NamedTuple):
         """(B, N, D) -> (B, N, N). It is computed from its lower half, and the weights are taken to sum to 1."""
         n = x.shape[1]
         block = self._block
-        if self.var.requires_grad and self.var.numel() * n * n > MAX_KEPT_BLOCKS * BLOCK_VALUES:
+        if self.var.requires_grad and self.var.numel() * n * n > MAX_KEPT_BLOCKS * _block_values(x):
             block = partial(recomputed, block, use_reentrant=False)
         lower = x.new_zeros(len(x), n, n)
-        size = min(self._rows_per_block(x), max(16, n // 3))  # with three blocks, most of the upper half is skipped
+        size = self._rows_per_block(x)
+        if x.is_cpu:  # with three blocks, most of the upper half is skipped
+            size = min(size, max(16, n // 3))
         for start in range(0, n, size):
             if n > UNINTERRUPTED_ROWS:
                 stop.check()
@@ -81,7 +84,11 @@ class Kernel(NamedTuple):
         return math.prod(others, start=first)  # the backward pass of torch's prod would wait for a GPU
 
     def _rows_per_block(self, others: Tensor) -> int:
-        return max(1, BLOCK_VALUES // (self.var.numel() * others.shape[1]))
+        return max(1, _block_values(others) // (self.var.numel() * others.shape[1]))
+
+
+def _block_values(x: Tensor) -> int:
+    return BLOCK_VALUES if x.is_cpu else GPU_BLOCK_VALUES
 
 
 def variances_of(lengths: np.ndarray) -> Tensor:
@@ -111,21 +118,27 @@ def cholesky(matrix: Tensor, noise: Tensor | float) -> Tensor:
     return matrix * math.nan
 
 
-def nmll(kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float, free_scale: bool = False) -> Tensor:
-    """(B, N, D), (B, N) -> (B,), the negative log marginal likelihood per point.
+def nmll(
+    kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor | float, free_scale: bool = False, points: Tensor | None = None
+) -> Tensor:
+    """(B, N, D), (B, N) -> (B,), the negative log marginal likelihood per point. `points` (B, N) marks the real ones.
 
     With `free_scale`, kernel and noise are multiplied by the amplitude that makes y most likely.
     """
-    factor = cholesky(kernel.matrix(x), noise)
-    return nmll_by_factor(factor, y, free_scale)
+    matrix = kernel.matrix(x)
+    if points is None:
+        return nmll_by_factor(cholesky(matrix, noise), y, free_scale, y.shape[1])
+    # A padded point stands apart from all others, with a value of 0 and a variance of 1. So it adds nothing.
+    factor = cholesky(matrix * (points[:, None] & points[..., None]), torch.where(points, noise, 1))
+    return nmll_by_factor(factor, y, free_scale, points.sum(1))
 
 
-def nmll_by_factor(factor: Tensor, y: Tensor, free_scale: bool) -> Tensor:
+def nmll_by_factor(factor: Tensor, y: Tensor, free_scale: bool, count: Tensor | int) -> Tensor:
     whitened = torch.linalg.solve_triangular(factor, y[..., None], upper=False)
-    misfit = whitened.square().mean((1, 2))
+    misfit = whitened.square().sum((1, 2)) / count
     if free_scale:  # the best amplitude is the misfit itself
         misfit = 1 + (misfit + 1e-9).log()
-    return (misfit + LOG_2_PI) / 2 + factor.diagonal(0, 1, 2).log().mean(1)
+    return (misfit + LOG_2_PI) / 2 + factor.diagonal(0, 1, 2).log().sum(1) / count
 
 
 class Posterior:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from common import log
 from common.hardware import to_device
+from common.kernels.padding import padded
 from common.regression.process import X_SCALE, Kernel, cholesky, nmll, nmll_by_factor, standardiser, variances_of
 
 DataSet = dict[str, Tensor]
@@ -26,7 +26,8 @@ FUNCTIONS = ("", "_2")  # how the keys of each function end
 IRRELEVANT_LENGTH = 1000  # a length scale so long that the function does not depend on the column
 SETS_PER_SHAPE = 4
 COMPONENTS = 3  # in the mixture of each column of a varied set
-SETS_PER_PIECE = 8  # so that the activations of a piece stay within the cache
+SETS_PER_PIECE = 8  # on a CPU, so that the activations of a piece stay within the cache
+GPU_SETS_PER_PIECE = 64
 WIN_MARGIN = 0.01
 
 
@@ -46,7 +47,7 @@ def draw_function(kernel: Kernel, x: Tensor, noise: Any, random: Any, ending: st
     f = (factor @ torch.from_numpy(white))[..., 0]
     deviation = f.std(1, correction=0, keepdim=True).clamp(min=1e-12)
     f = (f - f.mean(1, keepdim=True)) / deviation
-    drawn = {"X": x, "f": f, "nmll": nmll_by_factor(factor, f, free_scale)}
+    drawn = {"X": x, "f": f, "nmll": nmll_by_factor(factor, f, free_scale, f.shape[1])}
     return {key + ending: value.float() for key, value in drawn.items()}
 
 
@@ -109,26 +110,24 @@ def _varied_kernel(random: np.random.Generator, size: int, d: int) -> Kernel:
 
 
 def pieces(sets: Sets, device: torch.device) -> Iterator[DataSet]:
-    """B sets at a time, stacked. They have equally many points, so that the points need no mask.
+    """B sets at a time, stacked and padded with zeros. "place" has each set's place in `sets`.
 
-    The (B, D) "columns" say which columns are real. The others are zeros, which leave a kernel as it is. "place" has
-    each set's place in `sets`.
+    The (B, D) "columns" say which columns are real. The others leave a kernel as it is. On a CPU, a piece's sets have
+    equally many points. A GPU does better with few, large pieces, and there the (B, N) "points" say which are real.
     """
-    by_length = defaultdict(list)
+    is_cpu = device.type == "cpu"
+    size = SETS_PER_PIECE if is_cpu else GPU_SETS_PER_PIECE
+    groups = defaultdict(list)
     for place, one in enumerate(sets):
         n, d = one["X"].shape
-        by_length[n].append(one | {"columns": torch.ones(d, dtype=torch.bool), "place": torch.tensor(place)})
-    for group in by_length.values():
-        for start in range(0, len(group), SETS_PER_PIECE):
-            chosen = group[start : start + SETS_PER_PIECE]
-            yield {key: to_device(_stack([one[key] for one in chosen]), device) for key in chosen[0]}
-
-
-def _stack(tensors: list[Tensor]) -> Tensor:
-    """The last dimension is padded with zeros."""
-    if not tensors[0].dim():
-        return torch.stack(tensors)
-    return pad_sequence([tensor.t() for tensor in tensors], batch_first=True).movedim(1, -1)
+        marks = {"columns": torch.ones(d, dtype=torch.bool), "place": torch.tensor(place)}
+        if not is_cpu:
+            marks["points"] = torch.ones(n, dtype=torch.bool)
+        groups[n if is_cpu else 0].append(one | marks)
+    for group in groups.values():
+        for start in range(0, len(group), size):
+            chosen = group[start : start + size]
+            yield {key: to_device(padded([one[key] for one in chosen]), device) for key in chosen[0]}
 
 
 def is_win(found: Tensor, reference: Tensor) -> Tensor:
@@ -148,9 +147,10 @@ def evaluate(model: nn.Module, sets: Sets, free_scale: bool) -> dict[str, float]
     device = next(model.parameters()).device
     sums: dict[str, float] = defaultdict(float)
     for piece in log.counted(list(pieces(sets, device)), "scoring"):
-        kernel = Kernel(**model(piece["X"], piece["f"], piece["columns"]))
+        points = piece.get("points")
+        kernel = Kernel(**model(piece["X"], piece["f"], piece["columns"], points))
         for ending in FUNCTIONS:
-            found = nmll(kernel, piece["X" + ending], piece["f" + ending], piece["noise"], free_scale)
+            found = nmll(kernel, piece["X" + ending], piece["f" + ending], piece["noise"], free_scale, points)
             generating = piece["nmll" + ending]
             reference = piece.get("optimised" + ending, generating)
             by_set = {

@@ -5,6 +5,7 @@ import threading
 from types import SimpleNamespace
 
 import torch
+from torch.nn.parallel._functions import Scatter
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
@@ -43,6 +44,11 @@ def scatter(tensor, devices, sizes, dim, streams):
     return [part.to(f"cuda:{number}") for part, number in zip(parts, devices, strict=False)]
 
 
+def scatter_from_a_device(context, devices, sizes, dim, tensor, forward=Scatter.forward):
+    """From the host, torch would copy on a stream of its own."""
+    return forward(context, devices, sizes, dim, tensor if isinstance(tensor, OnGpu) else tensor.to("cuda:0"))
+
+
 def gather(tensors, dim, number):
     return torch.cat([tensor.to(f"cuda:{number}") for tensor in tensors], dim)
 
@@ -72,6 +78,7 @@ def install():
     torch.cuda.nccl.is_available = always(False)
     torch.Tensor.pin_memory = pinned
     torch._C._scatter = scatter
+    Scatter.forward = staticmethod(scatter_from_a_device)
     torch._C._gather = gather
     torch._C._broadcast_coalesced = broadcast
     threads = SimpleNamespace(Thread=ReplicaThread, Lock=threading.Lock)
