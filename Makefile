@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST = CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --quiet --numprocesses 3 --dist worksteal
+SLOW = contract cron_and_sbatch docs faults flags nodes ranks standin
 
-.PHONY: demo test gpu faults slurm peers network
+.PHONY: demo test quick gpu faults slurm peers network
 
 demo: .venv/demo.installed
 	$(BIN)/python train_autoencoder.py
@@ -11,7 +13,12 @@ test: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --quiet --numprocesses 2
+	$(PYTEST)
+
+# For use while working. It leaves out the suites that start many processes or try every flag.
+quick: .venv/test.installed
+	$(BIN)/ruff check .
+	$(PYTEST) $(SLOW:%=--ignore tests/test_%.py) -k "not 5000_rows"
 
 # For a machine with a GPU. DATA may name the folder of public data.
 gpu: .venv/test.installed

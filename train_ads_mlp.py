@@ -3,10 +3,9 @@
 "Upstream" is Facebook's Caffe2 ads trainer, of which only the driver and the layers are public. The scores are those
 of He et al. 2014, Practical Lessons from Predicting Clicks on Ads at Facebook.
 
-The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, unless it
-is large, a logistic regression is fitted first, and the network reads its effects in place of embeddings (--stack).
-The predictions blend the two, and both end by learning from most of the held-out rows. To see the network with
-embeddings, alone and as its curves show it, add --blend false --catch_up 0.
+The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, a
+logistic regression is fitted after the network. The predictions blend the two, and both end by learning from most of
+the held-out rows. To get the network alone and as its curves show it, add --blend false --catch_up 0.
 
   python train_ads_mlp.py                           # a demo on a generated log
   python train_ads_mlp.py --train_data clicks.csv   # the same command resumes a stopped run
@@ -71,8 +70,7 @@ TUNED = {
     "l2": "auto",
     "negDownsampleRate": 1.0,
     "tf32": True,
-    "min_count": 0,  # this flag and the next five come from clicks.add_flags
-    "stack": "auto",
+    "min_count": 0,  # this flag and the next four come from clicks.add_flags
     "usual_share": "auto",
     "peaks_apart": True,
     "blend": True,
@@ -117,18 +115,26 @@ def build_parser() -> ads_trainer.Parser:
     return parser
 
 
-def size_to_data(args: Namespace, rows: int) -> None:
-    """Settle the flags that a preset leaves at `auto`: many passes over a small log, and two over a large one."""
+def size_to_data(args: Namespace, data: clicks.Data) -> None:
+    """Settle the flags that a preset leaves at `auto`. Nothing changes one after this.
+
+    A small log gets many passes, and a large one two.
+    """
+    rows = len(data.train)
     largest_batch = 256 if rows < 2_000_000 else 1024
-    if args.stack is True:
-        cli.settle(args, model_type="mlp", optimizer="adamw", rateOfLearning=0.01, l2=0.0)
-    cli.settle(args, model_type="sparse_mlp", optimizer="adagrad", rateOfLearning=0.06, l2=16.0)
+    if args.stack:  # the network then has the partner in it
+        cli.settle(args, model_type="mlp", optimizer="adamw", rateOfLearning=0.01, l2=0.0, usual_share=0.5)
+    cli.settle(args, model_type="sparse_mlp", optimizer="adagrad", rateOfLearning=0.06, l2=16.0, usual_share=0.9)
     cli.settle(args, batchSize=int(np.clip(rows // 64, 32, largest_batch)))
     passes = np.clip(2_000_000 / rows, 2, 20 if args.optimizer == "adamw" else 30)
     steps = math.ceil(passes * rows / args.batchSize)
     epochs = 20
     epoch_size = args.batchSize * math.ceil(steps / epochs)
     cli.settle(args, epochSize=epoch_size, maxEpoch=epochs, learnRateDecay=round(10 / steps, 9))
+
+    has_categories = data.encoder["schema"]["segments"] or (data.encoder["values"] and not args.stack)
+    if has_categories and "sparse" not in args.model_type:
+        log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
 
 
 # ---------------------------------------------------------------------------------------------------------- model
@@ -283,7 +289,7 @@ class AdsMLP(nn.Module):
         return [layer for layer in self.fc if isinstance(layer, Pruned)]
 
 
-def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = False) -> AdsMLP:
+def build_model(args: Namespace, encoder: clicks.Encoder, sparse: bool = False) -> AdsMLP:
     schema = encoder["schema"]
     fields = encoder["sizes"]
     segments = [max(mod + offset for _, mod, offset in inputs) for inputs in schema["segments"]]
@@ -374,7 +380,7 @@ def train_step(
         ramp = min(1, step / (PENALTY_RAMP * penalty.steps_per_pass))
         penalty.add_to_layers(model.fc, ramp)  # a layer outside these two gets no penalty
         if model.fields:
-            penalty.add_to_table(model.fields.weight, model.wide, ramp)
+            penalty.add_to_table(model.fields.weight, batch["ids"], model.wide, ramp)
     for layer in model.pruned_layers() if density < 1 else []:
         layer.prune_by_magnitude(density)
     optimizer.step()
@@ -392,19 +398,19 @@ def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=bool(args.output_dir)) as run:
         hardware = run.hardware
         start = run.starting_weights()
-        if args.typed.keys() & {"model_type", "sparse_dim", "wide"}:  # these ask for the network with embeddings
-            cli.settle(args, stack=False)
-        data = ads_trainer.load(args, run) or clicks.load(args, run)  # the second reads --train_data
-        size_to_data(args, len(data.train))
+        data = ads_trainer.load(args, run) if args.loaderConfig or args.benchmark else clicks.load(args, run)
+        size_to_data(args, data)
+        if args.stack:
+            data = clicks.stacked(data, run)
         make_model = partial(build_model, args, data.encoder, sparse=args.optimizer != "adamw")
         model = hardware.build(make_model, "Lower --hidden, --sparse_dim or mod")
         if args.wide:  # start at the click rate, or the wide weights would all have to carry it
-            model.fc[-1].get_parameter("b").data[1] = data.prior_logit()
+            model.fc[-1].get_parameter("b").data[1] += data.prior_logit()
         if start:
             data.copy_weights(model, start, ["fields.weight"])
         optimizer = build_optimizer(model, args)
         penalty = clicks.Penalty(args.l2, data, args.batchSize, hardware.device)
-        reports = Reports(run, model, optimizer, data)
+        reports = Reports(run, model, optimizer, data) if args.upstream_reports else None
 
         order = data.order(args.batchSize, args.seed, args.shuffle)
         per_epoch = max(1, args.epochSize // args.batchSize)
@@ -420,10 +426,11 @@ def train(args: Namespace) -> None:
             rates.set_rate(optimizer, learning_rate(args, step + 1))
             density = scheduled_density(args, step, steps)
             logits, figures = train_step(model, optimizer, batch, args, hardware, penalty, step, density)
-            ads_trainer.prune_by_gradient(model, args, step)
+            if "prune" in args.model_type and not args.prune_to:
+                ads_trainer.prune_by_gradient(model, args, step)
             return batch, logits, figures
 
-        def catch_up(best: AdsMLP) -> None:
+        def fine_tune(best: AdsMLP) -> None:
             """Train the best model on the latest rows too. The learning rate falls from the best step's to 0.
 
             If the click rate has drifted there is much to learn, so it starts from an early step's higher rate.
@@ -447,9 +454,12 @@ def train(args: Namespace) -> None:
                             tally.add(logits, batch)
                             run.note(len(rows), **figures)
                     valid = validate(run, model, data, tally, epoch)
-                    reports.after_epoch(tally, valid)
+                    if reports:
+                        reports.after_epoch(tally, valid)
                     tally.reset()
-            clicks.close(run, data, catch_up, args.negDownsampleRate, partial(reports.export, compress=compress))
+            if reports:
+                reports.after_training()
+            clicks.close(run, data, fine_tune, args.negDownsampleRate, partial(export_pruned, run, data))
         run.report("logloss", baseline_name="constant", next_flags=[] if args.benchmark else None)
 
 
@@ -476,11 +486,27 @@ def validate(run: Run, model: AdsMLP, data: clicks.Data, tally: clicks.Tally, ep
     return valid
 
 
+@torch.no_grad()
+def export_pruned(run: Run, data: clicks.Data, best: AdsMLP) -> None:
+    """For a pruned model, write sparse.pt, which is best.pt with those layers in CSR form."""
+    if not best.pruned_layers():
+        return
+    compressed = compress(best.eval())
+    batch = data.train.batch(np.arange(min(run.args.batchSize, len(data.train))), run.hardware.device)
+    difference = (compressed(batch) - best(batch)).abs().max().item()
+    densities = [round(layer.density(), 4) for layer in best.pruned_layers()]
+    log.info(f"CSR form: the layers' densities are {cli.as_typed(densities)}; it differs by {difference:.2g}")
+    if min(densities) > 0.99:
+        log.warn("almost nothing was pruned. Raise --prune_thres, or use --prune_to DENSITY")
+    if run.folder:
+        checkpoint.save(run.folder / "sparse.pt", run.best_checkpoint() | {"model": checkpoint.snapshot(compressed)})
+
+
 # ----------------------------------------------------------------------------------------------------- prediction
 
 
 def load_predictor(args: Namespace, hardware: Hardware) -> serving.Model:
-    saved = serving.load_trained(args, TRAINER)
+    saved = serving.load_trained(args, TRAINER, __file__)
     if "encoders" not in saved or not saved["encoders"]["schema"]["names"]:
         raise InputError("these weights come without the columns of any data; use the best.pt of a run on files")
     model = build_model(args, saved["encoders"])
@@ -493,7 +519,7 @@ def load_predictor(args: Namespace, hardware: Hardware) -> serving.Model:
         if hardware.device.type == "cpu" and model.pruned_layers():
             model = compress(model, only_where_faster=True)
     compressed = sum(isinstance(layer, Compressed) for layer in model.fc)
-    log.info(f"negDownsampleRate={args.negDownsampleRate:g} layers_in_csr_form={compressed}")
+    log.info(f"negDownsampleRate={args.negDownsampleRate:g}; {compressed} pruned layers are applied as sparse matrices")
     return clicks.predictor(model.to(hardware.device), saved, args.negDownsampleRate)
 
 

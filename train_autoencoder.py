@@ -57,7 +57,6 @@ TUNED = {
     "drop_prob": "auto",
     "hide_prob": "auto",
     "save_every": "auto",
-    "give_up_below": 0.85,
     "tf32": True,
     "major": "auto",  # this flag and the next three come from ratings.add_flags
     "min_ratings": "auto",
@@ -120,26 +119,21 @@ def build_parser() -> deep_recommender.Parser:
     add("--noise_prob", type=cli.fraction, default=0.0, help="The dropout rate on an output that is fed back in.")
     add("--save_every", type=cli.positive, default=3, help="The number of epochs between validations.")
     add(
-        "--give_up_below",
-        type=cli.fraction,
-        default=0.0,
-        help="With --blend on interactions, stop if after 30%% of the epochs the NDCG is below X times the partner's. "
-        f"It takes {LEAST_TRIAL_USERS} validation users.",
-    )
-    add(
         "--sparse",
         **cli.ON,
         affects="nothing",
-        help="On a CPU, give the model sparse batches and compute only the outputs that are needed. That changes only "
-        "the speed and the rounding. An edit that needs whole dense batches or all outputs must turn it off.",
+        help="On a CPU, give the model sparse batches and compute only the outputs that are needed. This is tried on "
+        "a few vectors first, and is switched off if it changes the results.",
     )
 
     ratings.add_flags(parser)
     return parser
 
 
-def size_to_data(args: Namespace, train: ratings.Ratings, implicit: bool) -> None:
-    """Settle the flags that a preset leaves at `auto`, and check the others against the data."""
+def size_to_data(args: Namespace, data: ratings.Data) -> None:
+    """Settle the flags that a preset leaves at `auto`, and check the others. Nothing changes one after this."""
+    train = data.train
+    implicit = data.implicit
     users, items = train.shape
     weights = max(15_000_000, len(train.values) * 3 // 4)  # so that memory follows the data
     # Item vectors predict better, unless there are so many users that the layers would have to be thin.
@@ -249,9 +243,8 @@ class Autoencoder(nn.Module):
     def forward(self, x: Tensor, rated: Tensor | None = None, at: Tensor | None = None) -> Tensor:
         """(B, N) ratings, 0 where unrated -> (B, N) predictions. `rated` is 1 at the ratings, by default x != 0.
 
-        Under --sparse, `x` and `rated` are CSR tensors, and only the outputs `at` some places are asked for. Edits to
-        `hidden` after its first layer, and to each output on its own, work either way. An edit that needs whole dense
-        batches or all outputs raises an error, and must turn that flag off: change its cli.ON to cli.OFF.
+        Under --sparse, `x` and `rated` are CSR tensors, and only the outputs `at` some places are asked for. After an
+        edit that needs whole dense batches or all outputs, the run notices the difference and goes without that.
         """
         if rated is None and self.normalise:
             rated = (x != 0).to(x.dtype)
@@ -320,9 +313,14 @@ class Autoencoder(nn.Module):
         return self.encode_w[-1 - k], True
 
 
-def build_model(args: Namespace, encoders: Mapping[str, Any]) -> Autoencoder:
+def column_ids(args: Namespace, encoders: ratings.Encoders) -> list[str]:
+    """What the entries of a vector stand for."""
+    return encoders["items"] if args.major == "user" else encoders["users"]
+
+
+def build_model(args: Namespace, encoders: ratings.Encoders) -> Autoencoder:
     return Autoencoder(
-        len(encoders["learned"]),  # which has an entry for each item, or with --major item for each user
+        len(column_ids(args, encoders)),
         args.hidden_layers,
         args.non_linearity_type,
         constrained=args.constrained,
@@ -335,15 +333,14 @@ def build_model(args: Namespace, encoders: Mapping[str, Any]) -> Autoencoder:
     )
 
 
-def start_from(start: Mapping[str, Any], model: Autoencoder, encoders: Mapping[str, Any], major: str) -> None:
+def start_from(start: Mapping[str, Any], model: Autoencoder, encoders: ratings.Encoders, args: Namespace) -> None:
     """Columns are matched by id. A bare state dict has no ids, so it must have been trained on the same data."""
     settings = start.get("settings", {})
-    if settings.get("major", major) != major or ("spread" in start["model"]) != model.normalise:
+    if settings.get("major", args.major) != args.major or ("spread" in start["model"]) != model.normalise:
         raise InputError("those weights are another kind of model's. Give their --preset and model flags")
     if settings.get("non_linearity_type", model.activation) != model.activation:
         log.warn(f"the starting weights were trained with --non_linearity_type {settings['non_linearity_type']}")
-    columns = "items" if major == "user" else "users"
-    new_and_old = encoders[columns], start.get("encoders", encoders)[columns]
+    new_and_old = column_ids(args, encoders), column_ids(args, start.get("encoders", encoders))
     last = len(model.decode_b) - 1
     inputs = ["encode_w.0", "rated_w"]
     ids = dict.fromkeys([*inputs, f"decode_w.{last}", f"decode_b.{last}"], new_and_old)
@@ -420,16 +417,14 @@ def update(model: Autoencoder, optimizer: Optimizer, loss: Tensor) -> None:
 # ----------------------------------------------------------------------------------------------------------- loop
 
 OWN_FILES = ["model.epoch_*", "model.last", "model.onnx", "demo_test.csv", "recommendations.csv", "similar.csv"]
-TRIAL_SHARE = 0.3  # of the epochs
-LEAST_TRIAL_USERS = 1000  # with fewer, the scores are noisy and a run is short anyway
 
 
-def set_up(args: Namespace, encoders: Mapping[str, Any], hardware: Hardware) -> tuple[Autoencoder, Optimizer]:
+def set_up(args: Namespace, encoders: ratings.Encoders, hardware: Hardware) -> tuple[Autoencoder, Optimizer]:
     """A new model and its optimizer, unless training would not fit in memory."""
     values_per_vector = sum(args.hidden_layers)
     is_dense = not args.sparse or hardware.device.type != "cpu"
     if is_dense or encoders["schema"]["implicit"] or args.aug_step > 0:  # then every output is computed
-        values_per_vector += len(encoders["learned"])
+        values_per_vector += len(column_ids(args, encoders))
     batch_bytes = 6 * 4 * args.batch_size * values_per_vector  # six copies, in float32
     model = hardware.build(partial(build_model, args, encoders), "Lower --hidden_layers or --batch_size", batch_bytes)
     return model, build_optimizer(model, args)
@@ -438,26 +433,22 @@ def set_up(args: Namespace, encoders: Mapping[str, Any], hardware: Hardware) -> 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES, write=not args.nooutput) as run:
         hardware = run.hardware
-        reports = deep_recommender.Reports(run)
-        start = reports.starting_weights()
-        if "encoders" in start:  # it must stay the same kind of model
-            settings = start["settings"]
-            cli.settle(args, **{name: settings[name] for name in settings if args.affects.get(name) == "model"})
-            if "counts" not in args.typed:
-                args.counts = "count_scale" in start["encoders"]["schema"]
+        reports = deep_recommender.Reports(run) if args.upstream_reports else None
+        start = reports.starting_weights() if reports else run.starting_weights()
         data = ratings.load(args, run)
-        size_to_data(args, data.train, data.implicit)
+        size_to_data(args, data)
         encoders = data.encoders(args.major)
         model, optimizer = set_up(args, encoders, hardware)
-        judge = ratings.Judge(run, model, data, encoders)
-        vectors = judge.recommender.vectors  # the training ratings, by user or by item
+        recommender = ratings.Recommender(model, args, data.train, encoders)
+        vectors = recommender.vectors  # the training ratings, by user or by item
         if model.centred:
-            biases = judge.recommender.biases
+            biases = recommender.biases
             model.column_means.copy_(torch.from_numpy(biases.mean + biases.columns))
             model.spread.fill_(biases.spread)
         if start:
-            start_from(start, model, encoders, args.major)
+            start_from(start, model, encoders, args)
         del start  # it may be as large as the model
+        model.sparse = ratings.takes_sparse_batches(model, vectors)
 
         order = Shuffled(vectors.shape[0], args.batch_size, args.seed)
         steps = args.num_epochs * order.per_epoch
@@ -474,15 +465,24 @@ def train(args: Namespace) -> None:
                 rates.set_rate(optimizer, learning_rate(args, run.step, order.per_epoch))
                 outputs, figures = train_step(model, optimizer, batch, args, hardware)
                 run.note(**figures)
-                reports.after_step(epoch, run.step % order.per_epoch, figures["train_loss"])
+                if reports:
+                    reports.after_step(figures, epoch, run.step % order.per_epoch)
                 for _ in range(args.aug_step):
                     outputs, _ = refeed(model, optimizer, outputs, args, hardware)
-            validate(run, judge, reports, epoch, optimizer.param_groups[0]["lr"])
+            is_due = epoch % args.save_every == 0 or epoch == args.num_epochs - 1
+            valid = validate(run, model, recommender, data) if is_due else {}
+            record(run, epoch, optimizer.param_groups[0]["lr"], valid, data.implicit)
+            if reports:
+                reports.after_epoch(epoch, is_due)
 
-        if run.finished:
-            reports.export()
-        else:
-            ratings.close(run, judge, reports.export)
+        onnx_path = run.workspace() / "model.onnx"
+        if not run.finished:
+            onnx_path.unlink(missing_ok=True)  # of the run before it was extended
+            if reports:
+                reports.after_training()
+            ratings.close(run, data, recommender)
+        if args.onnx and not onnx_path.exists():
+            ratings.export(run)
         example = "FILE" if args.train_data else shlex.quote(f"{run.folder}/demo_test.csv")
         next_flags = [f"--predict {example}", "--recommend 10"]
         if data.implicit:
@@ -491,45 +491,36 @@ def train(args: Namespace) -> None:
             run.report("rmse", "mean rating; popularity", next_flags)
 
 
-def validate(run: Run, judge: ratings.Judge, reports: deep_recommender.Reports, epoch: int, rate: float) -> None:
-    """Record the epoch's row. If a validation is due, also keep the model if it is the best."""
-    args = run.args
-    implicit = judge.data.implicit
-    valid = {}
-    is_due = epoch % args.save_every == 0 or epoch == args.num_epochs - 1
-    if is_due:
-        valid = ratings.evaluate(judge)
-        run.keep_if_best(valid, "ndcg" if implicit else "rmse")
-    if implicit and is_far_behind(run, judge, epoch):
-        run.end_early()
+def validate(run: Run, model: Autoencoder, recommender: ratings.Recommender, data: ratings.Data) -> dict[str, Any]:
+    """Fit the model's gain, and keep the model if it is the best. Returns its scores."""
+    model.gain.fill_(1)
+    valid, gain = ratings.evaluate(recommender, data.valid)
+    model.gain.fill_(gain)
+    run.keep_if_best(valid, "ndcg" if data.implicit else "rmse")
+    return valid
 
+
+def record(run: Run, epoch: int, rate: float, valid: Mapping[str, Any], implicit: bool) -> None:
     row: dict[str, Any] = {"epoch": epoch, "lr": rate} | run.means()
     if implicit:
         row |= {"valid_recall": valid.get("recall"), "valid_ndcg": valid.get("ndcg")}
     else:
         row |= {"train_rmse": math.sqrt(max(row.pop("train_loss"), 0)), "valid_rmse": valid.get("rmse")}
-    reports.record(row, is_due)
-
-
-def is_far_behind(run: Run, judge: ratings.Judge, epoch: int) -> bool:
-    """Whether the network, judged once after this epoch, would get next to no share of the blend."""
-    args = run.args
-    is_judged_now = epoch + 1 == math.ceil(TRIAL_SHARE * args.num_epochs) < args.num_epochs
-    if not (args.blend and args.give_up_below and is_judged_now and len(judge.users) >= LEAST_TRIAL_USERS):
-        return False
-    is_behind = judge.is_behind(run.best["valid"]["ndcg"], args.give_up_below)
-    return bool(ranks.total(is_behind))  # all ranks must agree
+    run.record(row)
 
 
 # ----------------------------------------------------------------------------------------------------- prediction
 
 
 def load_predictor(args: Namespace, hardware: Hardware) -> ratings.RatingModel:
-    saved = deep_recommender.load_trained(args, build_parser())
-    args.sparse &= saved["settings"]["sparse"]  # a model that was trained without it may need dense batches
+    saved = serving.load_trained(args, TRAINER, __file__)
+    if "encoders" not in saved:
+        saved = deep_recommender.complete(saved, args, build_parser())
     model = build_model(args, saved["encoders"])
     checkpoint.copy_weights(model, saved["model"])
-    return ratings.predictor(model.to(hardware.device), saved, args)
+    predictor = ratings.predictor(model.to(hardware.device).eval(), saved, args)
+    model.sparse = ratings.takes_sparse_batches(model, predictor.recommender.vectors)
+    return predictor
 
 
 def load(path: str | Path, device: str = "cpu") -> ratings.RatingModel:

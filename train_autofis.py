@@ -3,10 +3,9 @@
 Stage 0 searches: each pair has a gate, which the gRDA optimizer drives to exactly 0 unless the pair is of use. Stage 1
 trains a fresh model on the pairs that are left. Liu et al., KDD 2020, arXiv:2003.11235; "upstream" is PaddleRec's.
 
-The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, unless it
-is large, a logistic regression is fitted first, and in stage 1 the hidden layers read its effects (--stack). The
-predictions blend the two, and both end by learning from most of the held-out rows. To see the published kind of
-network, alone and as its curves show it, add --blend false --catch_up 0.
+The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, a
+logistic regression is fitted after the network. The predictions blend the two, and both end by learning from most of
+the held-out rows. To get the network alone and as its curves show it, add --blend false --catch_up 0.
 
   python train_autofis.py                           # a demo on a generated log
   python train_autofis.py --train_data clicks.csv   # both stages; the same command resumes a stopped run
@@ -19,10 +18,11 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ from common.hardware import Hardware
 from common.kernels.linear import LargeLinear
 from common.kernels.rows import RowAdam
 from common.run import Run
+from common.scores import first_as_good_as_best
 from common.tables import serving
 from common.upstream import paddle_rec
 
@@ -62,8 +63,7 @@ TUNED = {
     "print_interval": 0,
     "snapshots": False,
     "tf32": True,
-    "min_count": 0,  # this flag and the next five come from clicks.add_flags
-    "stack": "auto",
+    "min_count": 0,  # this flag and the next four come from clicks.add_flags
     "usual_share": "auto",
     "peaks_apart": True,
     "blend": True,
@@ -129,8 +129,13 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     return args
 
 
-def size_to_data(args: Namespace, rows: int) -> None:
-    """Settle the flags that a preset leaves at `auto`: many passes over a small log, and one over a large one."""
+def size_to_data(args: Namespace, data: clicks.Data) -> None:
+    """Settle the flags that a preset leaves at `auto`. Nothing changes one after this.
+
+    A small log gets many passes, and a large one a single pass.
+    """
+    rows = len(data.train)
+    cli.settle(args, usual_share=0.5 if args.stack else 0.9)  # a stacked network has the partner in it
     largest_batch = 256 if rows < 2_000_000 else 2000
     cli.settle(args, train_batch_size=int(np.clip(rows // 64, 32, largest_batch)))
     cli.settle(args, epochs=int(np.clip(round(1_000_000 / rows), 1, 10)))
@@ -142,7 +147,7 @@ def size_to_data(args: Namespace, rows: int) -> None:
     cli.settle(args, threshold=OPEN_THRESHOLD if args.validate_pairs else round(1 + drift, 3))
 
 
-def count_fields(encoder: Mapping[str, Any]) -> int:
+def count_fields(encoder: clicks.Encoder) -> int:
     """In upstream's files of ids, all fields share one range of table rows."""
     return len(encoder["sizes"]) if encoder["schema"] else encoder["fields"]
 
@@ -286,8 +291,16 @@ class AutoFIS(nn.Module):
         return self.mask[0].abs() * self.bn2.spread()
 
 
-def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = False) -> AutoFIS:
-    """For the pairs that the encoder names."""
+class Stage(clicks.Encoder):
+    """The data's encoder, and what sets the model of one stage apart. A checkpoint holds it as its encoders."""
+
+    stage: int  # 0 searches, and 1 retrains
+    comb_mask: list[int] | None  # which of the pairs the model has. None means all
+    pair_factor: float  # under --stack
+    first_step: int  # the run's step at which the stage began
+
+
+def build_model(args: Namespace, encoder: Stage, sparse: bool = False) -> AutoFIS:
     fields = count_fields(encoder)
     is_stacked = "partner" in encoder and encoder["stage"]  # beside its crosses, a search would find no pair of use
     return AutoFIS(
@@ -306,14 +319,13 @@ def build_model(args: Namespace, encoder: Mapping[str, Any], sparse: bool = Fals
     )
 
 
-def unlike_layers(before: Mapping[str, Any], encoder: Mapping[str, Any]) -> tuple[str, ...]:
+def unlike_layers(before: Stage, encoder: Stage) -> tuple[str, ...]:
     """Under --stack, the hidden layers of the two stages have other inputs, so one cannot start from the other's."""
     return ("linear.",) if "partner" in encoder and before["stage"] != encoder["stage"] else ()
 
 
-def start_from(start: Mapping[str, Any], model: AutoFIS, data: clicks.Data) -> None:
+def start_from(start: Mapping[str, Any], model: AutoFIS, encoder: Stage, data: clicks.Data) -> None:
     """A search may start from a finished model's tables and layers, but then has all pairs open."""
-    encoder = data.encoder
     before = start.get("encoders", encoder)
     if encoder["stage"] and before["comb_mask"] != encoder["comb_mask"]:
         raise InputError("the starting weights are of stage 0 or of other pairs, which stage 1 cannot take")
@@ -321,10 +333,10 @@ def start_from(start: Mapping[str, Any], model: AutoFIS, data: clicks.Data) -> N
     data.copy_weights(model, start, TABLES, leave + unlike_layers(before, encoder))
 
 
-def retrain_from(start: Mapping[str, Any], model: AutoFIS, data: clicks.Data) -> None:
+def retrain_from(start: Mapping[str, Any], model: AutoFIS, encoder: Stage, data: clicks.Data) -> None:
     """After a search, the model that is kept starts from the same weights. A pair that they lack starts afresh."""
-    data.copy_weights(model, start, TABLES, PAIR_WEIGHTS + unlike_layers(start["encoders"], data.encoder))
-    comb_mask = data.encoder["comb_mask"]
+    data.copy_weights(model, start, TABLES, PAIR_WEIGHTS + unlike_layers(start["encoders"], encoder))
+    comb_mask = encoder["comb_mask"] or []
     pairs = np.flatnonzero(comb_mask)
     old_pairs = np.flatnonzero(start["encoders"]["comb_mask"] or [1] * len(comb_mask))
     _, places, old_places = np.intersect1d(pairs, old_pairs, return_indices=True)
@@ -412,8 +424,8 @@ def train_step(
     ranks.sum_gradients(model.parameters())
     ranks.copy_buffers(model)
     if args.l2:
-        penalty.add_to_table(model.w_embeddings.weight, linear_columns=1)
-        penalty.add_to_table(model.v_embeddings.weight, linear_columns=0)
+        penalty.add_to_table(model.w_embeddings.weight, batch["ids"], linear_columns=1)
+        penalty.add_to_table(model.v_embeddings.weight, batch["ids"], linear_columns=0)
     for optimizer in optimizers:
         if not isinstance(optimizer, GRDA):
             rates.set_rate(optimizer, rate)
@@ -427,121 +439,195 @@ def train_step(
 OWN_FILES = ["comb_mask.npy", "pairs.csv", "fields.csv", "stage0", "stage1"]
 
 
+@dataclass
+class Learner:
+    """All that one stage trains with."""
+
+    stage: Stage
+    model: AutoFIS
+    optimizers: list[Optimizer]  # in a search, the last is gRDA
+    penalty: clicks.Penalty
+    order: clicks.Order
+    steps: int
+
+
+def set_up(args: Namespace, hardware: Hardware, data: clicks.Data, stage: Stage, order: clicks.Order) -> Learner:
+    fields = count_fields(stage)
+    values_per_row = fields**2 + 2 * args.depth * args.width
+    batch_bytes = 4 * 4 * args.train_batch_size * values_per_row  # four copies, in float32
+    remedy = "Lower --embedding_size, --width or --train_batch_size, or raise --min_count"
+    model = hardware.build(partial(build_model, args, stage, sparse=not args.dense_adam), remedy, batch_bytes)
+    if args.l2:  # start at the click rate, or the penalised weights would have to carry it
+        bias = model.linear[-1].get_parameter("bias") if model.bias is None else model.bias
+        bias.data += data.prior_logit()
+    log.info(f"stage {stage['stage']}: {fields} fields, {len(model.pairs)} pairs")
+    steps = args.epochs * order.per_pass
+    penalty = clicks.Penalty(args.l2, data, args.train_batch_size, hardware.device)
+    optimizers = build_optimizers(model, args, penalty.layer_decay, 0 if stage["stage"] else steps)
+    return Learner(stage, model, optimizers, penalty, order, steps)
+
+
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
-        hardware = run.hardware
         start = run.starting_weights()
-        data = paddle_rec.load(args, run) or clicks.load(args, run)
+        data = paddle_rec.load(args, run) if args.train_data_dir else clicks.load(args, run)
         check_data(data)
-        size_to_data(args, len(data.train))
+        size_to_data(args, data)
+        if args.stack:
+            data = clicks.stacked(data, run)
         order = data.order(args.train_batch_size, args.seed, args.shuffle, smallest=2)
-        steps = args.epochs * order.per_pass  # of a stage
-        penalty = clicks.Penalty(args.l2, data, args.train_batch_size, hardware.device)
+        given_pairs = paddle_rec.given_pairs(run, data.encoder) if args.stage == "1" else None
 
-        state = run.state  # has the "stage", its "comb_mask", and the run's step at its "start"
-        given_pairs = paddle_rec.given_pairs(run, data.encoder)
-        if not run.resuming:
-            skipped_epochs = min(args.last_epoch + 1, args.epochs - 1)
-            state.update(stage=int(args.stage == "1"), comb_mask=given_pairs, start=-skipped_epochs * order.per_pass)
-
-        def build_stage() -> tuple[AutoFIS, list[Optimizer]]:
-            pair_factor = LEADING_PAIRS if state.get("search_leads") else STACKED_PAIRS
-            data.encoder.update(stage=state["stage"], comb_mask=state["comb_mask"], pair_factor=pair_factor)
-            fields = count_fields(data.encoder)
-            values_per_row = fields**2 + 2 * args.depth * args.width
-            batch_bytes = 4 * 4 * args.train_batch_size * values_per_row  # four copies, in float32
-            remedy = "Lower --embedding_size, --width or --train_batch_size, or raise --min_count"
-            make_model = partial(build_model, args, data.encoder, sparse=not args.dense_adam)
-            model = hardware.build(make_model, remedy, batch_bytes)
-            if args.l2:  # start at the click rate, or the penalised weights would have to carry it
-                bias = model.linear[-1].get_parameter("bias") if model.bias is None else model.bias
-                nn.init.constant_(bias, data.prior_logit())
-            log.info(f"stage {state['stage']}: {fields} fields, {len(model.pairs)} pairs")
-            return model, build_optimizers(model, args, penalty.layer_decay, 0 if state["stage"] else steps)
-
-        def train_stage(model: AutoFIS, optimizers: list[Optimizer]) -> None:
-            first = state["start"]
-            period = math.ceil(steps / args.validations) if args.validations else order.per_pass
-            ends = chain(range(first + period, first + steps, period), [first + steps])
-            for _ in run.stretches(end for end in ends if end > 0):
-                model.train()
-                for rows in run.batches(lambda step: order(step - first)):
-                    began = time.perf_counter()
-                    batch = data.train.batch(rows, hardware.device)
-                    read = time.perf_counter()
-                    rate = learning_rate(args, run.step - first, steps)
-                    logits, figures = train_step(model, optimizers, batch, args, hardware, penalty, rate)
-                    tally.add(logits, batch)
-                    run.note(len(rows), **figures)
-                    batch_log.add(run.step - first, {"lr": rate} | figures, len(rows), began, read)
-                validate(run, model, optimizers[-1], data, tally, order.per_pass)
-
-        def catch_up(best: AutoFIS) -> None:
-            """Train the best model on the latest rows too. The learning rate falls from the best step's to 0.
-
-            If the click rate has drifted there is much to learn, so it starts from an early step's higher rate.
-            """
-            own_optimizers = build_optimizers(best, args, penalty.layer_decay, 0)
-            for own, trained in zip(own_optimizers, optimizers, strict=True):
-                own.load_state_dict(copy.deepcopy(trained.state_dict()))
-            rate = learning_rate(args, steps // 5 if data.drifts else run.best["step"] - state["start"], steps)
-            for left, batch in data.latest_batches(args.catch_up, args.train_batch_size, args.seed, hardware.device):
-                train_step(best, own_optimizers, batch, args, hardware, penalty, left * rate)
-
-        model, optimizers = build_stage()
+        stage = first_stage(run, data, given_pairs, order.per_pass)
+        learner = set_up(args, run.hardware, data, stage, order)
         if start:
-            start_from(start, model, data)
+            start_from(start, learner.model, stage, data)
         if start and args.stage == "both":  # kept in the checkpoint, since the file may be gone when stage 1 begins
-            state["source"] = {"model": start["model"], "encoders": start.get("encoders", dict(data.encoder))}
-        retraining_ahead = state["stage"] == 0 and args.stage != "0"
-        last_step = state["start"] + (2 if retraining_ahead else 1) * steps
+            run.state["source"] = {"model": start["model"], "encoders": start.get("encoders", stage)}
+        retraining_ahead = stage["stage"] == 0 and args.stage != "0"
+        last_step = stage["first_step"] + (2 if retraining_ahead else 1) * learner.steps
         # If the folder holds a run, this restores its weights, optimizer, random state and run.step.
-        run.begin(model, optimizers, steps=last_step, encoders=data.encoder, data=data.fingerprints)
-        tally = clicks.Tally(state.setdefault("tally", {}))
-        batch_log = paddle_rec.BatchLog(run, tally, order.per_pass)
+        run.begin(learner.model, learner.optimizers, steps=last_step, encoders=stage, data=data.fingerprints)
 
         if not run.finished:
-            train_stage(model, optimizers)
-            if retraining_ahead:  # nothing here can be interrupted, so no checkpoint mixes the stages
-                state.update(stage=1, comb_mask=given_pairs or state["kept"], start=run.step)
-                state["search_leads"] = run.best["valid"].get("logloss", math.inf) < data.partner_loss
-                torch.manual_seed(args.seed + 1)  # the same fresh model on every rank
-                model, optimizers = build_stage()
-                if "source" in state:
-                    retrain_from(state.pop("source"), model, data)
-                run.switch_to(model, optimizers)
-                train_stage(model, optimizers)
-            clicks.close(run, data, catch_up if state["stage"] else None)
+            if stage["stage"] == 0:
+                train_stage(run, learner, data)
+                kept = given_pairs or choose_pairs(run, learner, data)
+                if retraining_ahead:
+                    learner = begin_retraining(run, learner, data, kept)
+            is_retrained = learner.stage["stage"] == 1
+            if is_retrained:
+                train_stage(run, learner, data)
+            clicks.close(run, data, partial(fine_tune, run, learner, data) if is_retrained else None)
         run.report("logloss", baseline_name="constant")
 
 
-def validate(run: Run, model: AutoFIS, grda: Optimizer, data: clicks.Data, tally: clicks.Tally, per_pass: int) -> None:
+def first_stage(run: Run, data: clicks.Data, given_pairs: list[int] | None, per_pass: int) -> Stage:
+    """The stage that a resumed run was in, or else the one that the flags ask for."""
     args = run.args
-    stage = run.state["stage"]
-    step = run.step - run.state["start"]
-    steps = args.epochs * per_pass
-    valid = clicks.evaluate(model, data.valid, batch_size=args.infer_batch_size)
-    if stage == 0 and step == steps:
-        evidence = grda.state[model.mask]["accumulator"][0]
-        run.state["kept"] = clicks.end_search(run.workspace(), model, evidence, data, args.validate_pairs)
+    if run.resuming:
+        earlier = run.earlier_encoders
+        own = {name: earlier[name] for name in ("stage", "comb_mask", "pair_factor", "first_step")}
+    else:
+        skipped_epochs = min(args.last_epoch + 1, args.epochs - 1)
+        own = {"stage": int(args.stage == "1"), "comb_mask": given_pairs, "pair_factor": STACKED_PAIRS}
+        own["first_step"] = -skipped_epochs * per_pass
+    return cast(Stage, {**data.encoder, **own})
+
+
+def train_stage(run: Run, learner: Learner, data: clicks.Data) -> None:
+    args = run.args
+    model = learner.model
+    first = learner.stage["first_step"]
+    tally = clicks.Tally(run.state.setdefault("tally", {}))
+    reports = paddle_rec.Reports(run, tally, learner.order.per_pass) if args.upstream_reports else None
+    period = math.ceil(learner.steps / args.validations) if args.validations else learner.order.per_pass
+    ends = chain(range(first + period, first + learner.steps, period), [first + learner.steps])
+    for _ in run.stretches(end for end in ends if end > 0):  # a stretch counts as done only after its validation
+        model.train()
+        for rows in run.batches(lambda step: learner.order(step - first)):  # it also saves, and stops on a signal
+            began = time.perf_counter()
+            batch = data.train.batch(rows, run.hardware.device)
+            read = time.perf_counter()
+            rate = learning_rate(args, run.step - first, learner.steps)
+            logits, figures = train_step(model, learner.optimizers, batch, args, run.hardware, learner.penalty, rate)
+            tally.add(logits, batch)
+            run.note(len(rows), **figures)
+            if reports:
+                reports.after_step({"lr": rate, **figures}, run.step - first, len(rows), began, read)
+        validate(run, learner, data, tally)
+
+
+def validate(run: Run, learner: Learner, data: clicks.Data, tally: clicks.Tally) -> None:
+    """Keep the model if it is the best, and record a row."""
+    valid = clicks.evaluate(learner.model, data.valid, batch_size=run.args.infer_batch_size)
     run.keep_if_best(valid if data.can_choose else {}, "logloss")
 
+    last_step = run.step - learner.stage["first_step"] - 1
+    row: dict[str, Any] = {"stage": learner.stage["stage"], "epoch": last_step // learner.order.per_pass}
+    row["lr"] = learning_rate(run.args, last_step, learner.steps)
     trained = tally.scores()
-    row = {"stage": stage, "epoch": (step - 1) // per_pass, "lr": learning_rate(args, step - 1, steps)}
     for name in ("logloss", "auc"):
         row |= {f"train_{name}": trained[name], f"valid_{name}": valid.get(name)}
-    row["pairs"] = int(model.mask.count_nonzero())
+    row["pairs"] = int(learner.model.mask.count_nonzero())
     run.record(row | run.means())
     tally.reset()
+
+
+def choose_pairs(run: Run, search: Learner, data: clicks.Data) -> list[int]:
+    """A 1 for each pair that is kept: those whose gates are open, or under --validate_pairs the best of those."""
+    validates = run.args.validate_pairs
+    model = search.model
+    evidence = search.optimizers[-1].state[model.mask]["accumulator"][0]
+    found = {"importance": model.importance(), "gate": model.mask[0], "evidence": evidence.abs()}
+    columns = {name: values.detach().cpu().numpy() for name, values in found.items()}
+    # Where fields overlap, which of their pairs a search leans on is partly chance. No seed affects the gains.
+    gains = clicks.pair_gains(data.train) if validates else None
+    merits = columns["importance"] if gains is None else gains
+    ranking = np.lexsort((-columns["evidence"], -merits))
+    kept = (columns["gate"] != 0).astype(np.int64)
+    if validates and data.valid:
+        kept = fewest_that_validate(model, ranking[kept[ranking] == 1], data.valid)
+
+    if gains is not None:
+        columns["gain"] = gains.round(2)
+    clicks.write_pairs(run.workspace(), data.encoder, {"kept": kept, **columns}, ranking)
+    log.info(f"the search kept {kept.sum()} of {len(kept)} pairs")
+    if not kept.any():
+        log.warn("the search kept none of the pairs; pairs.csv shows which came closest")
+    elif kept.all() and not validates:
+        log.warn("the search kept all of the pairs; raise --threshold to close some")
+    return kept.tolist()
+
+
+def fewest_that_validate(model: AutoFIS, candidates: np.ndarray, valid: clicks.Rows) -> np.ndarray:
+    """A mask with the first 1, 2, 4 or more of the candidates: the fewest within a standard error of the best."""
+    counts = 2 ** np.arange(len(candidates).bit_length() + 1)
+    masks = [np.bincount(candidates[:count], minlength=len(model.pairs)) for count in counts]
+    losses = []
+    for mask in masks:
+        trial = copy.deepcopy(model)
+        trial.mask.data *= torch.from_numpy(mask).to(model.mask)
+        losses.append(clicks.row_losses(trial, valid))
+    return masks[first_as_good_as_best(np.array(losses))]
+
+
+def begin_retraining(run: Run, search: Learner, data: clicks.Data, kept: list[int]) -> Learner:
+    """A fresh model with the kept pairs. Nothing here can be interrupted, so no checkpoint mixes the stages."""
+    search_leads = run.best["valid"].get("logloss", math.inf) < data.partner_loss
+    pair_factor = LEADING_PAIRS if search_leads else STACKED_PAIRS
+    stage = search.stage | {"stage": 1, "comb_mask": kept, "pair_factor": pair_factor, "first_step": run.step}
+    torch.manual_seed(run.args.seed + 1)  # the same model on every rank
+    learner = set_up(run.args, run.hardware, data, stage, search.order)
+    if "source" in run.state:
+        retrain_from(run.state.pop("source"), learner.model, stage, data)
+    run.switch_to(learner.model, learner.optimizers, stage)
+    return learner
+
+
+def fine_tune(run: Run, learner: Learner, data: clicks.Data, best: AutoFIS) -> None:
+    """Train the best model on the latest rows too. The learning rate falls from the best step's to 0.
+
+    If the click rate has drifted there is much to learn, so it starts from an early step's higher rate.
+    """
+    args = run.args
+    optimizers = build_optimizers(best, args, learner.penalty.layer_decay, 0)
+    for own, trained in zip(optimizers, learner.optimizers, strict=True):
+        own.load_state_dict(copy.deepcopy(trained.state_dict()))
+    step = learner.steps // 5 if data.drifts else run.best["step"] - learner.stage["first_step"]
+    rate = learning_rate(args, step, learner.steps)
+    for left, batch in data.latest_batches(args.catch_up, args.train_batch_size, args.seed, run.hardware.device):
+        train_step(best, optimizers, batch, args, run.hardware, learner.penalty, left * rate)
 
 
 # ----------------------------------------------------------------------------------------------------- prediction
 
 
 def load_predictor(args: Namespace, hardware: Hardware) -> serving.Model:
-    model, saved = serving.load_network(args, hardware, TRAINER, build_model)
+    model, saved = serving.load_network(args, hardware, TRAINER, __file__, build_model)
     log.info(f"stage {saved['encoders']['stage']}")
-    return clicks.predictor(model, saved, read=paddle_rec.reader(saved["encoders"]))
+    has_raw_log = saved["encoders"]["schema"]
+    return clicks.predictor(model, saved, read=None if has_raw_log else paddle_rec.reader(saved["encoders"]))
 
 
 def load(path: str | Path, device: str = "cpu") -> serving.Model:
@@ -553,7 +639,7 @@ def load(path: str | Path, device: str = "cpu") -> serving.Model:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     if args.infer:
-        paddle_rec.infer(args, TRAINER, build_model)
+        paddle_rec.infer(args, TRAINER, __file__, build_model)
     else:
         serving.train_or_predict(args, train, load_predictor)
 

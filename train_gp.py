@@ -23,8 +23,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import cli, ranks, rates, regression
-from common.hardware import Hardware
+from common import checkpoint, cli, log, ranks, rates, regression
+from common.hardware import Hardware, select_hardware
 from common.kernels.dropout import dropout
 from common.kernels.linear import LargeLinear
 from common.run import Run
@@ -132,6 +132,10 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
         parser.error("say what to apply the model to, with --fit TABLE and --predict TABLE")
     if args.fit and not (args.forcecuda or "gpu_ids" in args.typed):  # a fit is thousands of small steps, each awaited
         args.forcecpu = True
+    is_named = args.checkpoint or args.typed.keys() & {"output_dir", "preset"} or args.preset != "tuned"
+    if args.applies and not is_named:
+        log.info("this is the network that comes with flat-trainers; --output_dir names a run of your own")
+        args.checkpoint = regression.NETWORK
     if args.att1_hidden_dim % ATTENTION_HEADS:
         parser.error(f"--att1_hidden_dim must be a multiple of {ATTENTION_HEADS}")
     if args.generator == "varied" and max(args.batch_size, args.subsample_size) > MAX_SETS:
@@ -334,13 +338,17 @@ def train_step(
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, snapshots.FILES) as run:
-        start = ahgp.starting_weights(run)
+        reports = ahgp.Reports(run) if args.upstream_reports else None
+        start = reports.starting_weights() if reports else run.starting_weights()
         model = run.hardware.build(partial(build_model, args), "Lower --att1_hidden_dim")
         if start:
-            ahgp.copy_weights(model, start["model"], args)
+            is_partial = args.is_resume and args.pretrain
+            checkpoint.copy_weights(
+                model, ahgp.pretrained(model, start["model"], args) if is_partial else start["model"]
+            )
         del start  # it may be several times as large as the model
         optimizer = build_optimizer(model, args)
-        data = ahgp.load(args) or regression.load(args)  # the second is --generator varied
+        data = ahgp.load(args) if args.data_path or args.generator == "upstream" else regression.load(args)
 
         is_constant = args.lr_schedule == "constant"
         may_change = ["refine", "seasons", "blend"]  # the run only keeps these for --fit
@@ -352,7 +360,6 @@ def train(args: Namespace) -> None:
         demo_table = Path(args.output_dir, "demo_table.csv") if args.preset == "demo" else None
 
         if not run.finished:
-            reports = ahgp.Reports(run)
             learner: Any = torch.compile(model, dynamic=True) if args.compile else model
             for epoch in run.stretches(itertools.count(0, data.per_epoch)):  # epoch 0 has no steps
                 model.train()
@@ -361,36 +368,48 @@ def train(args: Namespace) -> None:
                     rates.set_rate(optimizer, rate)
                     losses, grad_norm, figures = train_step(learner, optimizer, batch, args, run.hardware)
                     run.note(**figures)
-                    reports.after_step(epoch, batch, losses, grad_norm, rate)
+                    if reports:
+                        reports.after_step(losses, epoch, batch, grad_norm, rate)
                 # Upstream validates the untrained model, and then before every --valid_epoch-th epoch.
                 is_due = (epoch + 1) % args.valid_epoch == 0 if epoch else is_constant
-                if is_due or run.step == run.steps:
-                    reports.after_validation(validate(run, model, data, epoch))
-                    if reports.has_stalled():
-                        run.end_early()
-                reports.after_epoch(epoch)
-            reports.after_training(data)
+                valid = validate(run, model, data, epoch) if is_due or run.step == run.steps else None
+                if reports:
+                    reports.after_epoch(epoch, valid)
+            if reports:
+                reports.after_training(data)
             regression.close(run, data, demo_table)
         run.report("nmll", "white noise", [f"--fit {shlex.quote(str(demo_table or 'TABLE'))}"])
 
 
 def validate(run: Run, model: KernelNet, data: regression.Data, epoch: int) -> dict[str, float]:
-    """Keep the model if it is the best, and record a row. Returns the scores."""
+    """Keep the model if it is the best, record a row, and stop if --patience has run out. Returns the scores."""
     scores = regression.evaluate(model, data.dev, run.args.free_scale)
     run.keep_if_best(regression.headline(scores), "nmll")
     rate = learning_rate(run.args, max(0, run.step - 1), data.per_epoch)
     row = {"epoch": epoch, "lr": rate, "train_nmll": None, **run.means()}  # the untrained model has no means
     row |= {f"valid_{name}": scores[name] for name in ("nmll", "wins", "nmll_2")}
     run.record(row)
+    run.end_if_stalled(run.args.patience)
     return scores
 
 
 # ----------------------------------------------------------------------------------------------------- prediction
 
 
+def load_network(args: Namespace, hardware: Hardware) -> tuple[KernelNet, dict[str, Any]]:
+    """And the settings of its run. Flags that were not typed, such as the model's and --refine, get those values."""
+    saved = serving.load_trained(args, TRAINER, __file__, train_with="--preset tuned")
+    if "settings" not in saved:  # as in upstream's files
+        cli.inherit(args, ahgp.settings_of(saved["model"]))
+        if args.fit and not (args.refine or args.seasons or args.blend):
+            log.info("this network's run has no settings for --fit; --refine 25 --seasons --blend usually does better")
+    model = build_model(args)
+    checkpoint.copy_weights(model, saved["model"])
+    return model.to(hardware.device).eval(), saved.get("settings", {})
+
+
 def load_predictor(args: Namespace, hardware: Hardware) -> regression.Fitter:
-    """Flags that were not typed, such as the model's and --refine, get the values of the network's run."""
-    model, _ = ahgp.load_network(args, hardware, TRAINER, build_model)
+    model, _ = load_network(args, hardware)
     return regression.Fitter(model, args)
 
 
@@ -405,7 +424,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.fit:
         regression.fit_table(args, load_predictor)
     elif args.test or args.val:
-        ahgp_protocol.run(args, TRAINER, build_model)
+        ahgp_protocol.run(args, *load_network(args, select_hardware(args)))
     else:
         train(args)
 

@@ -17,7 +17,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import checkpoint, cli, graphs, ranks, rates
+from common import checkpoint, cli, graphs, log, ranks, rates
 from common.errors import InputError
 from common.hardware import Hardware
 from common.kernels.edge_mlp import EdgeMLP
@@ -203,14 +203,23 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     return args
 
 
-def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
-    """Settle the flags that a preset leaves at `auto`."""
+def size_to_data(args: Namespace, loaded: graphs.Loaded) -> None:
+    """Settle the flags that a preset leaves at `auto`. Nothing changes one after this."""
+    train = loaded.parts["training"]
+    classifies = bool(loaded.classes)
+    features = train.header.get("features")  # which only molecules have
+    if features in ("rich", "stereo"):  # which include a weight and a charge
+        args.standardise = True
+    # A classifier memorises similar molecules, so a random split would give it too large a share of the blend.
+    has_many_scaffolds = features and len(np.unique(train.scaffolds)) >= max(100, len(train) / 5)
+    cli.settle(args, split="scaffold" if classifies and has_many_scaffolds else "random")
+
     is_large = len(train) >= 5000
     width = 128 if is_large else 64
     if args.model == "GAT":  # whose width is that of one head
         width //= 8
     usual_epochs = 18 if classifies else 60  # classes are soon learnt by heart
-    most_epochs = int(np.clip(900 * usual_epochs / len(train), usual_epochs, 100))  # a tiny set needs its steps too
+    most_epochs = int(np.clip(1000 * usual_epochs / len(train), usual_epochs, 100))  # a tiny set needs its steps too
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
     rate = 0.001 if classifies and not is_large else 0.002
     # A small validation set would pick the best epoch by chance. After one cycle, the last weights are a safer choice.
@@ -226,15 +235,27 @@ def size_to_data(args: Namespace, train: Graphs, classifies: bool) -> None:
 
 Batch = dict[str, Any]  # common/graphs/batches.py lists its tensors
 Needs = dict[str, Any]  # the arguments of graphs.Encoded.prepare
+Layer = TypeVar("Layer", bound=nn.Module)
 EPSILON = torch.finfo(torch.float32).eps
 BREAKDOWN = 1e-4  # the length of a Lanczos vector below which the iteration has ended
 
 
-def mlp(*widths: int) -> nn.Sequential:
+def with_xavier(layer: Layer) -> Layer:
+    """The layer with upstream's starting weights: Xavier's for the matrices, and 0 for the biases."""
+    for parameter in layer.parameters():
+        if parameter.dim() > 1:
+            nn.init.xavier_uniform_(parameter)
+        else:
+            nn.init.zeros_(parameter)
+    return layer
+
+
+def mlp(*widths: int, xavier: bool = True) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
+    network = nn.Sequential(*layers[:-1])
+    return with_xavier(network) if xavier else network
 
 
 def powers(matrix: Tensor, exponents: Sequence[int]) -> list[Tensor]:
@@ -248,12 +269,12 @@ def apply_operators(operators: Tensor, h: Tensor) -> Tensor:
 
 
 class GraphNet(nn.Module):
-    """What all networks share: inputs, readout and initialisation. A network adds `build` and `propagate`."""
+    """What all networks share: the inputs and the readout. A network adds `build` and `propagate`."""
 
     embedding_name = "embedding"  # parameters have upstream's names, and these two differ between its networks
     head_name = "output_func.0"
 
-    def __init__(self, args: Namespace, encoder: Mapping[str, Any]) -> None:
+    def __init__(self, args: Namespace, encoder: graphs.Encoder) -> None:
         super().__init__()
         self.args = args
         self.node_kinds = len(encoder["node_kinds"])  # 0 if the nodes have only float features
@@ -266,13 +287,6 @@ class GraphNet(nn.Module):
             self.add_module(self.embedding_name, nn.Embedding(self.node_kinds, width))
             inputs += width
         self.build_readout(self.build(inputs))
-        for name, parameter in self.named_parameters():
-            if "embedding" in name or name.startswith(("msg_func", "edge_func", "norms")):
-                continue  # these keep torch's initialisation
-            if parameter.dim() > 1:
-                nn.init.xavier_uniform_(parameter)
-            elif "bias" in name:
-                nn.init.zeros_(parameter)
 
     def needs(self) -> Needs:
         """What a batch must have besides the nodes and edges."""
@@ -291,10 +305,10 @@ class GraphNet(nn.Module):
         parent, index = self.head_name.split(".")
         if not hasattr(self, parent):
             self.add_module(parent, nn.Module())
-        self.get_submodule(parent).add_module(index, nn.Linear(width, self.outputs))
+        self.get_submodule(parent).add_module(index, with_xavier(nn.Linear(width, self.outputs)))
 
     def forward(self, batch: Batch) -> Tensor:
-        """A batch -> (B, outputs). Before you edit it or what it calls, read about twins in LanczosNet."""
+        """A batch -> (B, outputs)."""
         batch = dict(batch)  # a copy, to which the layers add what they share
         x = batch["features"]
         if self.node_kinds:
@@ -350,12 +364,12 @@ class GCN(GraphNet):
         self.input_widths = widths if self.args.residual else [inputs, *widths[:-1]]
         self.filter = nn.ModuleDict()
         for t, d in enumerate(self.input_widths):
-            self.filter[str(t)] = LargeLinear(self.count_messages() * d, widths[t])
+            self.filter[str(t)] = with_xavier(LargeLinear(self.count_messages() * d, widths[t]))
         if self.args.residual:
             if len(set(widths)) > 1:
                 raise InputError("--residual needs layers of one width; give one --hidden_dim, or --residual false")
             self.input_func = mlp(inputs, d)
-            self.mixers = nn.ModuleList(LargeLinear(d, d) for _ in widths)
+            self.mixers = nn.ModuleList(with_xavier(LargeLinear(d, d)) for _ in widths)
             self.norms = nn.ModuleList(nn.LayerNorm(d) for _ in range(len(widths) + 1))
         return widths[-1]
 
@@ -420,7 +434,7 @@ class GraphSAGE(GCN):
     def build(self, inputs: int) -> int:
         width = super().build(inputs)
         if self.args.agg_func == "LSTM":
-            self.agg_func = nn.ModuleList(nn.LSTMCell(d, d) for d in self.input_widths)
+            self.agg_func = nn.ModuleList(with_xavier(nn.LSTMCell(d, d)) for d in self.input_widths)
         return width
 
     def operators(self, x: Tensor, batch: Batch) -> list[Tensor]:
@@ -452,9 +466,8 @@ class LanczosNet(GCN):
     """Adds R long-range operators V diag(u) V^T, where each layer has its own map from eigenvalues' powers to u.
 
     Twins, such as the hydrogens of a carbon, have equal states in every layer, so they share one row of the batch.
-    Give --merge_twins false, or take the network out of MERGE_TWINS, after an edit that would tell them apart or that
-    counts rows: random draws for each node (a dropout layer), a statistic over the nodes that ignores batch["counts"]
-    (a batch norm, a mean, attention), or an operator that is not a product of those in batch["L"].
+    After an edit that tells them apart, such as a mean over rows that ignores batch["counts"], the run notices the
+    difference and gives each its own row.
     """
 
     def needs(self) -> Needs:
@@ -584,11 +597,11 @@ class GGNN(GraphNet):
 
     def cell(self, inputs: int, d: int) -> nn.Module:
         if self.args.update_func == "RNN" and not isinstance(self, MPNN):
-            return nn.RNNCell(inputs, d, nonlinearity="relu")
-        return nn.GRUCell(inputs, d)
+            return with_xavier(nn.RNNCell(inputs, d, nonlinearity="relu"))
+        return with_xavier(nn.GRUCell(inputs, d))
 
     def build_messages(self, d: int) -> None:
-        self.msg_func = nn.ModuleList(mlp(d, 128, d) for _ in range(self.channels))
+        self.msg_func = nn.ModuleList(mlp(d, 128, d, xavier=False) for _ in range(self.channels))
 
     def messages(self, h: Tensor, links: Tensor) -> Tensor:
         """(B, n, d), and (B, C, n, n) the weight of each neighbour -> (B, C, n, d)."""
@@ -675,8 +688,8 @@ class Set2Set(nn.Module):
     def __init__(self, d: int, steps: int) -> None:
         super().__init__()
         self.steps = steps
-        self.W_1 = nn.Parameter(torch.empty(d, d))
-        self.W_2 = nn.Parameter(torch.empty(d, 1))
+        self.W_1 = nn.Parameter(nn.init.xavier_uniform_(torch.empty(d, d)))
+        self.W_2 = nn.Parameter(nn.init.xavier_uniform_(torch.empty(d, 1)))
         gates = ["forget_gate", "input_gate", "output_gate", "memory_gate"]
         self.LSTM = nn.ModuleDict({name: mlp(2 * d, d) for name in gates})
 
@@ -722,7 +735,7 @@ class GAT(GraphNet):
         by_channel = nn.ModuleList()
         for _ in range(self.channels):
             by_channel.append(nn.ModuleList(nn.Linear(inputs, outputs, bias) for _ in range(self.heads[t])))
-        return by_channel
+        return with_xavier(by_channel)
 
     def stacked(self, pattern: str, t: int) -> Tensor:
         """One parameter of all H heads."""
@@ -764,11 +777,11 @@ MODELS["LanczosNetGeneral"] = LanczosNet
 MERGE_TWINS = [LanczosNet]  # the networks that may give twins one row. A subclass does so only if it is listed too
 
 
-def build_model(args: Namespace, encoder: Mapping[str, Any]) -> GraphNet:
+def build_model(args: Namespace, encoder: graphs.Encoder) -> GraphNet:
     return MODELS[args.model](args, encoder)
 
 
-def copy_weights(model: GraphNet, encoder: Mapping[str, Any], source: Mapping[str, Any]) -> None:
+def copy_weights(model: GraphNet, encoder: graphs.Encoder, source: Mapping[str, Any]) -> None:
     """The rows of the embedding are matched by the kinds' names."""
     old = source.get("encoders", encoder)
     if old["edge_kinds"] != encoder["edge_kinds"]:
@@ -840,26 +853,30 @@ OWN_FILES = ["model_snapshot_*.pth", "train_stats.p", "targets.csv"]
 
 def load_data(args: Namespace, run: Run | None) -> dict[str, graphs.Encoded]:
     """The "training" graphs, and any "validation" and "test" graphs. The flags are then settled."""
-    data = graphs.load(args, run, read_graphs, lanczos_network.read_pickles)
-    training = data["training"]
-    size_to_data(args, training.graphs, bool(training.encoder["classes"]))
-    return data
+    pickled = lanczos_network.read_data_path(args) if args.data_path else {}
+    loaded = graphs.load(args, run, read_graphs, pickled)
+    size_to_data(args, loaded)
+    return graphs.split_and_encode(loaded, args)
 
 
 def train(args: Namespace) -> None:
     with Run(args, TRAINER, __file__, OWN_FILES) as run:
         hardware = run.hardware
-        upstream = lanczos_network.Runner(run)
-        start = upstream.starting_weights()
+        reports = lanczos_network.Reports(run) if args.upstream_reports else None
+        start = reports.starting_weights() if reports else run.starting_weights()
         data = load_data(args, run)
         training = data["training"]
         encoder = training.encoder
-        upstream.check(encoder)
+        if reports:
+            reports.check(encoder)
+        remark = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream"
+        log.info(f"network: {args.model}{remark if args.model == 'GraphSAGE' else ''}")
         remedy = "Lower --hidden_dim, --spectral_filter_width or --num_eig_vec"
         model = hardware.build(lambda: build_model(args, encoder), remedy)
         if start:
             copy_weights(model, encoder, start)
         optimizer = build_optimizer(model, args)
+        encoder["merges_twins"] = training.may_merge_twins(model, hardware.device)
         for part in data.values():
             part.prepare(**model.needs())
 
@@ -885,31 +902,32 @@ def train(args: Namespace) -> None:
                     rates.set_rate(optimizer, learning_rate(args, run.step, per_epoch))
                     figures = train_step(model, optimizer, rows, args, hardware, training, epoch)
                     run.note(**figures)
-                    upstream.after_step(figures, epoch)
+                    if reports:
+                        reports.after_step(figures, epoch)
                 # Upstream validates before every valid_epoch-th epoch, and also the untrained model.
                 is_due = (epoch + 1) % args.valid_epoch == 0 if epoch else args.lr_schedule != "one_cycle"
-                if is_due or run.step == run.steps:
-                    loss = validate(run, model, data, per_epoch)
-                    if upstream.has_stalled(loss):
-                        run.end_early()
-                upstream.after_epoch(epoch)
-            upstream.finish(run.step // per_epoch)
+                loss = validate(run, model, data, per_epoch) if is_due or run.step == run.steps else None
+                if reports:
+                    reports.after_epoch(epoch, loss)
+            if reports:
+                reports.after_training(run.step // per_epoch)
             graphs.close(run, data)
         run.report(training.metric, baseline_name="constant")
 
 
 def validate(run: Run, model: GraphNet, data: dict[str, graphs.Encoded], per_epoch: int) -> float | None:
-    """Keep the model if it is the best, and record a row. Returns the score that chooses the best, if there is one."""
+    """Keep the model if it is the best, record a row, and stop if --patience has run out. Returns the main score."""
     args = run.args
     metric = data["training"].metric
     valid = graphs.evaluate(model, data.get("validation"))
     run.require_finite(valid.get(metric, 0), f"validation {metric}")
-    run.keep_if_best(valid, metric if args.keep == "best" else "")  # without a metric, the last weights are kept
+    run.keep_if_best(valid, metric if args.keep == "best" else None)  # without a metric, the last weights are kept
 
     row = {"epoch": run.step // per_epoch, "lr": learning_rate(args, max(0, run.step - 1), per_epoch)}
     row |= run.means()
     row |= {f"valid_{name}": value for name, value in valid.items()}
-    run.record(row, events={"val_loss": valid.get(metric)})
+    run.record(row)
+    run.end_if_stalled(args.patience)
     return valid.get(metric)
 
 
@@ -917,7 +935,10 @@ def validate(run: Run, model: GraphNet, data: dict[str, graphs.Encoded], per_epo
 
 
 def load_predictor(args: Namespace, hardware: Hardware, read: Any = read_graphs) -> serving.Model:
-    saved = lanczos_network.load_trained(args, TRAINER, load_data)
+    saved = serving.load_trained(args, TRAINER, __file__)
+    if "encoders" not in saved:
+        saved = lanczos_network.complete(saved, args, load_data)
+    args.seed = saved["settings"]["seed"]  # from which some networks draw inputs
     model = build_model(args, saved["encoders"])
     copy_weights(model, saved["encoders"], saved)
     return graphs.predictor(model.to(hardware.device), saved, args, read)

@@ -25,11 +25,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import cli, ranks, rates, sentences
-from common.hardware import Hardware
+from common import checkpoint, cli, folder, ranks, rates, sentences
+from common.errors import InputError
+from common.hardware import CPU, Hardware
 from common.kernels.dropout import dropout
 from common.kernels.linear import LargeLinear
 from common.kernels.ragged import AveragePool, Layout, MaxPool, Norm, attend, convolve, summed_gru
+from common.order import Shuffled
 from common.run import Run
 from common.tables import serving
 from common.upstream import nni
@@ -39,7 +41,7 @@ TRAINER = "train_textnas"
 # ---------------------------------------------------------------------------------------------- flags and presets
 
 TUNED = {
-    "max_input_length": "auto",  # sentences.load and size_to_data settle each "auto"
+    "max_input_length": "auto",  # size_to_data settles each "auto"
     "min_count": "auto",
     "vocabulary_from": "train",
     "lowercase": True,
@@ -72,12 +74,13 @@ TUNED = {
     "tf32": True,
 }
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": TUNED | {"num_epochs": 6},
+    "demo": TUNED | {"num_epochs": 6, "distinct": False},
     "tuned": TUNED,
     "upstream": {"valid_fraction": 0.0, "output_dir": "output", "seed": 1234},
     "paper": {"is_binary": True, "child_l2_reg": 1e-6, "child_lr_min": 5e-6, "seed": 1234},  # the SST-2 recipe
 }
 MAX_TOKENS = 4096
+MAX_WORDS = 50_000
 
 
 def build_parser() -> nni.Parser:
@@ -150,8 +153,21 @@ def parse_flags(argv: Sequence[str] | None) -> Namespace:
     return args
 
 
-def size_to_data(args: Namespace, lengths: np.ndarray) -> None:
-    """Settle the flags that a preset leaves at `auto`: about 6 million tokens of training, in 3 to 8 epochs."""
+def size_to_data(args: Namespace, corpus: sentences.Corpus, vector_width: int | None) -> None:
+    """Settle the flags that a preset leaves at `auto`. Nothing changes one after this.
+
+    Training takes about 6 million tokens, in 3 to 8 epochs. `vector_width` is that of any given word vectors.
+    """
+    if vector_width and "embedding_size" in args.typed and args.embedding_size != vector_width:
+        raise InputError(f"--embedding_size is {args.embedding_size}, but the file's is {vector_width}; drop the flag")
+    args.embedding_size = vector_width or args.embedding_size
+    long_text = np.quantile(corpus.train.lengths, 0.99)
+    cli.settle(args, max_input_length=int(np.clip(1.5 * long_text, 64, 400)))
+    texts = corpus.training_texts(args)
+    uses = sorted(texts.word_counts().values(), reverse=True)
+    cli.settle(args, min_count=uses[MAX_WORDS] + 1 if len(uses) > MAX_WORDS else 1)
+
+    lengths = texts.lengths.clip(max=args.max_input_length)
     batch_size = min(len(lengths) / 100, 2500 / lengths.mean())  # for 100 steps an epoch, of at most 2,500 tokens
     cli.settle(args, batch_size=int(np.clip(batch_size, 16, 256)))
     per_epoch = math.ceil(len(lengths) / args.batch_size)
@@ -214,10 +230,16 @@ def choose_architecture(args: Namespace) -> Architecture:
     return BUILT_IN[args.built_in][: args.child_num_layers]
 
 
+def with_xavier(layer: Any) -> Any:
+    """A linear layer or a convolution, with upstream's starting weights."""
+    nn.init.xavier_uniform_(layer.weight)
+    return layer
+
+
 class Convolution(nn.Module):
     def __init__(self, inputs: int, channels: int, width: int, drop_prob: float) -> None:
         super().__init__()
-        self.conv = nn.Conv1d(inputs, channels, width)
+        self.conv = with_xavier(nn.Conv1d(inputs, channels, width))
         self.bn = Norm(channels)
         self.drop_prob = drop_prob
 
@@ -241,9 +263,9 @@ class Recurrent(nn.Module):
 class Attention(nn.Module):
     def __init__(self, channels: int, drop_prob: float) -> None:
         super().__init__()
-        self.linear_q = LargeLinear(channels, channels)
-        self.linear_k = LargeLinear(channels, channels)
-        self.linear_v = LargeLinear(channels, channels)
+        self.linear_q = with_xavier(LargeLinear(channels, channels))
+        self.linear_k = with_xavier(LargeLinear(channels, channels))
+        self.linear_v = with_xavier(LargeLinear(channels, channels))
         self.bn = Norm(channels)
         self.drop_prob = drop_prob
 
@@ -294,15 +316,12 @@ class TextNAS(nn.Module):
         self.architecture = architecture
         channels = args.child_out_filters * args.child_out_filters_scale
         self.embedding = nn.Embedding(words, args.embedding_size, sentences.PAD)
+        nn.init.uniform_(self.embedding.weight[sentences.UNKNOWN :], -args.init_range, args.init_range)
         self.init_conv = Convolution(args.embedding_size + vector_size, channels, 1, 1 - args.cnn_keep_prob)
         self.layers = nn.ModuleList(Layer(operation, channels, args) for operation, _, _ in architecture)
         depth = len(architecture)
         self.linear_combine = nn.ParameterDict({"w": torch.full((depth, 1, 1, 1), 1 / depth)})
-        self.linear_out = nn.Linear(channels, classes)
-        for module in self.modules():
-            if isinstance(module, nn.Conv1d | nn.Linear):
-                nn.init.xavier_uniform_(module.weight)
-        nn.init.uniform_(self.embedding.weight[sentences.UNKNOWN :], -args.init_range, args.init_range)
+        self.linear_out = with_xavier(nn.Linear(channels, classes))
 
     def forward(self, ids: Tensor, vectors: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:
         """(B, longest) words, or (B, longest, G) words and n-grams, filled up with PAD -> (B, classes) logits.
@@ -354,9 +373,24 @@ class TextNAS(nn.Module):
         return pooled.scatter_reduce(0, texts, x, "amax", include_self=False)
 
 
-def build_model(args: Namespace, encoders: Mapping[str, Any]) -> TextNAS:
+def build_model(args: Namespace, encoders: sentences.Encoders) -> TextNAS:
     vector_size = encoders["pretrained"]["width"] if "pretrained" in encoders else 0
     return TextNAS(args, len(encoders["vocabulary"]), len(encoders["classes"]), encoders["architecture"], vector_size)
+
+
+def start_from(start: Mapping[str, Any], model: TextNAS, encoders: sentences.Encoders) -> None:
+    """The embedding's rows are matched by word, and the output's by class. Upstream's files have no names for them."""
+    ids = {}
+    if before := start.get("encoders"):
+        ids["embedding.weight"] = encoders["vocabulary"], before["vocabulary"]
+        ids["linear_out.weight"] = ids["linear_out.bias"] = encoders["classes"], before["classes"]
+    checkpoint.copy_weights(model, start["model"], ids)
+
+
+def load_word_vectors(model: TextNAS, args: Namespace, encoders: sentences.Encoders) -> None:
+    rows = sentences.vocabulary_rows(encoders["vocabulary"])
+    for row, vector in sentences.read_vectors(Path(args.embedding_path), rows, args.lowercase).items():
+        model.embedding.weight.data[row] = vector
 
 
 # ----------------------------------------------------------------------------------------------------------- step
@@ -428,21 +462,40 @@ OWN_FILES = ["model.pth", "best_model.pth", "classes.csv"]
 COLUMNS = ["epoch", "lr", "train_loss", "valid_loss", "train_accuracy", "valid_accuracy", "valid_macro_f1"]
 
 
+def load_data(args: Namespace, run: Run | None, start: Mapping[str, Any]) -> sentences.Data:
+    """The texts, with the architecture among their encoders. `start` is any checkpoint that gives the weights."""
+    architecture = choose_architecture(args)
+    corpus = sentences.load(args, run)
+    resumed = run.earlier_encoders if run and run.resuming else None
+    vector_width = None
+    if "embedding.weight" in start.get("model", {}):
+        vector_width = start["model"]["embedding.weight"].shape[1]
+    elif args.embedding_path and not resumed:
+        vector_width = sentences.vector_width(Path(args.embedding_path))
+    size_to_data(args, corpus, vector_width)
+    data = sentences.encode(corpus, args, (run.hardware if run else CPU).device, resumed)
+    data.encoders["architecture"] = architecture
+    data.fingerprints["architecture"] = folder.fingerprint(repr(architecture).encode())
+    return data
+
+
 def train(args: Namespace) -> None:
     repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=args.fixed_seed, allow_tf32=False)
     with Run(args, TRAINER, __file__, OWN_FILES) as run, repeatable:
         hardware = run.hardware
-        architecture = choose_architecture(args)
-        records = nni.Records(run)  # upstream's checkpoints and log lines
-        start = records.earlier or run.starting_weights()
-        data = sentences.load(args, hardware, run.state.get("learnt"))
-        data.include("architecture", architecture)
-        size_to_data(args, data.train.lengths)
-        model = data.starting_model(run, start, build_model)  # with the weights of `start`, or any word vectors
+        reports = nni.Reports(run) if args.upstream_reports else None
+        start = reports.starting_weights() if reports else run.starting_weights()
+        data = load_data(args, run, start)
+        model = hardware.build(lambda: build_model(args, data.encoders), "Lower --child_out_filters")
+        if start:
+            start_from(start, model, data.encoders)
+        elif args.embedding_path and not run.resuming:
+            load_word_vectors(model, args, data.encoders)
         optimizer = build_optimizer(model, args)
-        order = data.order(args.batch_size, args.seed)
+        order = Shuffled(len(data.train), args.batch_size, args.seed)
         per_epoch = order.per_epoch
-        records.go_on(optimizer, per_epoch)
+        if reports:
+            reports.go_on(optimizer, per_epoch)
         run.begin(  # if the folder holds a run, this restores its weights, optimizer, random state and run.step
             model,
             [optimizer],
@@ -470,25 +523,25 @@ def train(args: Namespace) -> None:
                 run.note(len(rows), **figures)
                 if args.average_epochs and run.step % AVERAGE_EVERY == 0:
                     update_average(scored, model, run.step, args.average_epochs * per_epoch)
-                records.after_step(epoch, rate, norm, figures, len(rows))
+                if reports:
+                    reports.after_step(figures, epoch, rate, norm, len(rows))
             if (epoch + 1) % args.eval_every_epochs == 0 or epoch + 1 == args.num_epochs:
-                validate(run, scored, data, records, epoch, per_epoch)
-            if run.step % per_epoch == 0:
-                records.save("model.pth", model)
+                if reports:
+                    reports.report_test(scored, data, epoch)
+                validate(run, scored, data, epoch, per_epoch)
+            if reports:
+                reports.after_epoch(scored)
         if not run.finished:
             sentences.close(run, data)
         run.report("accuracy", baseline_name="commonest class")
 
 
-def validate(run: Run, model: TextNAS, data: sentences.Data, records: nni.Records, epoch: int, per_epoch: int) -> None:
+def validate(run: Run, model: TextNAS, data: sentences.Data, epoch: int, per_epoch: int) -> None:
     """Keep the model if it is the best, and record a row. At an epoch's end, stop if --patience has run out."""
     args = run.args
     valid = sentences.evaluate(model, data.valid, args.eval_batch_size)
-    records.report_test(model, data, epoch)
     run.keep_if_best(valid, args.best_by, model)
     steps_since_best = run.step - run.best["step"]
-    if not steps_since_best:
-        records.save("best_model.pth", model)
     row = {"epoch": epoch, "lr": learning_rate(args, epoch), **run.means()}
     run.record(row | {f"valid_{name}": score for name, score in valid.items()})
     has_stalled = args.patience and steps_since_best >= args.patience * per_epoch
@@ -500,8 +553,12 @@ def validate(run: Run, model: TextNAS, data: sentences.Data, records: nni.Record
 
 
 def load_predictor(args: Namespace, hardware: Hardware) -> serving.Model:
-    saved = nni.load_trained(args, TRAINER, choose_architecture)
-    return sentences.predictor(build_model(args, saved["encoders"]), saved, args, hardware.device)
+    saved = serving.load_trained(args, TRAINER, __file__)
+    if "encoders" not in saved:
+        saved = nni.complete(saved, args, load_data)
+    model = build_model(args, saved["encoders"])
+    checkpoint.copy_weights(model, saved["model"])
+    return sentences.predictor(model.to(hardware.device), saved, args, hardware.device)
 
 
 def load(path: str | Path, device: str = "cpu") -> serving.Model:

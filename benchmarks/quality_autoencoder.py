@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.contest import contest, ready_split
 from benchmarks.splits import write_movielens
 
-OURS = "train_autoencoder --onnx false"
+OURS = "train_autoencoder"
 
 
 def main() -> None:

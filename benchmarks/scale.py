@@ -102,7 +102,7 @@ def main() -> None:
     args = parser.parse_args()
     kinds = {
         "clicks": (write_clicks, CLICKS, "auc", ["train_ads_mlp", "train_autofis", "scale.light_gbm"]),
-        "ratings": (write_ratings, RATINGS, "ndcg", ["train_autoencoder --onnx false", "scale.als"]),
+        "ratings": (write_ratings, RATINGS, "ndcg", ["train_autoencoder", "scale.als"]),
     }
     for kind in [args.only] if args.only else kinds:
         write, size, metric, entrants = kinds[kind]

@@ -5,6 +5,7 @@ import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,7 +61,7 @@ def random_ratings(users: int, per_user: int, items: int, seed: int) -> Ratings:
 def published_model(flags: list[str]) -> tuple[argparse.Namespace, Hardware, trainer.Autoencoder, Optimizer]:
     args = trainer.build_parser().resolve(["--preset", "paper", "--silent", *flags])
     hardware = select_hardware(args)
-    encoders = {"learned": range(ITEMS), "schema": {"implicit": False}}
+    encoders: Any = {"items": range(ITEMS), "schema": {"implicit": False}}
     return args, hardware, *trainer.set_up(args, encoders, hardware)
 
 
@@ -102,7 +103,8 @@ def time_evaluation(flags: list[str]) -> None:
     plain = Plain(model.state_dict(), args)
     known = random_ratings(1024, RATINGS_PER_USER + 5, ITEMS, 0)
     wanted = random_ratings(1024, 12, ITEMS, 1)
-    recommender = Recommender(model, args, known, torch.ones(ITEMS, dtype=torch.bool))
+    encoders: Any = {"is_trained": torch.ones(ITEMS, dtype=torch.bool)}
+    recommender = Recommender(model, args, known, encoders)
     results = {}
 
     def one_at_a_time() -> None:
@@ -144,7 +146,7 @@ def time_loading(path: Path, shuffled: bool) -> None:
 def measure_memory(path: Path, millions: int) -> None:
     total = write_ratings(path, millions, shuffled=False)
     idle = peak_bytes("import train_autoencoder")
-    flags = ["--train_data", str(path), "--output_dir", str(path.with_name("run")), "--num_epochs", "1", "--onnx", "no"]
+    flags = ["--train_data", str(path), "--output_dir", str(path.with_name("run")), "--num_epochs", "1"]
     loading = "t.ratings.load(t.build_parser().resolve(None))"
     for label, statement in (("loading", loading), ("a tuned run", "assert t.main() == 0")):
         peak = peak_bytes(f"import train_autoencoder as t; {statement}", [*flags, "--silent"])

@@ -124,7 +124,16 @@ def time_autofis(flags: list[str]) -> None:
         "label": random.integers(0, 2, 2000).astype(np.float32),
         "weight": np.ones(2000, np.float32),
     }
-    encoder = {"schema": None, "fields": 39, "sizes": [size], "counts": torch.ones(size), "comb_mask": None, "stage": 0}
+    encoder = autofis.Stage(
+        schema=None,
+        fields=39,
+        sizes=[size],
+        counts=torch.ones(size),
+        stage=0,
+        comb_mask=None,
+        pair_factor=1,
+        first_step=0,
+    )
     data = clicks.Data(encoder, {}, Rows(arrays))
     batch = data.train.batch(np.arange(2000), hardware.device)
     model = autofis.build_model(args, encoder, sparse=True).to(hardware.device)
@@ -168,7 +177,7 @@ def write_log(path: Path, rows: int) -> None:
 
 
 def encode(flags: list[str]) -> None:
-    args = mlp.build_parser().resolve([*flags, "--silent", "--restart", "--stack", "false"])
+    args = mlp.build_parser().resolve([*flags, "--silent", "--restart"])
     clicks.load(args, Run(args, mlp.TRAINER, __file__))
 
 

@@ -41,8 +41,8 @@ def main() -> None:
     data = parser.parse_args().data
     with tempfile.TemporaryDirectory() as folder:
         cases = [
-            ("MovieLens", "train_autoencoder --num_epochs 1 --onnx false", write_movielens(data, Path(folder))),
-            ("Last.fm", "train_autoencoder --num_epochs 1 --onnx false", ready_split(data, "lastfm")),
+            ("MovieLens", "train_autoencoder --num_epochs 1", write_movielens(data, Path(folder))),
+            ("Last.fm", "train_autoencoder --num_epochs 1", ready_split(data, "lastfm")),
             ("bank", "train_ads_mlp --maxEpoch 1", ready_split(data, "bank")),
             ("bank", "train_autofis --epochs 1", ready_split(data, "bank")),
             ("banking77", "train_textnas --num_epochs 1", ready_split(data, "banking77")),

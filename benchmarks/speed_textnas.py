@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import train_textnas as trainer
 from benchmarks.splits import sst_trees
 from benchmarks.timing import compare, report_products
-from common import rates, sentences
+from common import rates
 from common.hardware import select_hardware
 
 ROUNDS = 6
@@ -78,8 +78,8 @@ def main() -> None:
     args = trainer.parse_flags(["--preset", "upstream", "--train_data", str(train), "--silent", *flags])
     hardware = select_hardware(args)
     device = hardware.device
-    data = sentences.load(args, hardware)
-    encoders = data.encoders | {"architecture": trainer.PUBLISHED}
+    data = trainer.load_data(args, None, {})
+    encoders = data.encoders
     order = np.random.default_rng(0).permutation(len(data.train))
     batches = order[: (ROUNDS + 1) * args.batch_size].reshape(ROUNDS + 1, -1)  # the first is not timed
 

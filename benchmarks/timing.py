@@ -53,8 +53,7 @@ class ProductTimer(TorchDispatchMode):
         else:
             multiplications = 0
         started = time.perf_counter()
-        with torch._C.DisableTorchFunctionSubclass():  # which has had its turn before the mode
-            result = operator(*args, **kwargs or {})
+        result = operator(*args, **kwargs or {})
         if multiplications:
             self.seconds += time.perf_counter() - started
             self.operations += 2 * multiplications

@@ -149,7 +149,7 @@ class Parser(argparse.ArgumentParser):
         add("--threads", type=_threads, default=0, help="The number of CPU threads. 0 follows the job's allocation.")
         add("--forcecpu", **OFF, help="Use the CPU even if there is a GPU.")
         add("--forcecuda", **OFF, help="Fail if there is no GPU.")
-        add("--gpu_ids", type=_ids, default=[0], help="The GPUs to use. Several split each batch between them.")
+        add("--gpu_ids", type=_ids, help="The GPUs to use, by default the first. Several split each batch.")
         add("--tf32", **OFF, help="Let a GPU's training steps round the inputs of matrix products to 10 bits.")
         add("--silent", **OFF, help="Print nothing but errors.")
         add("--tensorboard", **OFF, help="Write event files for TensorBoard.")

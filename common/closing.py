@@ -1,7 +1,7 @@
 """How a run ends: the shallow partner is fitted, validation chooses its share of the blend, and each part is scored."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -9,23 +9,30 @@ from torch import Tensor
 from common.run import Run
 from common.scores import Scores, first_as_good_as_best
 
-# A dict, since it is stored in best.pt. Beside its own weights it has its "share" of the blend, and any "sharpnesses",
-# factors that calibrate the network's outputs and its own, so that the more confident part does not dominate.
-Partner = dict[str, Any]
 SHARES = [tenths / 10 for tenths in range(11)]
 
 
-class Judge(Protocol):
+class Blending(TypedDict, total=False):
+    """What every partner has beside its own weights. Like all records in a checkpoint, it is a dict of plain values."""
+
+    share: float  # of the blend
+    calibration: list[float]  # factors on the network's outputs and on its own, so that neither is too confident
+
+
+Partner = TypeVar("Partner", bound=Blending)
+
+
+class Judge(Protocol[Partner]):
     """What each kind of data tells `close` about the best network. A `part` is "valid" or "test"."""
 
     def fit_partner(self) -> Partner | None:
-        """On the training rows, with "sharpnesses" if it needs any. None if the data is too large for one."""
-
-    def losses(self, partner: Partner) -> np.ndarray:
-        """Each validation row's, under this blend. There are none if validation cannot tell."""
+        """On the training rows, with the share that validation prefers. None if the data is too large for one."""
 
     def scores(self, part: str, partner: Partner | None) -> Mapping[str, Scores]:
-        """Those of the "blend", and with a partner of the "network" and the "partner". Empty without such rows."""
+        """Those of the "blend" and the "baseline", and with a partner of the "network" and the "partner".
+
+        Empty without such rows.
+        """
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         """Once validation is over, learn from the held-out rows too. Returns what best.pt gains or has replaced.
@@ -33,25 +40,18 @@ class Judge(Protocol):
         If it keeps some of them back, the new `scores` on those are under "valid".
         """
 
-    def baseline(self, part: str) -> Scores:
-        """The trivial predictor's scores."""
 
-
-def close(run: Run, judge: Judge, export: Callable[[], None] | None = None, usual_share: float = 0.5) -> None:
+def close(run: Run, judge: Judge[Any], export: Callable[[], None] | None = None) -> None:
     """Finish the run. A stop on the way leaves it unfinished, and all of this is done again on the resume.
 
     `export` writes the script's own files, once `run.best_checkpoint()` is final.
     """
     run.save()  # since what follows can take minutes
     partner = judge.fit_partner() if run.args.blend else None
-    if partner:
-        losses = np.array([judge.losses(partner | {"share": share}) for share in SHARES])
-        partner["share"] = choose_share(losses, usual_share)
     valid = judge.scores("valid", partner)
     final = judge.complete(partner)
     valid = final.pop("valid", valid)
     test = judge.scores("test", final.get("partner"))
-    baselines = judge.baseline("valid"), judge.baseline("test")
 
     parts: dict[str, Any] = {}
     if partner:
@@ -61,7 +61,7 @@ def close(run: Run, judge: Judge, export: Callable[[], None] | None = None, usua
     run.save()
     if export:
         export()
-    run.finish(run.final["valid"], test.get("blend", {}), *baselines, parts)
+    run.finish(run.final["valid"], test.get("blend", {}), valid.get("baseline", {}), test.get("baseline", {}), parts)
 
 
 def choose_share(losses: np.ndarray, usual: float = 0.5) -> float:
@@ -81,6 +81,7 @@ def outputs_by_part(deep: Tensor, partner: Partner | None, apply: Callable[[Part
     if not partner:
         return {"blend": deep}
     shallow = apply(partner)
-    for_network, for_partner = partner.get("sharpnesses", (1, 1))
+    blending: Blending = partner
+    for_network, for_partner = blending.get("calibration", [1, 1])
     blend = (for_network * deep).lerp(for_partner * shallow, partner["share"])
     return {"blend": blend, "network": deep, "partner": shallow}

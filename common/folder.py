@@ -7,14 +7,15 @@ import json
 import os
 import platform
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import torch
 
-from common import checkpoint, cli, files, log
+from common import checkpoint, cli, files, log, migration
 from common.errors import FolderInUse, InputError
 
 # In the order in which --restart moves them: once the checkpoints have gone, nothing can resume from a part.
@@ -47,8 +48,9 @@ def restarts(folder: Path, is_asked: bool) -> bool:
     return is_asked
 
 
-def lock(folder: Path, args: Namespace) -> TextIO:
-    """Hold the folder until the returned file is closed or the process dies. The file is never removed or renamed."""
+@contextmanager
+def lock(folder: Path, args: Namespace) -> Iterator[None]:
+    """Hold the folder until the block ends or the process dies. The file is never removed or renamed."""
     for source in (args.train_data, args.valid_data, args.test_data):
         if source and Path(source).resolve() == folder.resolve():
             raise InputError(f"{source} holds the data; choose another --output_dir for the run's files")
@@ -63,7 +65,11 @@ def lock(folder: Path, args: Namespace) -> TextIO:
         raise FolderInUse(f"{folder} is in use by another run. Wait for it, or choose another --output_dir") from None
     except OSError:
         log.warn(f"{folder} cannot be locked on this file system, so see to it that only one run uses it")
-    return file
+    try:
+        yield
+    finally:
+        with file, suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked worker has the file too
 
 
 def _refuse_foreign_files(folder: Path) -> None:
@@ -139,6 +145,19 @@ def fingerprint(*parts: np.ndarray | Sequence[str] | bytes) -> str:
             hashed.update("\0".join(part).encode())
         hashed.update(b"\1")
     return hashed.hexdigest()[:16]
+
+
+def code_of(script: str) -> str:
+    """The release, and a fingerprint of the script and of common/. An editor's backups cannot be imported, or count."""
+    common = Path(__file__).parent
+    modules = [path.relative_to(common) for path in sorted(common.rglob("*.py"))]
+    sources = [common / path for path in modules if all(map(str.isidentifier, path.with_suffix("").parts))]
+    return f"{migration.RELEASE} {fingerprint(*map(Path.read_bytes, [Path(script), *sources]))}"
+
+
+def is_edit(code: str, earlier_code: str) -> bool:
+    """Other code under the same release is an edit, and under another an upgrade."""
+    return code != earlier_code and earlier_code.startswith(f"{migration.RELEASE} ")
 
 
 def refuse_changes(

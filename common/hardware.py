@@ -108,23 +108,22 @@ def select_hardware(args: Namespace) -> Hardware:
         if args.amp and not amp:
             log.warn("--amp does nothing on a CPU without bfloat16")
         return Hardware(CPU.device, amp=amp)
+    ids = args.gpu_ids or [0]
     if ranks.count() > 1:  # each rank gets one GPU
         own = int(os.environ.get("LOCAL_RANK", "0"))
-        if "gpu_ids" in args.typed:
-            own = args.gpu_ids[own % len(args.gpu_ids)]
-        args.gpu_ids = [own]
-    if max(args.gpu_ids) >= torch.cuda.device_count():
+        ids = [ids[own % len(ids)] if args.gpu_ids else own]
+    if max(ids) >= torch.cuda.device_count():
         raise InputError(f"--gpu_ids: torch sees {torch.cuda.device_count()} GPUs, numbered from 0")
-    torch.cuda.set_device(args.gpu_ids[0])
-    log.info(f"device: {torch.cuda.get_device_name()}, ids {args.gpu_ids}")
-    if len(args.gpu_ids) > 1:  # torch loads its linear algebra on first use, which fails in two threads at once
+    torch.cuda.set_device(ids[0])
+    log.info(f"device: {torch.cuda.get_device_name()}, ids {ids}")
+    if len(ids) > 1:  # torch loads its linear algebra on first use, which fails in two threads at once
         torch.linalg.cholesky(torch.ones(1, 1, device="cuda"))
     amp = args.amp and torch.cuda.is_bf16_supported(including_emulation=False)
     if args.amp and not amp:
         log.warn("--amp does nothing on a GPU without bfloat16, so this run computes in float32")
     _allow_tf32(False)  # which cuDNN does unasked
     torch.backends.cuda.enable_cudnn_sdp(False)  # this attention plans anew for each shape, and ours change every step
-    return Hardware(torch.device("cuda", args.gpu_ids[0]), args.gpu_ids, amp, args.tf32)
+    return Hardware(torch.device("cuda", ids[0]), ids, amp, args.tf32)
 
 
 def _allow_tf32(is_allowed: bool) -> None:

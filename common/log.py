@@ -73,7 +73,8 @@ def fields(values: Mapping[str, object]) -> str:
 
 
 def scores(found: Mapping[str, object], rival: str, baseline: Mapping[str, object], title: str = "") -> None:
-    info(f"{title}{fields(found)} | baseline ({rival}): {fields(baseline)}")
+    beside = f" | baseline ({rival}): {fields(baseline)}" if baseline else ""
+    info(f"{title}{fields(found)}{beside}")
 
 
 def counted(items: Sequence[Item], label: str, unit: str = "batches") -> Iterator[Item]:

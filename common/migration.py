@@ -3,18 +3,26 @@
 import csv
 from typing import Any
 
-FORMAT_VERSION = 2
-RELEASE = "0.3.0"  # other code under the same release is an edit, and under another an upgrade
+FORMAT_VERSION = 3
+RELEASE = "0.3.0"
 
 # Flags that runs of format 1 may lack, with the values that give their recipe.
 CLICK_FLAGS = {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "usual_share": 0.5, "stack": False}
 NEWER_FLAGS: dict[str, dict[str, Any]] = {
-    "train_autoencoder": {"counts": False, "give_up_below": 0.0, "sparse": True, "cosine": 0.0},
+    "train_autoencoder": {"counts": False, "sparse": True, "cosine": 0.0},
     "train_ads_mlp": CLICK_FLAGS,
     "train_autofis": CLICK_FLAGS | {"validate_pairs": False},
     "train_textnas": {"encoder": None, "patience": 0, "cosine": 0.0, "best_by": "accuracy"},
     "train_graph": {"keep": "best", "trust": False},
     "train_gp": {"seasons": False},
+}
+RENAMED = {  # the keys of encoders, partners and a run's state before format 3
+    "learnt": "seen_rows",
+    "learned": "is_trained",
+    "kept back": "is_kept_back",
+    "sharpnesses": "calibration",
+    "mean effects": "mean_effects",
+    "left out": "left_out",
 }
 # Format 1 has the lines of metrics.csv without their header. These columns stand between "step" and "seconds".
 METRICS = {
@@ -42,6 +50,8 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
             schema.setdefault("more_text", [])
         if "optimizers" in saved:
             _upgrade_progress(saved)
+    if saved["format_version"] < 3 and "settings" in saved:
+        _upgrade_records(saved)
     return saved | {"format_version": FORMAT_VERSION}
 
 
@@ -64,9 +74,6 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
     if "tally" in state:
         state["tally"]["examples"] = int(state["tally"].pop("plain")[0])
 
-    if trainer == "train_autofis" and not state["stage"]:  # the first runs kept every open gate
-        state.setdefault("kept", (saved["model"]["mask"][0] != 0).int().tolist())
-
     losses = state.get("stats", state).get("train_loss", [])[state.get("validated", 0) :]  # the graphs' or the GP's
     losses = state.pop("losses", losses)  # the autoencoder's
     name = "train_nmll" if trainer == "train_gp" else "train_loss"
@@ -75,3 +82,26 @@ def _upgrade_progress(saved: dict[str, Any]) -> None:
     if trainer == "train_textnas":
         loss, right, texts = state.pop("sums", [0, 0, 0])
         saved["sums"] = {"train_loss": [loss, texts], "train_accuracy": [right, texts]} if texts else {}
+
+
+def _upgrade_records(saved: dict[str, Any]) -> None:
+    """From format 2 to format 3."""
+    trainer = saved["trainer"]
+    encoders = saved["encoders"]
+    state = saved.get("state", {})
+    final = saved.get("final", {})
+    every_encoder = [encoders, final.get("encoders", {}), state.get("source", {}).get("encoders", {})]
+    partners = [holder.get("partner", {}) for holder in (saved, final, *every_encoder)]
+    for record in (state, *every_encoder, *partners):
+        for name in RENAMED.keys() & record.keys():
+            record[RENAMED[name]] = record.pop(name)
+
+    if trainer == "train_autofis":
+        for own in filter(None, every_encoder):
+            own.setdefault("pair_factor", 1)
+        encoders["first_step"] = state.get("start", 0)
+    if trainer == "train_graph":
+        encoders["merges_twins"] = True
+        state["stats"] = {name: state.pop(name, []) for name in ("train_loss", "val_loss")}
+    if trainer in ("train_graph", "train_gp") and saved["settings"]["patience"] == 0:
+        saved["settings"]["upstream_reports"] = True  # which hold the losses for upstream's rule of stopping

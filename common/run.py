@@ -24,18 +24,20 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from common import checkpoint, cli, files, folder, log, migration, ranks, stop
 from common.errors import Diverged, Done, InputError, Stopped, require
 from common.hardware import select_hardware
 from common.metrics import Metrics, StepTimer
-from common.scores import Scores, is_better, report_scores
-
-Rows = TypeVar("Rows", bound=Sized)
+from common.order import Loaded
+from common.scores import HIGHER_IS_BETTER, NO_SCORES, Scores, is_better, report_scores
 
 
 class Run:
@@ -56,8 +58,8 @@ class Run:
         self.trainer = trainer
         self.own_files = own_files
         self.folder = Path(args.output_dir) if write else None
-        sources = [Path(script), *sorted(Path(__file__).parent.rglob("[!.]*.py"))]
-        self.code = f"{migration.RELEASE} {folder.fingerprint(*map(Path.read_bytes, sources))}"
+        self.code = folder.code_of(script)
+        self.restarts: bool = args.restart  # which a job that SLURM has requeued does not
         self.step = 0
         self.validated = -1  # the step at which the last finished stretch ended
         self.seconds = 0.0  # spent in steps since the last `record`
@@ -82,8 +84,8 @@ class Run:
         with ExitStack() as cleanup:
             if self.folder and not ranks.rank():
                 cleanup.enter_context(folder.lock(self.folder, self.args))
-                self.args.restart = folder.restarts(self.folder, self.args.restart)
-                self.continue_from(None if self.args.restart else folder.last_checkpoint(self.folder, self.trainer))
+                self.restarts = folder.restarts(self.folder, self.args.restart)
+                self.continue_from(None if self.restarts else folder.last_checkpoint(self.folder, self.trainer))
             self.hardware = select_hardware(self.args)  # only now, since a resumed run has its own --seed and --amp
             self._cleanup = cleanup.pop_all()  # the lock is held until __exit__
         return self
@@ -94,7 +96,7 @@ class Run:
         self.resuming = saved is not None
         # Those of the run that is resumed, or else of the starting weights.
         self.earlier_settings: dict[str, Any] = saved["settings"] if saved else {}
-        self.earlier_encoders: dict[str, Any] = saved["encoders"] if saved else {}
+        self.earlier_encoders: Any = saved["encoders"] if saved else {}
         # The script's own plain values and tensors, such as its epoch. They are saved and restored with the run.
         self.state: dict[str, Any] = saved["state"] if saved else {}
         if self.earlier_settings.get("preset") == self.args.preset:
@@ -103,16 +105,21 @@ class Run:
     def starting_weights(self, implied: Path | None = None) -> dict[str, Any]:
         """The checkpoint that a new run starts from: --init_from, else `implied`, else an empty dict.
 
-        `state["learnt"]` gets the keys of the rows that it has learnt from, which must not be validated on.
+        The model's flags that were not typed take its values. `state["seen_rows"]` gets the keys of the rows that it
+        has learnt from, which must not be validated on.
         """
         path = self.args.init_from or implied
         if not path or self.resuming:
             return {}
         log.info(f"starting from the weights of {path}")
         start = checkpoint.load(Path(path), self.trainer)
-        self.earlier_settings = start.get("settings", {})
+        self.earlier_settings = settings = start.get("settings", {})
         self.earlier_encoders = start.get("encoders", {})
-        self.state["learnt"] = self.earlier_encoders.get("learnt")
+        self.state["seen_rows"] = self.earlier_encoders.get("seen_rows")
+        if "preset" not in self.args.typed or settings.get("preset") == self.args.preset:
+            cli.inherit(
+                self.args, {name: settings[name] for name in settings if self.args.affects.get(name) == "model"}
+            )
         return start
 
     def workspace(self) -> Path:
@@ -122,7 +129,7 @@ class Run:
     def begin(
         self,
         model: torch.nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
+        optimizers: Sequence[Optimizer | LRScheduler],
         *,
         steps: int,
         encoders: Mapping[str, Any],
@@ -132,14 +139,16 @@ class Run:
     ) -> None:
         """Restore the folder's run into the model and optimizers if there is one, and bring its files in line.
 
-        `encoders` are the plain values that prediction needs besides the weights. `data` holds a fingerprint for each
-        part of the data. `columns` come first in metrics.csv, even while they are empty. `may_change` lists further
-        flags that a resume may change, such as the epoch count if the schedule does not depend on it.
+        Any schedulers are among the `optimizers`. `encoders` are the plain values that prediction needs besides the
+        weights. `data` holds a fingerprint for each part of the data. `columns` come first in metrics.csv, even while
+        they are empty. `may_change` lists further flags that a resume may change, such as the epoch count if the
+        schedule does not depend on it.
         """
         self.model = model
         self.optimizers = optimizers
         self.steps: int = self.state.get("stopped_at", steps)
-        self.encoders = encoders
+        self.stretch_end = self.steps
+        self.encoders: Any = encoders
         settings = {name: getattr(self.args, name) for name in self.args.affects}
         self.config = {
             "format_version": migration.FORMAT_VERSION,
@@ -158,7 +167,7 @@ class Run:
         self._last_save = time.monotonic()
         self._progress = log.Progress("training", self.steps, "steps", self.step)
 
-        is_own_run = self.resuming and not self.args.restart  # and not one that `continue_from` has brought
+        is_own_run = self.resuming and not self.restarts  # and not one that `continue_from` has brought
         summary = folder.read_json(self.folder / "summary.json") if self.folder and is_own_run else {}
         self.finished = summary.get("status") == "finished" and summary.get("steps") == self.step == self.steps
         self.summary = summary if self.finished else {}
@@ -176,7 +185,7 @@ class Run:
             raise InputError(f"{self.folder} holds a run that is already past this many epochs. {folder.WAYS_OUT}")
         if saved["code"] != self.code:
             change = f"THE CODE HAS CHANGED since the run in {self.folder} began, so its results are not this code's"
-            if saved["code"].split()[0] == migration.RELEASE and not self.args.allow_edits:
+            if folder.is_edit(self.code, saved["code"]) and not self.args.allow_edits:
                 raise InputError(f"{change}. {folder.WAYS_OUT}. To go on with it all the same, add --allow_edits")
             log.warn(f"{change}. See --restart")
             self.config["code"] = saved["code"]
@@ -196,7 +205,7 @@ class Run:
             torch.cuda.set_rng_state_all(saved["cuda_random"][: torch.cuda.device_count()])
 
     def _prepare_folder(self, path: Path) -> None:
-        if self.args.restart:
+        if self.restarts:
             folder.archive(path, self.own_files)
         (path / folder.RESTART_PENDING).unlink(missing_ok=True)
         log.copy_to(path / "log.txt")
@@ -216,7 +225,7 @@ class Run:
             log.info(f"resuming at step {self.step} of {self.steps}")
             checkpoint.save(path / "best.pt", self.best_checkpoint())
         # Other ranks start from a checkpoint. So must a requeued job, if --restart has moved the starting weights.
-        needs_checkpoint = ranks.count() > 1 or (self.args.restart and self.args.init_from)
+        needs_checkpoint = ranks.count() > 1 or (self.restarts and self.args.init_from)
         if needs_checkpoint and not (path / "checkpoint.pt").exists():
             self.save()
 
@@ -230,19 +239,29 @@ class Run:
             self.stretch_end = min(end, self.steps)
             if self.stretch_end > self.validated and self.stretch_end >= self.step:
                 yield number
+                if self.step != min(self.stretch_end, self.steps):
+                    raise self._miscounted()
                 self.validated = self.step
             if self.validated == self.steps:
                 return
 
-    def batches(self, rows_at: Callable[[int], Rows]) -> Iterator[Rows]:
-        """The rows of each step that is left of the stretch. It also stops, saves, and times and counts the steps."""
+    def _miscounted(self) -> InputError:
+        problem = f"the loop is out of step: this epoch ends at step {self.stretch_end}, and it is at step {self.step}"
+        return InputError(f"{problem}. Loop over run.batches(loader), which skips the batches that are done")
+
+    def batches(self, source: Callable[[int], Sized] | DataLoader[Any]) -> Iterator[Any]:
+        """What is left of the stretch: a DataLoader's batches, or the rows that a function gives for each step.
+
+        It also stops, saves, and times and counts the steps.
+        """
+        batch_at = Loaded(source, self.args.seed) if isinstance(source, DataLoader) else source
         while self.step < self.stretch_end:
             self.stop_if_asked()
             self.save_if_due()
             with self.timed(0):
-                rows = rows_at(self.step)
-                self.timer.latest_examples = len(rows)
-                yield rows
+                batch = batch_at(self.step)
+                self.timer.latest_examples = (source.batch_size or 1) if isinstance(source, DataLoader) else len(batch)
+                yield batch
                 if self.step + 1 == self.stretch_end:
                     self.hardware.wait()  # so that the steps' time includes what a GPU still has to do of them
             self.step += 1
@@ -253,14 +272,23 @@ class Run:
             log.info("stopping early: the validation score no longer improves")
             self.steps = self.state["stopped_at"] = self.step
 
-    def switch_to(self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def end_if_stalled(self, patience: int) -> None:
+        """End early once so many rows have been recorded after the best model's. A patience of 0 never runs out."""
+        rows_since_best = sum(int(row["step"]) > self.best["step"] for row in self.metrics.rows)
+        if ranks.total(0 < patience <= rows_since_best):  # on GPUs, the ranks' scores may differ in the last digit
+            self.end_early()
+
+    def switch_to(self, model: torch.nn.Module, optimizers: Sequence[Optimizer], encoders: Mapping[str, Any]) -> None:
         """Go on with another model, and forget the best weights of the one before."""
         self.model = model
         self.optimizers = optimizers
+        self.encoders = encoders
         self.best = {}
 
     def stop_if_asked(self) -> None:
         """Raise Stopped on a signal, --max_minutes or --stop_after_steps. Leaving the `with Run` block then saves."""
+        if self.step >= self.stretch_end:
+            raise self._miscounted()
         self._progress.update(self.step)
         if self.args.stop_after_steps and self.steps_allowed() <= 0:
             raise Stopped("stopped by --stop_after_steps")
@@ -281,6 +309,8 @@ class Run:
         with self.timer.measuring(examples, steps), self.hardware.training_precision():
             yield
         self.seconds += self.timer.latest_seconds
+        if self.step == self._first_step:
+            _check_first_update(self.model, self.optimizers)
 
     def note(self, weight: float = 1, /, **values: Any) -> None:
         """Add a step's values, such as its loss, to the weighted `means`. These survive a resume.
@@ -303,10 +333,10 @@ class Run:
         sums = self._sums.items()
         return {name: [self.require_finite(float(total), name), weights] for name, (total, weights) in sums}
 
-    def record(self, row: Mapping[str, Any], events: Mapping[str, Any] | None = None) -> None:
-        """Add a row to metrics.csv and a line to the log. TensorBoard gets the same, or `events`."""
+    def record(self, row: Mapping[str, Any]) -> None:
+        """Add a row to metrics.csv, a line to the log, and with --tensorboard its events."""
         self.metrics.add({"step": self.step, **row, "seconds": round(self.seconds, 2)})
-        self.metrics.add_events(self.step, events or row)
+        self.metrics.add_events(self.step, row)
         self.seconds = 0.0
         self._sums = {}
 
@@ -320,15 +350,32 @@ class Run:
             if tensor.is_floating_point() and tensor.numel():
                 self.require_finite(float(tensor.max() - tensor.min()), f"weight {name}")
 
-    def keep_if_best(self, valid: Scores, metric: str, model: torch.nn.Module | None = None) -> None:
-        """Remember the present weights, or `model`'s, if they score best so far. Without a score, the last are kept."""
+    def keep_if_best(
+        self,
+        valid: Scores,
+        metric: str | None,
+        model: torch.nn.Module | None = None,
+        higher_is_better: bool | None = None,
+    ) -> None:
+        """Remember the present weights, or `model`'s, if they score best so far. Without a score, the last are kept.
+
+        A metric that is not one of the usual ones needs `higher_is_better`.
+        """
         self.require_finite_weights()
-        score = valid.get(metric)
-        before = self.best.get("valid", {}).get(metric)
-        if score is not None:
-            self.require_finite(score, f"validation {metric}")
-        if score is None or before is None or is_better(metric, score, before):
-            self.best = {"model": checkpoint.snapshot(model or self.model), "step": self.step, "valid": dict(valid)}
+        if metric and valid:
+            if metric not in valid:
+                raise InputError(f"run.keep_if_best was given no {metric}, only {', '.join(valid)}")
+            if higher_is_better is None and metric not in HIGHER_IS_BETTER:
+                raise InputError(f"is a higher {metric} better? Give run.keep_if_best higher_is_better=True or False")
+            is_rising = HIGHER_IS_BETTER[metric] if higher_is_better is None else higher_is_better
+            self.state["higher_is_better"] = {metric: is_rising}  # for `report`
+            score = valid[metric]
+            before = self.best.get("valid", {}).get(metric)
+            if score is not None:
+                self.require_finite(score, f"validation {metric}")
+                if before is not None and not is_better(score, before, is_rising):
+                    return
+        self.best = {"model": checkpoint.snapshot(model or self.model), "step": self.step, "valid": dict(valid)}
 
     def checkpoint(self) -> dict[str, Any]:
         """What checkpoint.pt holds."""
@@ -358,8 +405,11 @@ class Run:
 
     def best_model(self) -> Any:
         """A copy in eval mode, so that a stop during the last evaluation still saves the latest weights."""
-        best = copy.deepcopy(self.model)
-        best.load_state_dict(self.best["model"])
+        attributes = [value for module in self.model.modules() for value in vars(module).values()]
+        leftovers = [value for value in attributes if isinstance(value, torch.Tensor) and value.grad_fn]  # of a step
+        best = copy.deepcopy(self.model, {id(tensor): tensor.detach() for tensor in leftovers})
+        if self.best:
+            best.load_state_dict(self.best["model"])
         return best.eval()
 
     def best_checkpoint(self) -> dict[str, Any]:
@@ -377,12 +427,12 @@ class Run:
     def finish(
         self,
         valid: Scores,
-        test: Scores,
-        baseline_valid: Scores,
-        baseline_test: Scores,
-        more: Scores | None = None,
+        test: Scores = NO_SCORES,
+        baseline_valid: Scores = NO_SCORES,
+        baseline_test: Scores = NO_SCORES,
+        more: Scores = NO_SCORES,
     ) -> None:
-        """Record the scores of the best model and of the trivial predictor. Call after `save` and any exports."""
+        """Record the scores of the best model and of any trivial predictor. Call after `save` and any exports."""
         for name, score in [*valid.items(), *test.items()]:
             if isinstance(score, float):
                 self.require_finite(score, f"final {name}")
@@ -390,18 +440,19 @@ class Run:
         self.metrics.plot(baseline_valid)
         baseline = baseline_test or baseline_valid
         found = {"valid": valid, "test": test, "baseline": baseline, "baseline_valid": baseline_valid}
-        self._write_summary("finished", **found, **(more or {}))
+        self._write_summary("finished", **found, **more)
         self.finished = True
 
-    def report(self, metric: str, baseline_name: str, next_flags: Sequence[str] | None = None) -> None:
+    def report(self, metric: str, baseline_name: str = "trivial", next_flags: Sequence[str] | None = None) -> None:
         """The closing lines: scores beside the baseline's, and what to type next, by default to predict."""
-        log.info(f"finished after {self.step} steps; the best model is from step {self.best['step']}")
+        log.info(f"finished after {self.step} steps; the best model is from step {self.best.get('step', self.step)}")
         is_scored = self.summary["valid"] or self.summary["test"]
         if self.args.preset == "tuned" and not is_scored and self.args.valid_fraction:
             log.warn("no rows were left to validate on, so the model is unchecked")
-        report_scores(self.summary, metric, baseline_name)
+        directions = HIGHER_IS_BETTER | self.state.get("higher_is_better", {})
+        report_scores(self.summary, metric, directions.get(metric), baseline_name)
         if next_flags is None:
-            demo_file = self.args.preset == "demo" and self.args.test_data
+            demo_file = not self.args.train_data and next(self.workspace().glob("demo_test.*"), None)
             next_flags = [f"--predict {shlex.quote(str(demo_file or 'FILE'))}"]
         if self.folder:
             for flags in next_flags:
@@ -450,9 +501,21 @@ class Run:
             self._write_summary("stopped")
         message = f"{stopped} at step {self.step} of {self.steps}" if self._began else f"{stopped} before training"
         if self.folder:
-            without = " without --restart" if self.args.restart and self._began else ""
+            without = " without --restart" if self.restarts and self._began else ""
             message += f". Run the same command{without} to continue"
         return Stopped(message)
 
     def _has(self, name: str) -> bool:
         return self.folder is not None and (self.folder / name).exists()
+
+
+def _check_first_update(model: torch.nn.Module, optimizers: Sequence[Optimizer | LRScheduler]) -> None:
+    """Look for two slips in an edit that would not show otherwise."""
+    groups = [group for own in optimizers if isinstance(own, Optimizer) for group in own.param_groups]
+    is_scheduled = any("initial_lr" in group for group in groups)  # a scheduler leaves this mark
+    if is_scheduled and not any(isinstance(own, LRScheduler) for own in optimizers):
+        raise InputError("a resume would start the scheduler again. Give run.begin the list [optimizer, scheduler]")
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and weight.numel()}
+    unused = [name for name, weight in trainable.items() if weight.grad is None]
+    if 0 < len(unused) < len(trainable):  # if none has a gradient, the loop has cleared them
+        log.warn(f"these parameters got no gradient, so they do not learn: {', '.join(unused[:8])}")

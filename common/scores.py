@@ -8,14 +8,16 @@ import numpy as np
 from common import log
 
 Scores = Mapping[str, Any]  # by metric. One that is undefined, like the AUC of one class, is None
-HIGHER_IS_BETTER = {"accuracy", "auc", "ndcg", "recall"}
+NO_SCORES: Scores = {}
+HIGHER_IS_BETTER = dict.fromkeys(["accuracy", "auc", "f1", "macro_f1", "ndcg", "r2", "recall"], True)
+HIGHER_IS_BETTER |= dict.fromkeys(["logloss", "loss", "mae", "mse", "ne", "nmll", "rmse"], False)
 
 
-def is_better(metric: str, score: float, other: float) -> bool:
-    return score > other if metric in HIGHER_IS_BETTER else score < other
+def is_better(score: float, other: float, higher_is_better: bool) -> bool:
+    return score > other if higher_is_better else score < other
 
 
-def report_scores(summary: Scores, metric: str, baseline_name: str) -> None:
+def report_scores(summary: Scores, metric: str, higher_is_better: bool | None, baseline_name: str) -> None:
     """The closing lines for a summary.json."""
     for part, baseline_key in (("valid", "baseline_valid"), ("test", "baseline")):
         scores = summary[part]
@@ -28,7 +30,9 @@ def report_scores(summary: Scores, metric: str, baseline_name: str) -> None:
                 log.info(f"{part}, the {name} alone: {log.fields(summary[name][part])}")
             title = f"{part}, their blend, of which the partner is {summary['partner_share']:.0%}: "
         log.scores(scores, baseline_name, baseline, title)
-        if scores.get(metric) is not None and not is_better(metric, scores[metric], baseline[metric]):
+        if higher_is_better is None or None in (scores.get(metric), baseline.get(metric)):
+            continue
+        if not is_better(scores[metric], baseline[metric], higher_is_better):
             log.warn(f"the model's {part} {metric} is no better than the baseline's")
     if summary.get("partner_share") == 1:
         log.info("the network has no share, so an edit to it has no effect on the predictions; see --blend false")

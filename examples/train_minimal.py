@@ -159,7 +159,7 @@ def train(args: Namespace) -> None:
 
 
 def load_predictor(args: Namespace, hardware: Hardware) -> serving.Model:
-    model, saved = serving.load_network(args, hardware, TRAINER, Net)
+    model, saved = serving.load_network(args, hardware, TRAINER, __file__, Net)
 
     @torch.no_grad()
     def predict(source: Any, reading: options.ReadOptions) -> Iterator[dict[str, Any]]:

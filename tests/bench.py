@@ -21,8 +21,9 @@ class Bench:
     def command(self, flags="", **options):
         return Job(self.script, *shlex.split(flags), cwd=self.folder, **options)
 
-    def train(self, flags="", **options):
-        return self.command(f"{self.flags} {flags}", **options)
+    def train(self, flags="", missing=("matplotlib",), **options):
+        """The plot would take a third of the time, so it is left to the tests that ask for it."""
+        return self.command(f"{self.flags} {flags}", missing=missing, **options)
 
     def endless(self, flags=""):
         job = self.train(f"{self.trainer.epochs} 100000 {flags}")

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,10 @@ import torch
 from tests.bench import Bench
 from tests.launch import ROOT
 from tests.trainers import TRAINERS
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage would go through all that has been imported
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +39,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session", params=TRAINERS, ids=lambda trainer: trainer.name)
 def unbroken(request, tmp_path_factory):
     bench = Bench(request.param, tmp_path_factory.mktemp("unbroken"))
-    bench.job = bench.train().ends(0)
+    bench.job = bench.train(missing=()).ends(0)
     return bench
 
 

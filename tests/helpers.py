@@ -51,7 +51,7 @@ def same_weights(first, second):
 
 
 QUICK_FLAGS = {
-    "train_autoencoder": "--hidden_layers 8 --num_epochs 1 --onnx false",
+    "train_autoencoder": "--hidden_layers 8 --num_epochs 1",
     "train_ads_mlp": "--hidden 8 --maxEpoch 1 --epochSize 320",
     "train_autofis": "--width 8 --epochs 1 --validations 1",
     "train_textnas": "--child_out_filters 8 --num_epochs 1",
@@ -70,7 +70,7 @@ def click_data(flags):
     """The data that train_ads_mlp.py would train on."""
     args = train_ads_mlp.build_parser().resolve(flags)
     run = Run(args, "test", __file__, write=bool(args.output_dir))
-    return ads_trainer.load(args, run) or clicks.load(args, run)
+    return ads_trainer.load(args, run) if args.loaderConfig else clicks.load(args, run)
 
 
 def said(capsys):

@@ -1,6 +1,7 @@
-"""Runs a script in a process of its own, forked from a server that has already paid for importing torch."""
+"""Runs a script in a process of its own, forked from a server that has already paid for the large imports."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import resource
@@ -13,7 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"])
+PLOTTING = ["matplotlib.figure", "matplotlib.backends.backend_agg"]
+FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torch.utils.tensorboard", "rdkit.Chem.AllChem", *PLOTTING])
 
 
 def _obey_permissions():
@@ -23,9 +25,11 @@ def _obey_permissions():
 
 
 def _as_main(script, flags, cwd, outputs, env, max_file_bytes, missing, unprivileged):
+    gc.freeze()  # or collecting garbage would copy every page of the server's
     for number, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY), number)
     os.chdir(cwd)
+    sys.dont_write_bytecode = False  # or each process might compile common/ again
     os.environ.update(env)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may be running under nohup
     if max_file_bytes:  # stands in for a full disk

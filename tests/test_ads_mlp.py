@@ -80,7 +80,7 @@ def test_pruning_reaches_its_density_and_the_csr_form_predicts_the_same(capsys):
     assert all(weights[f"fc.{k}.w"].count_nonzero() / weights[f"fc.{k}.w"].numel() < 0.101 for k in (0, 1))
     for flags, layers in (("", 1), ("--checkpoint out/sparse.pt", 2)):
         run(f"--predict {write('valid.csv', ROWS[:1] + ROWS[-40:])} {flags}")
-        scores = capsys.readouterr().out.partition(f"layers_in_csr_form={layers}")[2]
+        scores = capsys.readouterr().out.partition(f"{layers} pruned layers are applied as sparse")[2]
         assert float(scores.split("logloss=")[1].split()[0]) == pytest.approx(summary["valid"]["logloss"], abs=1e-4)
 
 

@@ -33,7 +33,7 @@ def run(flags, status=0):
 
 
 def train(lines, flags=""):
-    run(f"--train_data {write('train.csv', lines)} --hidden_layers 32 --num_epochs 10 --onnx no {flags}")
+    run(f"--train_data {write('train.csv', lines)} --hidden_layers 32 --num_epochs 10 {flags}")
     return json.loads(Path("out/summary.json").read_text())
 
 
@@ -178,7 +178,9 @@ def test_dense_batches_give_the_same_weights_and_recommendations(flags):
     found = []
     for sparse in ("true", "false"):
         train(ROWS, f"--optimizer momentum --num_epochs 2 --restart --sparse {sparse} {flags}")
-        found.append((torch.load("out/model.last"), [float(row["prediction"]) for row in apply("--recommend 1")]))
+        found.append(
+            (torch.load("out/checkpoint.pt")["model"], [float(row["prediction"]) for row in apply("--recommend 1")])
+        )
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
@@ -192,12 +194,12 @@ def edit_forward(monkeypatch, edit):
     [lambda y: y - y.mean(-1, keepdim=True), lambda y: 5 * torch.nn.functional.softmax(y, -1), lambda y: y / y.norm()],
     ids=["mean", "softmax", "norm"],
 )
-def test_an_edit_that_needs_all_outputs_fails_loudly_until_the_sparse_path_is_off(edit, monkeypatch):
+def test_an_edit_that_needs_all_outputs_switches_the_sparse_path_off(edit, monkeypatch, capsys):
     edit_forward(monkeypatch, edit)
-    with pytest.raises(RuntimeError, match="turn --sparse off"):
-        train(ROWS)
-    train(ROWS, "--num_epochs 1 --sparse false --restart")
-    assert len(trainer.load("out").recommend("u1", 2)["item"]) == 2  # the model remembers the flag
+    scores = train(ROWS, "--num_epochs 1")["valid"]
+    assert "--sparse is switched off" in capsys.readouterr().out
+    assert train(ROWS, "--num_epochs 1 --sparse false --restart")["valid"] == scores
+    assert len(trainer.load("out").recommend("u1", 2)["item"]) == 2
 
 
 def test_recommendations_from_item_vectors_go_through_forward(monkeypatch):
@@ -250,7 +252,7 @@ def test_upstreams_command_line_runs_as_typed_with_fewer_users_than_a_batch():
 
 
 def test_refeeding_with_noise_resumes_exactly():
-    flags = "--preset paper --batch_size 8 --noise_prob 0.2 --lr 0.001"
+    flags = "--onnx false --preset paper --batch_size 8 --noise_prob 0.2 --lr 0.001"
     train(ROWS, flags)
     expected = torch.load("out/model.last")
     run(f"--train_data train.csv --hidden_layers 32 --num_epochs 10 --restart --stop_after_steps 7 {flags}", 75)
@@ -268,7 +270,7 @@ def test_zero_negative_and_large_ratings_are_learned(low, high, major):
 
 def test_a_rating_of_zero_counts_under_upstream_with_a_warning(capsys):
     write("t.txt", ["a x 0", "b y 2"])
-    run("--path_to_train_data t.txt --path_to_eval_data t.txt --hidden_layers 2 --onnx no")
+    run("--path_to_train_data t.txt --path_to_eval_data t.txt --hidden_layers 2")
     assert "look unrated" in capsys.readouterr().err
     run("--path_to_eval_data t.txt --save_path out/best.pt")
     assert [line.split("\t")[3] for line in Path("out.txt").read_text().splitlines()] == ["0.0", "2.0"]
@@ -422,20 +424,23 @@ def test_after_training_on_ones_a_zero_is_no_interaction(capsys):
         ("{1},{0}", "--split last --blend false"),
     ],
 )
-def test_onnx_answers_as_predict_does_at_any_batch_size(layout, flags, monkeypatch):
-    """The partner may be solved by either side, 0 may be a rating, and training lacks the last user and item."""
-    monkeypatch.setattr(torch.Tensor, "half", torch.Tensor.float)  # so that rounding EASE's matrix hides no fault
+def test_onnx_answers_as_the_network_does_at_any_batch_size(layout, flags):
+    """0 may be a rating, and training lacks the last user and item."""
     cells = [line.split(",") for line in [*ROWS[1:], "late,i1,2", "u1,new,3", "late,i2,5", "u2,new,4", "u3,new,1"]]
     lines = [layout.format(*row, int(row[2]) - 1) for row in cells]
     run(f"--train_data {write('train.csv', lines)} --hidden_layers 8 --num_epochs 3 --onnx {flags}")
     data = load(lines)
     pairs = write("pairs.csv", [f"{user},{item}" for user in data.users for item in data.items])
-    expected = np.reshape([float(row["prediction"]) for row in apply(f"--predict {pairs}")], data.known.shape)
+    expected = np.reshape(
+        [float(row["prediction"]) for row in apply(f"--predict {pairs} --blend false")], data.known.shape
+    )
     inputs = {"ratings": data.known.dense().numpy(), "rated": data.known.rated().dense().numpy()}
     session = onnxruntime.InferenceSession("out/model.onnx")
-    columns = json.loads(session.get_modelmeta().custom_metadata_map["columns"])
-    if columns != data.items:
-        assert columns == data.users
+    metadata = session.get_modelmeta().custom_metadata_map
+    if torch.load("out/best.pt")["settings"]["major"] == "user":
+        assert json.loads(metadata["columns"]) == data.items
+    else:
+        assert "columns" not in metadata  # they are users
         inputs = {name: array.T for name, array in inputs.items()}
         expected = expected.T
     for size in (1, len(expected)):
@@ -443,17 +448,34 @@ def test_onnx_answers_as_predict_does_at_any_batch_size(layout, flags, monkeypat
         np.testing.assert_allclose(outputs, expected[:size], rtol=1e-4)
 
 
-def test_onnx_without_the_extra_is_a_note_unless_asked_for(monkeypatch, capsys):
+def test_onnx_is_written_only_when_asked_for_and_holds_no_partner_or_user(capsys):
+    lines = [row.replace("u", "secret") for row in ROWS[1:]]
+    summary = train(lines)
+    assert not Path("out/model.onnx").exists()
+    train(lines, "--onnx")
+    assert f"the network alone. valid: rmse={summary['network']['valid']['rmse']:.5g}" in capsys.readouterr().out
+    exported = Path("out/model.onnx").read_bytes()
+    assert b"secret" not in exported and b"inverse" not in exported
+
+
+def test_an_export_that_fails_does_not_fail_the_run(monkeypatch, capsys):
+    def fail(*_, **__):
+        raise RuntimeError("no such operator")
+
+    monkeypatch.setattr(torch.onnx, "export", fail)
+    assert train(ROWS, "--onnx")["status"] == "finished"
+    assert "there is no out/model.onnx: no such operator" in capsys.readouterr().err
+
+
+def test_onnx_without_the_extra_is_refused_before_training(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     run("--num_epochs 1 --onnx", 2)
     assert "pip install onnx" in capsys.readouterr().err and not Path("out").exists()
-    run("--num_epochs 1")
-    assert "model.onnx is skipped" in capsys.readouterr().out
 
 
 def test_movielens_reaches_its_figure_and_never_trains_on_with_nan(real_data, capsys):
     train_path, test_path = write_movielens(real_data, Path())
-    run(f"--train_data {train_path} --test_data {test_path} --onnx no")
+    run(f"--train_data {train_path} --test_data {test_path}")
     summary = json.loads(Path("out/summary.json").read_text())
     assert summary["test"]["rmse"] < 0.825 and summary["test"]["ndcg"] > 1.3 * summary["baseline"]["ndcg"]
     run(f"--train_data {train_path} --preset paper --hidden_layers 128 --lr 5 --restart", 3)

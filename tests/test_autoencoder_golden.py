@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,8 +91,8 @@ def test_training_with_refeeding(golden, path):
     for name, weight in learner.model.state_dict().items():
         assert_close(weight, golden[f"after3/{name}"])
     encoders = learner.data.encoders("user")
-    judge = ratings.Judge(SimpleNamespace(args=learner.args), learner.model, learner.data, encoders)
-    assert_close(ratings.evaluate(judge)["rmse"], golden["eval_rmse"])
+    recommender = ratings.Recommender(learner.model, learner.args, learner.data.train, encoders)
+    assert_close(ratings.evaluate(recommender, learner.data.valid)[0]["rmse"], golden["eval_rmse"])
 
 
 def test_the_row_of_an_epoch(golden, tmp_path, monkeypatch):

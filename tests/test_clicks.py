@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import train_ads_mlp
 import train_autofis
@@ -44,8 +45,8 @@ def test_scores_match_values_worked_by_hand():
     expected = {"auc": 0.5, "logloss": 0.280578, "ctr": 0.0625, "ne": 1.200121, "calibration": 1.658179}
     assert click_scores.score(rows, 0.1) == pytest.approx(expected, abs=1e-6)
     tally = click_scores.Tally({}, 0.1, window=2)
-    tally.add_table(rows[:, :3])
-    tally.add_table(rows[:, 3:])
+    tally.add_table(torch.from_numpy(rows[:, :3]))
+    tally.add_table(torch.from_numpy(rows[:, 3:]))
     assert tally.scores() == pytest.approx(expected | {"examples": 4}, abs=1e-6)
     assert tally.latest() == click_scores.score(rows[:, 2:], 0.1)
 

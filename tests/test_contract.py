@@ -71,7 +71,7 @@ def test_stopping_and_resuming_changes_nothing(bench, unbroken):
         bench.train(f"--stop_after_steps {steps}").ends(75)
         done += steps
         assert (bench.summary()["status"], bench.summary()["steps"]) == ("stopped", done)
-    bench.train().ends(0)
+    bench.train(missing=()).ends(0)
     assert bench.result() == unbroken.result()
 
 

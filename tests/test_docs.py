@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")])
 # Added to a command that trains, to keep it short.
 BRIEF = {
-    "train_autoencoder.py": "--num_epochs 1 --onnx false",
+    "train_autoencoder.py": "--num_epochs 1",
     "train_ads_mlp.py": "--epochSize 200",
     "train_textnas.py": "--num_epochs 1 --child_out_filters 8 --max_input_length 6",
     "train_graph.py": "--max_epoch 1",

@@ -43,8 +43,9 @@ def odd_flags(script, every_value):
 @pytest.mark.parametrize("trainer", TRAINERS, ids=lambda trainer: trainer.name)
 def test_an_odd_value_never_ends_in_a_traceback(trainer, capsys):
     script = importlib.import_module(trainer.name)
-    write("train.csv", trainer.rows(0))
-    write("test.csv", trainer.rows(1))
+    rows = trainer.rows(0)[:40]
+    write("train.csv", rows)
+    write("test.csv", trainer.rows(1)[:10])
     usual = f"--output_dir out {trainer.data} {QUICK_FLAGS[trainer.name]} --stop_after_steps 2".split()
     for flag in odd_flags(script, os.environ.get("FLAT_TRAINERS_ALL_FLAG_VALUES")):
         shutil.rmtree("out", ignore_errors=True)
@@ -53,4 +54,4 @@ def test_an_odd_value_never_ends_in_a_traceback(trainer, capsys):
         errors = [line for line in said(capsys).splitlines() if line.startswith("error: ")]
         assert status in (0, 2, 3, 5, 75), flag
         assert len(errors) == (status in (2, 3, 5)), flag
-        assert Path("train.csv").read_text().splitlines() == trainer.rows(0)
+        assert Path("train.csv").read_text().splitlines() == rows

@@ -180,7 +180,7 @@ class EditedNet(trainer.KernelNet):
         )
         self.added = nn.Sequential(nn.Dropout(0.5), nn.Linear(mixtures, mixtures))
 
-    def forward(self, x, y, columns):
+    def forward(self, x, y, columns, points=None):
         outputs = super().forward(x, y, columns)
         return outputs | {"var": self.added(outputs["var"].log()).exp()}
 

@@ -77,7 +77,7 @@ def set_up(golden, where):
     config = write("c.yaml", [str(golden["config"])])
     args = trainer.parse_flags(["-c", config, "--train_data", "x"])
     graphs = graphs_of(golden, args.num_atom)
-    encoder = fit_encoder(graphs, None, args.num_atom, standardise=False)
+    encoder = fit_encoder(graphs, None, args.num_atom, standardise=False, seen_rows=torch.zeros(0))
     encoder |= {"mean": [0] * 3, "deviation": [1] * 3}
     model = trainer.build_model(args, encoder)
     trainer.copy_weights(model, encoder, {"model": weights(golden)})

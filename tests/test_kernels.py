@@ -160,7 +160,8 @@ def test_ranges():
 WITH_AMP = [(trainer, "") for trainer in TRAINERS]
 WITH_AMP += [(TRAINERS[0], "--rating_column none"), (TRAINERS[0], "--aug_step 1"), (TRAINERS[0], "--sparse false")]
 WITH_AMP += [(TRAINERS[1], "--model_type debug_sparse_mlp_decomposition --prune_to 0")]
-WITH_AMP += [(TRAINERS[3], "--child_num_layers 9 --padding_in_norm")]
+# At a higher rate, this narrow, deep network magnifies any rounding.
+WITH_AMP += [(TRAINERS[3], "--child_num_layers 9 --padding_in_norm --child_lr_max 0.001")]
 WITH_AMP += [(TRAINERS[4], f"--model {network.__name__}") for network in train_graph.NETWORKS[1:]]
 WITH_AMP += [(TRAINERS[4], "--features elements --dropout 0"), (TRAINERS[4], "--model GraphSAGE --agg_func LSTM")]
 

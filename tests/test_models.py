@@ -22,7 +22,11 @@ MODEL_CLASSES = {
     "train_gp": "KernelNet",
 }
 SHORTCUTS = {  # further settings under which a trainer takes another path through its step
-    "train_autoencoder": ["--preset paper --lr 0.001", "--constrained --major user", "--rating_column none"],
+    "train_autoencoder": [
+        "--preset paper --lr 0.001 --onnx false",
+        "--constrained --major user",
+        "--rating_column none",
+    ],
     "train_ads_mlp": ["--preset paper --prune_to 0"],
 }
 CASES = [(trainer, flags) for trainer in TRAINERS for flags in ["", *SHORTCUTS.get(trainer.name, [])]]

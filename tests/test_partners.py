@@ -91,7 +91,7 @@ def slanted_rows(seed, count=4000):
 @pytest.mark.parametrize("script", [train_ads_mlp, train_autofis])
 def test_a_stacked_network_beats_its_partner_and_is_served_even_if_unfinished(script):
     run = runner(script)
-    data = f"--train_data {write('a.csv', slanted_rows(0))} --test_data {write('b.csv', slanted_rows(1))}"
+    data = f"--train_data {write('a.csv', slanted_rows(0))} --test_data {write('b.csv', slanted_rows(1))} --stack"
     summary = run(data)
     assert summary["partner_share"] <= 0.2
     assert summary["test"]["logloss"] < summary["partner"]["test"]["logloss"] - 0.02
@@ -114,7 +114,7 @@ def low_rank_rows(seed, count=8000):
 
 
 def test_a_stacked_autofis_learns_the_pairs_that_its_partner_cannot():
-    data = f"--train_data {write('a.csv', low_rank_rows(1))} --test_data {write('b.csv', low_rank_rows(2))}"
+    data = f"--train_data {write('a.csv', low_rank_rows(1))} --test_data {write('b.csv', low_rank_rows(2))} --stack"
     summary = runner(train_autofis)(data)
     assert summary["test"]["auc"] > summary["partner"]["test"]["auc"] + 0.07  # without the pairs, it gains 0.03
 
@@ -125,8 +125,7 @@ def test_a_stacked_autofis_learns_the_pairs_that_its_partner_cannot():
 def test_hints_do_not_give_away_a_training_rows_own_label():
     labels = np.random.default_rng(0).integers(0, 2, 3000)
     rows = ["label,user", *(f"{label},u{n // 2}" for n, label in enumerate(labels))]
-    mlp(f"--train_data {write('a.csv', rows)} --categorical user")
-    assert load()["settings"]["stack"] is True
+    mlp(f"--train_data {write('a.csv', rows)} --categorical user --stack")
     assert float(table("out/metrics.csv")[-1]["train_auc"]) < 0.6
 
 
@@ -140,9 +139,13 @@ def test_a_warm_start_keeps_its_kind_of_network_though_the_crosses_change(run, s
     assert summary["valid"]["auc"] > 0.8
 
 
-def test_stacking_is_refused_without_a_partner(capsys):
-    mlp(f"--train_data {write('a.csv', click_rows(0))} --stack --blend false", 2)
-    assert "--blend" in said(capsys)
+def test_a_cache_that_is_left_in_the_folder_decides_no_setting():
+    data = f"--train_data {write('a.csv', click_rows(0))}"
+    mlp(f"{data} --stack")
+    for path in Path("out").glob("*.*"):
+        path.unlink()
+    mlp(f"{data} --blend false --stop_after_steps 1", 75)
+    assert "partner" not in mlp(data) and "fields.weight" in load()["model"]
 
 
 def test_autofis_keeps_the_pair_that_matters_under_any_seed():
@@ -155,17 +158,14 @@ def test_autofis_keeps_the_pair_that_matters_under_any_seed():
 @pytest.mark.parametrize(("run", "rows"), [(mlp, click_rows), (ratings, rating_rows)], ids=["clicks", "ratings"])
 def test_without_the_blend_the_network_stands_alone(run, rows):
     data = f"--train_data {write('a.csv', rows(0))} --test_data {write('b.csv', rows(1))}"
-    network = run(data + " --stack false" * (run is mlp))["network"]["test"]
+    network = run(data)["network"]["test"]
     metric = "auc" if run is mlp else "rmse"
     assert run(f"{data} --blend false --restart")["test"][metric] == network[metric]
     assert "partner" not in load()
 
 
-def test_a_large_log_gets_embeddings_and_a_larger_one_no_partner(monkeypatch, capsys):
+def test_a_large_log_gets_no_partner(monkeypatch, capsys):
     command = f"--train_data {write('a.csv', click_rows(0))} --restart"
-    monkeypatch.setattr("common.clicks.data.MAX_STACKED_CELLS", 10)
-    assert "partner" in mlp(command)
-    assert load()["settings"]["stack"] is False
     monkeypatch.setattr(partner, "MAX_CELLS", 10)
     assert "partner" not in mlp(command)
     assert "the partner is left out" in said(capsys)
@@ -380,16 +380,12 @@ def test_small_sets_keep_the_last_weights_and_classifiers_validate_on_new_scaffo
     assert [load()["settings"][name] for name in ("split", "keep")] == [split, "last"]
 
 
-def test_a_network_far_behind_its_partner_is_given_up_and_the_run_resumes_alike(monkeypatch):
-    monkeypatch.setattr(train_autoencoder, "LEAST_TRIAL_USERS", 10)
-    pairs = [f"u{user},i{item}" for user in range(100) for item in range(user % 10, 200, 10)]
-    flags = f"--train_data {write('a.csv', ['user,item', *pairs])} --num_epochs 10 --batch_size 50 --lr 1e-9"
-    summary = ratings(flags)
-    assert summary["steps"] == 6 and summary["partner_share"] == 1
-    assert summary["valid"]["ndcg"] > 0.9
-    ratings(f"{flags} --restart --stop_after_steps 5", 75)
-    assert ratings(flags)["valid"] == ratings(flags)["valid"] == summary["valid"]
-    assert ratings(f"{flags} --restart --give_up_below 0")["steps"] == 20
+def test_a_network_far_behind_its_partner_is_trained_to_the_end():
+    pairs = [f"u{user},i{item}" for user in range(1200) for item in range(user % 10, 200, 10)]
+    summary = ratings(
+        f"--train_data {write('a.csv', ['user,item', *pairs])} --num_epochs 10 --batch_size 600 --lr 1e-9"
+    )
+    assert summary["steps"] == 20 and summary["valid"]["ndcg"] > 0.9
 
 
 def test_ease_scores_a_known_user_as_it_would_a_new_one_with_those_items():

@@ -31,7 +31,7 @@ def two_ranks(bench, flags=""):
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     (spy := bench.folder / "spy.py").write_text(SPY.format(root=str(ROOT), script=str(ROOT / bench.script)))
     words, env["GLOO_SOCKET_IFNAME"] = f"{bench.flags} {flags}".split(), "lo"
-    return [Job(spy, *words, cwd=bench.folder, env=env | {"RANK": rank}) for rank in "01"]
+    return [Job(spy, *words, cwd=bench.folder, env=env | {"RANK": rank}, missing=["matplotlib"]) for rank in "01"]
 
 
 def end(jobs, status):

@@ -26,7 +26,9 @@ def run(stored, tmp_path):
     script = stored.name.partition("-")[0] + ".py"
 
     def run(command, flags="", status=0):
-        return Job(script, *commands[command].split(), *flags.split(), cwd=tmp_path).ends(status)
+        return Job(script, *commands[command].split(), *flags.split(), cwd=tmp_path, missing=["matplotlib"]).ends(
+            status
+        )
 
     return run
 

@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import train_textnas as trainer
-from common import sentences
 from common.kernels import ragged
 from common.kernels.dropout import dropout
 from common.sentences.reading import read_trees
@@ -39,7 +38,7 @@ def trained(tmp_path_factory):
 
 def data(name, lines, flags=""):
     args = trainer.parse_flags(["--train_data", write(name, lines), *flags.split()])
-    return sentences.load(args)
+    return trainer.load_data(args, None, {})
 
 
 @pytest.mark.parametrize(
@@ -171,6 +170,7 @@ def test_a_class_of_a_run_without_label_rules_is_never_a_missing_label(capsys):
     expected = capsys.readouterr().out
     assert "  NA: texts=" in expected
     saved = load() | {"format_version": 1}
+    saved["partner"]["sharpnesses"] = saved["partner"].pop("calibration")
     del saved["encoders"]["schema"]["label_rules"], saved["encoders"]["schema"]["more_text"]
     torch.save(saved, "out/best.pt")
     run("--predict a.csv")
@@ -200,7 +200,8 @@ def test_cudnn_is_deterministic_only_while_training(monkeypatch):
     ],
 )
 def test_when_validations_are(flags, steps):
-    run(f"--train_data {write('a.csv', ROWS)} {SMALL} --num_epochs 3 --batch_size 70 --blend false {flags}")
+    flags += " --num_epochs 3 --batch_size 70 --blend false --upstream_reports"
+    run(f"--train_data {write('a.csv', ROWS)} {SMALL} {flags}")
     assert [int(row["step"]) for row in table("out/metrics.csv")] == steps
     assert load("model.pth")["epoch"] == 3
 
@@ -249,7 +250,7 @@ def test_a_warm_start_matches_words_and_classes():
 def test_sst_has_its_published_counts(real_data):
     trees = real_data / "sst/trees"
     flags = f"--train_data {trees}/train.txt.gz --valid_data {trees}/dev.txt --test_data {trees}/test.txt"
-    found = sentences.load(trainer.parse_flags(["--preset", "paper", *flags.split()]))
+    found = trainer.load_data(trainer.parse_flags(["--preset", "paper", *flags.split()]), None, {})
     assert found.train.texts.whole.sum() == 6920
     assert len(found.valid) == 872
     assert len(found.test) == 1821

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 
 import train_textnas as trainer
-from common import sentences
 from common.errors import InputError
 from tests import helpers
 from tests.helpers import DEVICES, load, runner, table, write
@@ -162,7 +161,7 @@ def test_the_built_in_network_is_the_published_file(real_data):
 
 @pytest.mark.parametrize("variant, flags", [("fine", ""), ("binary", "--is_binary y"), ("min3", "--min_count 3")])
 def test_examples_and_vocabulary(variant, flags):
-    data = sentences.load(trainer.parse_flags(f"{UPSTREAM} {flags}".split()))
+    data = trainer.load_data(trainer.parse_flags(f"{UPSTREAM} {flags}".split()), None, {})
     assert data.encoders["vocabulary"] == DATA[f"{variant}/vocab"].tolist()
     for name, part in (("train", data.train), ("test", data.test)):
         ids = part.batch(np.arange(len(part)), "cpu")["ids"][..., 0]

@@ -67,7 +67,7 @@ TRAINERS = [
     Trainer(
         "train_autoencoder",
         rating_rows,
-        small="--hidden_layers 16,8 --batch_size 3 --num_epochs 5 --onnx false",
+        small="--hidden_layers 16,8 --batch_size 3 --num_epochs 5",
         epochs="--num_epochs",
         fixed_schedule="--lr_schedule halving",
         other_setting="--lr 0.01",
@@ -141,10 +141,9 @@ AUTOENCODER, MLP, AUTOFIS, TEXTNAS, GRAPH, GP = TRAINERS
 STEPS = [
     (AUTOENCODER, ""),
     (AUTOENCODER, "--rating_column none"),
-    (AUTOENCODER, "--preset paper --lr 0.001 --batch_size 4"),
+    (AUTOENCODER, "--preset paper --lr 0.001 --batch_size 4 --hidden_layers 8,4"),
     (MLP, ""),
     (MLP, "--stack"),
-    (MLP, "--stack false"),
     (MLP, "--model_type sparse_mlp --optimizer sgd --sparse_dim 4"),
     (AUTOFIS, ""),
     (AUTOFIS, "--dense_adam"),

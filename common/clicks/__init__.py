@@ -15,13 +15,16 @@ from torch import nn
 from common import cli, log
 from common.clicks import columns, libsvm, scores
 from common.clicks.cache import Data
-from common.clicks.closing import blended, close, end_search
+from common.clicks.closing import close, logits_by_part
 from common.clicks.data import load
 from common.clicks.encoder import Encoder, count_unknown, encode, report_unknown
 from common.clicks.hogwild import start_workers
+from common.clicks.pairs import write_pairs
+from common.clicks.partner import pair_gains
 from common.clicks.penalties import Penalty
-from common.clicks.rows import Arrays
-from common.clicks.scores import Tally, evaluate, table
+from common.clicks.rows import Arrays, Order, Rows, as_rows
+from common.clicks.scores import Tally, evaluate, row_losses, table
+from common.clicks.stack import stacked
 from common.tables import options
 from common.tables.options import ReadOptions
 from common.tables.predictions import Block, beside
@@ -30,15 +33,21 @@ from common.tables.typed import Source
 
 __all__ = [
     "Data",
+    "Encoder",
+    "Order",
     "Penalty",
+    "Rows",
     "Tally",
     "add_flags",
     "close",
-    "end_search",
     "evaluate",
     "load",
+    "pair_gains",
     "predictor",
+    "row_losses",
+    "stacked",
     "start_workers",
+    "write_pairs",
 ]
 
 Read = Callable[[Source, ReadOptions], Iterable[tuple[Block, Arrays]]]  # gives id columns, each with their rows
@@ -60,12 +69,13 @@ def add_flags(parser: cli.Parser) -> None:
     add("--min_count", type=cli.count, default=2, help="Rarer values count as unknown. 0 means 1, or 2 in a large log.")
     add("--buckets", type=cli.count, help="Also cut each number into N quantiles. Unless given, 4 to 64 by the rows.")
     add("--peaks_apart", **cli.OFF, help="Give a very common number its own bucket, apart from the quantiles.")
+    add = parser.group("model", affects="model")
     add("--stack", **cli.OFF, help="Fit the partner first, and give the network its effects in place of embeddings.")
     add = parser.group("after training")
     add("--blend", **cli.OFF, help="Also fit logistic regression on crossed fields, and predict with a blend of both.")
     add("--usual_share", type=cli.share, default=0.9, help="The partner's share, unless validation shows a better one.")
-    add("--catch_up", type=cli.repeats(0), default=0, help="Under --split last, make N passes with the latest rows.")
-    add("--keep_back", type=cli.fraction, default=0.3, help="The share of those rows that is only for the scores.")
+    add("--catch_up", type=cli.repeats(0), default=0, help="Under --split last, fine-tune for N epochs at the end.")
+    add("--keep_back", type=cli.fraction, default=0.3, help="The share of held-out rows that it leaves for scoring.")
     options.add_flags(parser.group)
 
 
@@ -82,7 +92,7 @@ def predictor(model: nn.Module, saved: Mapping[str, Any], rate: float = 1.0, rea
         tables = []
         done = 0
         for ids, batch in read(source, reading):
-            logits = blended(model, saved.get("partner", encoder.get("partner")), batch)
+            logits = logits_by_part(model, encoder, saved.get("partner"), as_rows(batch))["blend"]
             id_names = list(ids) if id_names is None else id_names  # a later part of a folder may lack some
             shown = {name: ids.get(name, [""] * len(logits)) for name in id_names}
             numbers = range(done + 1, done + len(logits) + 1)

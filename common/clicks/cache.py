@@ -3,7 +3,6 @@
 import os
 import shutil
 import zlib
-from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import checkpoint, cli, files, folder, log, migration, ranks, stop
+from common import checkpoint, files, folder, log, migration, ranks, stop
 from common.clicks.encoder import Encoder, field_names, prior_logit, row_ids
 from common.clicks.rows import Arrays, Batch, Order, Rows, Store
 from common.errors import InputError
@@ -32,13 +31,13 @@ class Data:
     train: Rows
     valid: Rows | None = None
     test: Rows | None = None
-    latest: Rows | None = None  # under --split last, most held-out rows and some of the others, to catch up on
+    latest: Rows | None = None  # under --split last, most held-out rows and some of the others, to fine-tune on
     drifts: bool = False  # whether the held-out rows' click rate is unlike the others'
     partner_loss: Any = 0  # under --stack, its validation log loss
 
     @property
     def can_choose(self) -> bool:
-        """Whether validation should choose the best weights. After a drift, rows to catch up on are no fair judge."""
+        """Whether validation should choose the best weights. After a drift, rows to fine-tune on are no fair judge."""
         return not (self.drifts and self.latest)
 
     def prior_logit(self) -> float:
@@ -49,14 +48,14 @@ class Data:
         return Order(len(self.train), batch_size, seed, shuffle, smallest)
 
     def latest_batches(self, passes: int, size: int, seed: int, device: torch.device) -> Iterator[tuple[float, Batch]]:
-        """For catching up. Each comes with the share of the steps that is left."""
+        """For fine-tuning. Each comes with the share of the steps that is left."""
         assert self.latest
         if self.drifts:  # there is much to learn
             passes *= 3
         order = Order(len(self.latest), size, seed, shuffle=True, smallest=2)
-        log.info(f"catching up: {passes} passes over {len(self.latest):,} rows, with most of the held-out ones")
+        log.info(f"fine-tuning: {passes} passes over {len(self.latest):,} rows, with most of the held-out ones")
         steps = passes * order.per_pass
-        for step in log.counted(range(steps), "catching up", "steps"):
+        for step in log.counted(range(steps), "fine-tuning", "steps"):
             yield 1 - step / steps, self.latest.batch(order(step), device)
 
     def copy_weights(
@@ -88,20 +87,21 @@ def cached(run: Run, sources: Iterable[str], settings: object, build: Callable[[
 
     Otherwise `build` fills the stores train, valid, test and latest. It may use raw as scratch space.
     """
-    key = folder.fingerprint(repr((stamps(sources), settings)).encode())
+    key = folder.fingerprint(repr((stamps(sources), settings, migration.FORMAT_VERSION)).encode())
     cache = run.workspace() / "cache"
     index = cache / "index.pt"
-    is_stale = run.args.restart and not ranks.rank()  # the code that built it may have been edited
+    is_stale = run.restarts and not ranks.rank()  # the code that built it may have been edited
     with suppress(InputError, OSError, ValueError):
         saved = checkpoint.load(index, "clicks")
-        if saved["key"] == key and run.args.stack in ("auto", "partner" in saved["encoder"]) and not is_stale:
-            data = _open(cache, saved, run.args)
+        if saved["key"] == key and not is_stale:
+            data = _open(cache, saved)
             log.info(f"reusing the encoded rows in {cache}")
             return data
 
     stores = {part: Store(cache / part) for part in (*PART_TITLES, "latest", "raw")}
     with files.writing(cache):
         index.unlink(missing_ok=True)
+        (cache / "hints.pt").unlink(missing_ok=True)
         for store in stores.values():
             shutil.rmtree(store.path, ignore_errors=True)
     encoder = build(stores)
@@ -116,7 +116,7 @@ def cached(run: Run, sources: Iterable[str], settings: object, build: Callable[[
         "fingerprints": {part: _seal(store) for part, store in filled.items()},
     }
     checkpoint.save(index, saved)  # last, so that a cache is either whole or is built again
-    return _open(cache, saved, run.args)
+    return _open(cache, saved)
 
 
 def _seal(store: Store) -> str:
@@ -129,14 +129,11 @@ def _seal(store: Store) -> str:
             while block := file.read(1 << 22):
                 stop.check()
                 checksum = zlib.crc32(block, checksum)
-        if name != "hints":  # whose last digits depend on the machine
-            checksums.append(checksum)
+        checksums.append(checksum)
     return folder.fingerprint(np.array(checksums))
 
 
-def _open(cache: Path, saved: Mapping[str, Any], args: Namespace) -> Data:
-    cli.settle(args, stack="partner" in saved["encoder"])
-    cli.settle(args, usual_share=0.5 if args.stack else 0.9)  # a stacked network has the partner in it
+def _open(cache: Path, saved: Mapping[str, Any]) -> Data:
     parts = {part: Store(cache / part, layout).open() for part, layout in saved["layouts"].items()}
     log.info(f"rows: {log.fields({part: len(rows) for part, rows in parts.items() if part in PART_TITLES})}")
     if "valid" in parts and np.ptp(parts["valid"].arrays["label"]) == 0:

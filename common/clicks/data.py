@@ -4,7 +4,7 @@ import math
 import zlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import cli, files, log
-from common.clicks import columns, partner
+from common import files, log
+from common.clicks import columns
 from common.clicks.cache import PART_TITLES, Data, cached, check_overlap, row_hashes
 from common.clicks.columns import ColumnFlags, Schema
 from common.clicks.encoder import Encoder, count_unknown, encode, fit, parse, report_unknown, transform
 from common.clicks.rows import Arrays, Rows, Store, select
-from common.clicks.scores import score, table
-from common.closing import Partner
 from common.errors import InputError
 from common.run import Run
 from common.tables.cells import Chunk, Vocabulary, is_day_first
-from common.tables.checks import as_learnt, unlearnt
+from common.tables.checks import as_seen, only_new
 from common.tables.options import ReadOptions, Sources, pick
 from common.tables.values import plain
 
 TIME_SAMPLE_ROWS = 1_000_000
-REPLAYED_ROWS = 300_000  # of the training rows, in catching up; but at least one in MAX_REPLAY_GAP
+REPLAYED_ROWS = 300_000  # of the training rows, in fine-tuning; but at least one in MAX_REPLAY_GAP
 MAX_REPLAY_GAP = 10
-MAX_STACKED_CELLS = 3_000_000  # rows times fields. Above that, embeddings learn enough, and hints take many minutes
 DRIFT_RATIO = 1.25
 LEAST_DISTINCT_SHARE = 0.9  # of a log whose rows can be told apart by their own cells
 SPAN_OF_REPEATS = 16
@@ -47,13 +44,10 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
 
     A `given` schema is upstream's: no column is guessed then, and numbers are only standardised.
     """
-    if not args.train_data:
-        args.train_data, args.test_data = write_demo(run.workspace())
-    if args.init_from:  # whose kind of network must be kept
-        cli.settle(args, stack=run.earlier_settings.get("stack", False))
-    if args.stack is True and not args.blend:
-        raise InputError("a network that is trained with --stack needs its partner, so drop --blend false")
     sources = pick(Sources, args)
+    if not sources.train_data:
+        demo_train, demo_test = write_demo(run.workspace())
+        sources = replace(sources, train_data=demo_train, test_data=demo_test)
     reading = pick(ReadOptions, args)
     typed = pick(ColumnFlags, args)
     stored = _stored_schema(run, typed)
@@ -76,7 +70,7 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
             raw.append(block)
 
         keys, span = _keys(raw, vocabularies, run.earlier_encoders.get("span"))
-        is_held = unlearnt(held_out(raw.open(), sources), keys, run.state.get("learnt"))
+        is_held = only_new(held_out(raw.open(), sources), keys, run.state.get("seen_rows"))
         # By its key, a row that was kept back last night still is. Repeated rows may have few keys between them.
         draws = keys % 1000 / 1000 if span == 1 else np.random.default_rng(0).random(len(keys))
         is_unlearnt = is_held & (draws < args.keep_back) if catches_up else is_held
@@ -94,12 +88,7 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
             raise InputError(f"{sources.train_data}: {problem}")
         vocabularies.clear()  # they hold every rare value too
 
-        rows = np.count_nonzero(~is_held)
-        cells = rows * len(encoder["sizes"])
-        stacks = args.stack and args.blend and cells and rows >= partner.FOLDS
-        if args.stack == "auto" and (cells > MAX_STACKED_CELLS or schema["segments"]):  # hints know nothing of bags
-            stacks = False
-        replay_every = 1 if stacks else min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
+        replay_every = min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
         counts = np.zeros(sum(encoder["sizes"]), np.int64)
         for numbers, block in raw.blocks():
             held = is_held[numbers]
@@ -117,30 +106,19 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
                 unknown = sum(count_unknown(block, encoder) for _, block in stores[part].blocks())
                 report_unknown(paths[part], unknown, len(stores[part].open()), encoder)
                 check_overlap(PART_TITLES[part], stores[part], stores["train"])
-        if stacks:
-            encoder["partner"] = _add_hints(stores)
-        encoder |= {"learnt": as_learnt(keys[~is_unlearnt], run.state.get("learnt")), "span": span}
-        return encoder | {"counts": torch.from_numpy(counts), "kept back": torch.from_numpy(is_unlearnt[is_held])}
+        return encoder | {
+            "counts": torch.from_numpy(counts),
+            "seen_rows": as_seen(keys[~is_unlearnt], run.state.get("seen_rows")),
+            "span": span,
+            "is_kept_back": torch.from_numpy(is_unlearnt[is_held]),
+        }
 
     every_path = np.hstack([named for named in paths.values() if named])  # each is a path, or a list of them
     settings = sources, reading, typed, encoding, catches_up, args.keep_back, args.init_from, given
     data = cached(run, every_path, settings, build)
-    if data.valid and "partner" in data.encoder:
-        data.valid.hints = partial(partner.hints, data.encoder["partner"])
-        logits = partner.partner_logits(data.encoder["partner"], data.valid.arrays)
-        data.partner_loss = score(table(logits, data.valid.arrays))["logloss"]
     if data.valid and with_times:
         data.drifts = _drifts(data.train, data.valid)
     return data
-
-
-def _add_hints(stores: dict[str, Store]) -> Partner:
-    """Fit the partner before the network, and store its hints beside the rows that the network learns from."""
-    fitted = partner.choose_and_fit(partner.in_memory(stores["train"].open()))
-    for store in (stores["train"], stores["latest"]):
-        if store.layout:
-            store.append({"hints": partner.unseen_hints(partner.in_memory(store.open()), fitted)})
-    return fitted | {"gives hints": True, "share": 0.0}  # it gets a share as the run closes
 
 
 def _drifts(earlier: Rows, latest: Rows) -> bool:

@@ -7,28 +7,19 @@ two table rows stand for an unknown (or rare) value and for a missing one.
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
+from torch import Tensor
 
 from common import log
 from common.clicks.columns import Schema, labels
 from common.clicks.libsvm import INDEX, VALUE, LinesChunk
 from common.clicks.rows import Arrays
+from common.closing import Blending
 from common.tables.cells import Chunk, Vocabulary
 from common.tables.checks import warn_of_unknown
 from common.tables.values import plain
-
-# A dict, since it is stored in checkpoints:
-#   schema           the columns' roles, or None for upstream's files of ids
-#   log              whether numbers are squashed by a logarithm; `mean` and `deviation` then standardise them
-#   values, edges    the known values of each categorical column, and the bucket edges of each numeric one
-#   sizes, counts    the number of table rows of each field, and how often training has each row
-#   clicks           the weight of the training rows without and with a click
-#   learnt, span     a hash of each row that the network learns from, and how many rows go into one
-#   kept back        which of the held-out rows it never learns from
-#   partner          under --stack, the one that was fitted to the training rows
-Encoder = dict[str, Any]
 
 UNKNOWN, ABSENT, FIRST_VALUE = range(3)
 SMALL_LOG = 200_000  # rows. Below this, a value that occurs once is worth its table row
@@ -37,6 +28,43 @@ MAX_DEVIATIONS = 8  # a wild value must not decide a prediction
 
 MAX_NUMBER = 1e100
 MAX_TOKEN_VALUE = 1e30
+
+
+Group = tuple[int, ...]  # one field, or a cross of two or three
+
+
+class Plan(TypedDict):
+    """What is chosen about the partner before it is fitted."""
+
+    groups: list[Group]
+    penalties: list[float]
+
+
+class Partner(Plan, Blending):
+    keys: Tensor  # of the groups' combinations of values, sorted
+    effects: Tensor  # what each of those adds to the logit
+    mean_effects: Tensor  # of each group
+    slopes: Tensor  # of the numbers' bent lines
+    bias: float
+
+
+class Encoder(TypedDict, total=False):
+    """Upstream's files hold ids already. Their encoder has no schema, but the number of `fields`."""
+
+    schema: Any  # the columns' roles as a Schema, or None
+    fields: int
+    log: bool  # whether numbers are squashed by a logarithm
+    mean: list[float]  # these two then standardise them
+    deviation: list[float]
+    values: list[list[str]]  # the known values of each categorical column
+    edges: list[list[float]]  # the bucket edges of each numeric column
+    sizes: list[int]  # the number of table rows of each field
+    counts: Tensor  # how often training has each table row
+    clicks: list[float]  # the weight of the training rows without and with a click
+    seen_rows: Tensor  # a hash of each row that the network learns from
+    span: int  # how many rows go into one such hash
+    is_kept_back: Tensor  # which of the held-out rows it never learns from
+    partner: Partner  # under --stack, the one whose effects the network reads
 
 
 class Fitted(NamedTuple):
@@ -61,7 +89,7 @@ def fit(
 ) -> Fitted:
     """`blocks` are the `rows` parsed rows, each block with a mask of those that are for training.
 
-    A second mask adds the rows to catch up on. A category that only they have gets a table row too.
+    A second mask adds the held-out rows that are learnt at the end. Their categories get table rows too.
     """
     tallies = [np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in vocabularies]
     origin: Any = None  # near the numbers, which keeps the sums of squares small
@@ -97,7 +125,7 @@ def fit(
     mean, mean_square = sums[1:] / np.maximum(sums[0], 1)
     deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
     deviation = np.where(deviation > 1e-7 * abs(mean), deviation, 1)  # a constant column has a deviation of 1
-    encoder = {
+    encoder: Encoder = {
         "schema": schema,
         "log": logarithm,
         "mean": (origin + mean).tolist(),

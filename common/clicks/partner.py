@@ -15,14 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import log, stop
+from common.clicks.encoder import Group, Partner, Plan
 from common.clicks.rows import Arrays, Rows, select
 from common.clicks.scores import BATCH_ROWS, ranking_losses
-from common.closing import Partner
-
-# The partner has "groups", with their "penalties" and "mean effects"; the sorted "keys" of the combinations, and the
-# "effects" that they add to the logit; the "slopes" of the bent lines; and the "bias".
-Group = tuple[int, ...]
-Plan = Partner  # of which `fit` reads only the groups and their penalties
 
 MAX_CELLS = 8_000_000  # rows times columns, which takes a few minutes
 FIELD_PENALTIES = [1.5, 6.0, 24.0, 60.0]
@@ -95,7 +90,7 @@ def hints(partner: Partner, rows: Arrays) -> np.ndarray:
     effects, logits = _effects(partner, rows)
     fields = rows["ids"].shape[1]
     of_crosses = np.zeros((len(effects), fields))
-    effects = effects - partner["mean effects"].numpy()
+    effects = effects - partner["mean_effects"].numpy()
     for place, group in enumerate(partner["groups"][fields:], fields):
         of_crosses[:, group] += effects[:, place, None]
     return np.column_stack([effects[:, :fields], of_crosses, logits / 2]).astype(np.float32)
@@ -128,13 +123,15 @@ def fit(rows: Arrays, plan: Plan) -> Partner:
     weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers - centre, rows)
     of_counts, of_lines = slopes.tensor_split([len(groups)])
     effects = weights + of_counts[group_of] * counts.log1p()
-    return plan | {
-        "keys": torch.from_numpy(known),
-        "effects": effects,
-        "mean effects": effects[places].mean(0),
-        "slopes": of_lines.clone(),
-        "bias": float(bias - centre @ slopes),
-    }
+    return Partner(
+        groups=groups,
+        penalties=plan["penalties"],
+        keys=torch.from_numpy(known),
+        effects=effects,
+        mean_effects=effects[places].mean(0),
+        slopes=of_lines.clone(),
+        bias=float(bias - centre @ slopes),
+    )
 
 
 def _logistic_regression(
@@ -197,7 +194,7 @@ def _choose_plan(rows: Arrays) -> Plan:
     best = additive = min(trials.values(), key=loss)
     crosses = _promising_crosses(train, trials[USUAL_PENALTY])
     for penalty in CROSS_PENALTIES if crosses else []:
-        plan = {"groups": additive["groups"] + crosses, "penalties": additive["penalties"] + [penalty] * len(crosses)}
+        plan = Plan(groups=additive["groups"] + crosses, penalties=additive["penalties"] + [penalty] * len(crosses))
         best = min(best, fit(train, plan), key=loss)
     return best
 

@@ -36,8 +36,8 @@ class Penalty:
                 weight.grad.add_(weight, alpha=share * self.layer_decay)
 
     @torch.no_grad()
-    def add_to_table(self, table: Tensor, linear_columns: int, share: float = 1.0) -> None:
-        """Add `share` of it to a table's gradient. The last columns may be linear weights, and the rest embeddings."""
+    def add_to_table(self, table: Tensor, ids: Tensor, linear_columns: int, share: float = 1.0) -> None:
+        """Add `share` of it to the gradient of the batch's rows, `ids`. The last columns may be linear weights."""
         if table.grad is None:
             return
         factors = table.new_full(table.shape[1:], L2_EMBEDDINGS)
@@ -49,5 +49,5 @@ class Penalty:
             rates = self.row_rates.index_select(0, rows)
         else:
             values, weights, rates = table.grad, table, self.row_rates
-            is_pulled = values.any(1)
+            is_pulled = table.new_zeros(len(table)).index_fill_(0, ids.flatten().long(), 1)
         values.addcmul_(weights, rates * is_pulled[:, None] * factors, value=share)

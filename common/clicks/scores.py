@@ -115,6 +115,11 @@ def ranking_losses(outputs: Tensor, batch: Arrays) -> np.ndarray:
     return weights * np.logaddexp(0, (1 - 2 * labels) * (logits.astype(np.float64) + shift))
 
 
+def row_losses(model: nn.Module, rows: Rows) -> np.ndarray:
+    """The model's `ranking_losses`."""
+    return ranking_losses(logits_of(model, rows), rows.arrays)
+
+
 def baseline(rows: Arrays, encoder: Encoder, rate: float) -> Scores:
     """The scores of always predicting the training data's click rate."""
     logits = torch.full(rows["label"].shape, prior_logit(encoder))

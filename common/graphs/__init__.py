@@ -1,7 +1,7 @@
 """Molecules and other graphs. A script needs only the names here.
 
-`load` reads and encodes the graphs, as an `Encoded` for each part. After `prepare(**model.needs())`, its `batch(rows)`
-is a dict of padded tensors, which batches.py lists. A model takes such a batch, and gives (graphs, outputs).
+`load` reads the graphs, and `split_and_encode` makes an `Encoded` of each part. After `prepare(**model.needs())`, its
+`batch(rows)` is a dict of padded tensors, which batches.py lists. A model takes a batch, and gives (graphs, outputs).
 """
 
 from argparse import Namespace
@@ -16,8 +16,8 @@ from common.graphs import closing
 from common.graphs.arrays import Graph, Graphs, report_unusable
 from common.graphs.batches import Encoded
 from common.graphs.closing import close, evaluate
-from common.graphs.data import Read, load, read
-from common.graphs.encoder import decode
+from common.graphs.data import Loaded, Read, load, read, split_and_encode
+from common.graphs.encoder import Encoder, decode
 from common.graphs.partner import nearest_similarity
 from common.graphs.structure import normalised
 from common.graphs.targets import GraphOptions
@@ -26,7 +26,21 @@ from common.tables.predictions import Block, beside
 from common.tables.serving import Model
 from common.tables.typed import Source
 
-__all__ = ["Encoded", "Graph", "Graphs", "add_flags", "close", "evaluate", "load", "normalised", "predictor", "read"]
+__all__ = [
+    "Encoded",
+    "Encoder",
+    "Graph",
+    "Graphs",
+    "Loaded",
+    "add_flags",
+    "close",
+    "evaluate",
+    "load",
+    "normalised",
+    "predictor",
+    "read",
+    "split_and_encode",
+]
 
 
 def add_reading_flags(group: Callable[..., Callable[..., object]]) -> None:
@@ -58,9 +72,7 @@ def add_flags(parser: cli.Parser) -> None:
         "--merge_twins",
         **cli.ON,
         help="Compute one row for twins, such as a carbon's hydrogens, in LanczosNet without float features or "
-        "--dropout. It changes only the speed and the rounding. Turn it off if you edit the network to draw random "
-        "numbers for each node (a dropout layer), to take a statistic over the nodes (a batch norm, a mean or "
-        "attention), or to use an operator that is not a product of the normalised ones.",
+        "--dropout. This is tried on a few graphs first, and is switched off if it changes the results.",
     )
     add(
         "--test.batch_size",

@@ -14,6 +14,7 @@ Every tensor of a batch has a row for each graph, so DataParallel can split it. 
 and also what `Encoded.prepare` was asked for.
 """
 
+import copy
 import zlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import log
+from common import log, shortcut
 from common.graphs import structure
 from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder, encode
@@ -34,6 +35,7 @@ from common.kernels.padding import padded
 MAX_CELLS = 1 << 21  # of one B x n x n operator; a larger batch is computed in pieces
 SMALL_GRAPH = 40  # up to this many nodes, padding costs less than another piece would
 MATRICES_PER_CHANNEL = 6  # roughly, of n x n, that any network holds for one graph
+CHECKED_GRAPHS = 16
 ROUNDING = 1e-6
 POOL = 32  # batches whose graphs are sorted by size together: enough to spare the padding, few enough to mix anew
 
@@ -93,11 +95,26 @@ class Encoded:
             if twins:
                 self._group(g, structure.find_twins(atoms, adjacency, own.get("eigenvectors")))
 
+    def may_merge_twins(self, model: Any, device: torch.device) -> bool:
+        """Whether the model gives the same with one row for twins as with one for each, on a few of the graphs."""
+        needs = model.needs()
+        if not (needs.get("twins") and self.args.merge_twins):
+            return True  # there is nothing to tell apart
+        sample = copy.copy(self)
+        sample.graphs = self.graphs[:: len(self) // CHECKED_GRAPHS + 1]
+        rows = next(sample.pieces(np.arange(len(sample))))
+
+        def outputs(twins: bool) -> Tensor:
+            sample.prepare(**needs | {"twins": twins})
+            return model(sample.batch(rows, device))
+
+        return shortcut.agrees("--merge_twins", model, quick=lambda: outputs(True), plain=lambda: outputs(False))
+
     def _group(self, g: int, twins: np.ndarray) -> None:
         """Give each group of twins one row."""
         firsts, groups = np.unique(twins, return_inverse=True)
         self.sizes[g] = len(firsts)  # whatever the flag says, so that it does not change the batches
-        if self.args.merge_twins:
+        if self.args.merge_twins and self.encoder["merges_twins"]:
             own = self.inputs[g]
             members = F.one_hot(torch.from_numpy(groups)).T.float()  # (groups, n)
             own |= {"atoms": own["atoms"][firsts], "features": own["features"][firsts], "counts": members.sum(1)}

@@ -1,31 +1,34 @@
 """Judging a graph network: its scores, its blend with the partner, and how far to trust its predictions."""
 
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common import closing, log
-from common.closing import Partner
+from common.closing import SHARES
 from common.graphs import partner as ridge
 from common.graphs.batches import Encoded
 from common.graphs.encoder import decode
+from common.graphs.partner import Library, Partner
 from common.run import Run
 from common.scores import auc
 from common.tables import predictions
 
 Scores = dict[str, float]
-# A dict, since it is stored in checkpoints: the "library" of the training graphs, and for regression each target's
-# "scales", in deviations of its labels.
-Trust = dict[str, Any]
 
 MAX_TARGETS_SHOWN = 30
 LEAST_PROBABILITY = 1e-15  # which keeps the log loss finite
-SHARPNESSES = [0.25, 0.35, 0.5, 0.7, 1.0]
+CALIBRATIONS = [0.25, 0.35, 0.5, 0.7, 1.0]  # factors on a classifier's logits
 MAX_TRUSTED_GRAPHS = 100_000
 LEAST_LABELS = 19  # fewer cannot show where 95% of the errors end
 Z_95 = 1.959964
+
+
+class Trust(TypedDict):
+    library: Library  # of the training graphs
+    scales: NotRequired[list[float]]  # for regression, each target's std at a strangeness of 1, in its deviations
 
 
 @torch.no_grad()
@@ -105,8 +108,7 @@ def strangeness(similarity: np.ndarray) -> np.ndarray:
 
 def close(run: Run, data: dict[str, Encoded]) -> None:
     """Finish the run. If the validation graphs come out of the training data, the partner ends up with them too."""
-    judge = _Judge(run, data)
-    closing.close(run, judge, judge.write_targets)
+    closing.close(run, _Judge(run, data))
 
 
 class _Judge:
@@ -117,8 +119,7 @@ class _Judge:
         self.parts = {part: data[name] for part, name in names.items() if name in data}
         model = run.best_model()
         self.deep = {part: outputs_of(model, own) for part, own in self.parts.items()}
-        self.by_target: dict[str, Scores] = {}  # of the part that was scored last
-        self.trust: Trust = {}
+        self.trust: Trust | None = None  # `complete` fits it
 
     def fit_partner(self) -> Partner | None:
         train = self.train
@@ -127,72 +128,77 @@ class _Judge:
             return None
         log.info("partner: kernel ridge regression on fingerprints and descriptors")
         partner = ridge.fit(train.graphs, train.targets, train.encoder)
-        if "valid" in self.parts and train.encoder["classes"]:  # which on a small set ends up too sure of itself
-            sharpness = min(SHARPNESSES, key=lambda factor: self._losses(factor * self.deep["valid"]).sum())
-            partner["sharpnesses"] = [sharpness, 1.0]
-        return partner
+        if "valid" not in self.parts:
+            return partner | {"share": 0.5}
+        deep = self.deep["valid"]
+        shallow = ridge.partner_outputs(partner, self.parts["valid"].graphs, train.encoder)
+        factors = CALIBRATIONS if train.encoder["classes"] else [1.0]  # on a small set it ends up too sure of itself
+        factor = min(factors, key=lambda own: self._losses(own * deep).sum())
+        losses = np.array([self._losses((factor * deep).lerp(shallow, share)) for share in SHARES])
+        return partner | {"calibration": [factor, 1.0], "share": closing.choose_share(losses)}
 
     def _losses(self, outputs: Tensor) -> np.ndarray:
         return ridge.label_losses(outputs, self.parts["valid"].targets, self.train.encoder).numpy()
-
-    def losses(self, partner: Partner) -> np.ndarray:
-        if "valid" not in self.parts:
-            return np.zeros(0)
-        return self._losses(by_part(self.deep["valid"], partner, self.parts["valid"])["blend"])
 
     def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
         if part not in self.parts:
             return {}
         data = self.parts[part]
         outputs = by_part(self.deep[part], partner, data)
-        self.errors = {name: (own - data.targets).abs().numpy() for name, own in outputs.items()}
         found = {name: score(own, data)[0] for name, own in outputs.items()}
-        self.by_target = score(outputs["blend"], data)[1]
-        if "scales" in self.trust:  # which are fitted once the validation graphs have been scored
-            margins = Z_95 * np.array(self.trust["scales"]) - self._relative_errors(data)
+        if self.trust and "scales" in self.trust:  # which are fitted once the validation graphs have been scored
+            margins = Z_95 * np.array(self.trust["scales"]) - _relative_errors(outputs["blend"], data, self.trust)
             margins = margins[~np.isnan(margins)]
             if len(margins):
                 found["blend"]["coverage"] = float(np.mean(margins >= 0))
-        return found
-
-    def _relative_errors(self, data: Encoded) -> np.ndarray:
-        """For the part that was scored last."""
-        similarity = ridge.nearest_similarity(data.graphs, self.trust["library"])
-        return self.errors["blend"] / strangeness(similarity)[:, None]
+        return found | {"baseline": baseline(data)}
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         args = self.run.args
         train = self.train
         valid = self.parts.get("valid")
-        final = {}
         if args.trust and len(train) > MAX_TRUSTED_GRAPHS:
             log.info(f"predictions get no similarity or deviation: those take up to {MAX_TRUSTED_GRAPHS:,} graphs")
         elif args.trust:
-            final["trust"] = self.trust = {"library": ridge.library_of(train.graphs)}
-            if valid and not train.encoder["classes"]:
-                errors = self._relative_errors(valid)
-                if partner and args.split == "random":  # a hundred validation labels say little of the largest 5%
-                    gain = np.nanmean(self.errors["blend"]) / (np.nanmean(self.errors["partner"]) + 1e-30)
-                    sizes, similarity = map(np.asarray, partner["left out"])
-                    errors = np.vstack([errors, gain * sizes / strangeness(similarity)[:, None]])
-                self.trust["scales"] = list(map(_conformal_scale, errors.T))
-        if partner:
-            final["partner"] = partner
-            if valid and args.valid_fraction and not args.valid_data:
-                every_graph = train.graphs.joined(valid.graphs)
-                partner |= ridge.fit(every_graph, torch.cat([train.targets, valid.targets]), train.encoder)
+            self.trust = self._fit_trust(partner)
+        if valid and "test" not in self.parts:
+            self._write_targets("valid", partner)
+        if partner and valid and args.valid_fraction and not args.valid_data:
+            every_graph = train.graphs.joined(valid.graphs)
+            partner = partner | ridge.fit(every_graph, torch.cat([train.targets, valid.targets]), train.encoder)
+            if self.trust:
                 self.trust["library"] = partner["library"]
-        return final
+        if "test" in self.parts:
+            self._write_targets("test", partner)
+        return {name: value for name, value in {"partner": partner, "trust": self.trust}.items() if value}
 
-    def baseline(self, part: str) -> Scores:
-        return baseline(self.parts[part]) if part in self.parts else {}
+    def _fit_trust(self, partner: Partner | None) -> Trust:
+        trust = Trust(library=ridge.library_of(self.train.graphs))
+        valid = self.parts.get("valid")
+        if not valid or self.train.encoder["classes"]:
+            return trust
+        outputs = by_part(self.deep["valid"], partner, valid)
+        errors = _relative_errors(outputs["blend"], valid, trust)
+        if partner and self.run.args.split == "random":  # a hundred validation labels say little of the largest 5%
+            of_blend, of_partner = ((outputs[name] - valid.targets).abs().nanmean() for name in ("blend", "partner"))
+            sizes, similarity = map(np.asarray, partner["left_out"])
+            gain = float(of_blend / (of_partner + 1e-30))
+            errors = np.vstack([errors, gain * sizes / strangeness(similarity)[:, None]])
+        return trust | {"scales": list(map(_conformal_scale, errors.T))}
 
-    def write_targets(self) -> None:
-        log_targets(self.by_target)
-        rows = [{"target": target, **scores} for target, scores in self.by_target.items()]
+    def _write_targets(self, part: str, partner: Partner | None) -> None:
+        data = self.parts[part]
+        _, by_target = score(by_part(self.deep[part], partner, data)["blend"], data)
+        log_targets(by_target)
+        rows = [{"target": target, **scores} for target, scores in by_target.items()]
         if rows:
             table = {name: [row.get(name) for row in rows] for name in max(rows, key=len)}  # some may lack an AUC
             predictions.write(self.run.workspace() / "targets.csv", [table])
+
+
+def _relative_errors(outputs: Tensor, data: Encoded, trust: Trust) -> np.ndarray:
+    similarity = ridge.nearest_similarity(data.graphs, trust["library"])
+    return (outputs - data.targets).abs().numpy() / strangeness(similarity)[:, None]
 
 
 def _conformal_scale(errors: np.ndarray) -> float:

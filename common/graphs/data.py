@@ -5,26 +5,27 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from common import cli, files, folder, log, ranks
 from common.errors import InputError
 from common.graphs import arrays, records
 from common.graphs.arrays import Graph, Graphs, Header, stable_hash
 from common.graphs.batches import Encoded
-from common.graphs.encoder import choose_classes, fit_encoder
+from common.graphs.encoder import Classes, choose_classes, fit_encoder
 from common.graphs.molecules import SUFFIXES, read_smiles
 from common.graphs.targets import GraphOptions, find_targets
 from common.run import Run
 from common.tables import text
-from common.tables.checks import as_learnt, unlearnt, warn_of_overlap
+from common.tables.checks import as_seen, only_new, warn_of_overlap
 from common.tables.columns import name_key
 from common.tables.options import pick
 from common.tables.table import JSON_LINES
@@ -41,54 +42,61 @@ SDF_LINE = re.compile(rb" V[23]000 *\n|\nM  END *\n|\n\$\$\$\$ *\n")
 Read = Callable[..., Graphs]  # `read`, or a script's own function in its place
 
 
-def load(
-    args: Namespace,
-    run: Run | None,
-    read: Read,
-    read_unnamed: Callable[[Namespace, str], Graphs | None],
-) -> dict[str, Encoded]:
-    """The "training" part, and any "validation" and "test" parts. Without a `run` there is no cache or demo.
+@dataclass
+class Loaded:
+    """The graphs as they were read, before any are held out."""
 
-    `read_unnamed` is asked for each part that the flags have no file for.
+    parts: dict[str, Graphs]  # "training", and any "validation" and "test"
+    classes: Classes
+    seen_rows: Tensor | None  # the keys of the graphs that the starting weights have learnt from
+
+
+def load(args: Namespace, run: Run | None, read: Read, others: Mapping[str, Graphs]) -> Loaded:
+    """The files that the flags name, or else the demo's. Without a `run` there is no cache or demo.
+
+    `others` are parts that have been read in another way. A file takes the place of one.
     """
     place = run.workspace() if run else None
-    learnt = run.state.get("learnt") if run else None
-    earlier = run.earlier_encoders if run else {}
-    if earlier and "features" not in args.typed:  # a warm start too must read molecules in the same way
-        args.features = earlier["header"].get("features") or args.features
-    if place and not (args.train_data or args.data_path):
-        args.train_data, args.test_data = _write_demo(place)
+    earlier = run.earlier_encoders if run else None
+    options = pick(GraphOptions, args)
+    if earlier:  # its weights were made for one way to read molecules
+        options = replace(options, features=earlier["header"].get("features") or args.features)
+    paths = {"training": args.train_data, "validation": args.valid_data, "test": args.test_data}
+    if place and not (args.train_data or others):
+        paths["training"], paths["test"] = _write_demo(place)
     parts: dict[str, Graphs] = {}
-    for name, path in {"training": args.train_data, "validation": args.valid_data, "test": args.test_data}.items():
+    for name, path in paths.items():
         cache = place and place / f"cache/{name}.npz"
-        if cache and args.restart and not ranks.rank():  # the code that converted the file may have been edited
+        if cache and run and run.restarts and not ranks.rank():  # the code that converted it may have been edited
             with files.writing(cache):
                 cache.unlink(missing_ok=True)
         if path:
             like = parts["training"].header if parts else None
-            graphs = read(path, pick(GraphOptions, args), like, cache)
+            graphs = read(path, options, like, cache)
             if not like and path.endswith(".npz"):
                 graphs = _with_targets(graphs, args.target, path)
             parts[name] = graphs = usable(graphs, path, like)
             if like:
                 warn_of_overlap(name, int(np.isin(graphs.keys, parts["training"].keys).sum()), len(graphs), "graphs")
-        elif found := read_unnamed(args, name):
-            parts[name] = found
+        elif name in others:
+            parts[name] = others[name]
 
     train = parts["training"]
-    classes = choose_classes(train, args.task, earlier)
-    features = train.header.get("features")
-    cli.warn_unused(args, "features", args.features != features, "here: it applies only when molecules are converted")
-    if features in ("rich", "stereo"):  # which include a weight and a charge
-        args.standardise = True
+    is_other = args.features != train.header.get("features")
+    cli.warn_unused(args, "features", is_other, "here: it applies only when molecules are converted for a new model")
+    return Loaded(parts, choose_classes(train, args.task, earlier), run.state.get("seen_rows") if run else None)
 
-    # A classifier memorises similar molecules, so a random split would give it too large a share of the blend.
-    has_many_scaffolds = features and len(np.unique(train.scaffolds)) >= max(100, len(train) / 5)
-    cli.settle(args, split="scaffold" if classes and has_many_scaffolds else "random")
-    if args.split == "scaffold" and not features:
+
+def split_and_encode(loaded: Loaded, args: Namespace) -> dict[str, Encoded]:
+    """Hold out the "validation" graphs unless there are some, fit the encoder to the others, and encode each part."""
+    parts = loaded.parts
+    classes = loaded.classes
+    train = parts["training"]
+    if args.split == "scaffold" and not train.header.get("features"):
         raise InputError("--split scaffold is for molecules")
     if "validation" not in parts and args.valid_fraction:
-        held = unlearnt(held_out(train, args.split, args.valid_fraction, args.split_seed), train.keys, learnt)
+        held = held_out(train, args.split, args.valid_fraction, args.split_seed)
+        held = only_new(held, train.keys, loaded.seen_rows)
         if held.any():
             parts = {name: replace(graphs, eigenpairs=()) for name, graphs in parts.items()}  # all are then computed
             parts |= {"training": train[~held], "validation": train[held]}
@@ -97,8 +105,8 @@ def load(
     log.info(f"graphs: {log.fields(sizes)}")
     targets = ", ".join(train.header["targets"])
     log.info(f"classifying {targets} into {', '.join(classes[0][:20])}" if classes else f"regression on {targets}")
-    encoder = fit_encoder(parts["training"], classes, args.num_atom, args.standardise)
-    encoder["learnt"] = as_learnt(parts["training"].keys, learnt)
+    seen_rows = as_seen(parts["training"].keys, loaded.seen_rows)
+    encoder = fit_encoder(parts["training"], classes, args.num_atom, args.standardise, seen_rows)
     return {name: Encoded(graphs, encoder, args) for name, graphs in parts.items()}
 
 

@@ -1,14 +1,14 @@
 """All that turns a file into a network's inputs, and its outputs into labels. It is fitted on the training graphs."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import InputError
-from common.graphs.arrays import ELEMENTS, Graphs, numbered
+from common.graphs.arrays import ELEMENTS, Graphs, Header, numbered
 from common.tables.cells import Vocabulary
 from common.tables.columns import name_key
 
@@ -17,14 +17,20 @@ MAX_GRADES = 11  # as from 0 to 10
 MAX_FEATURE = 12  # in deviations
 Classes = list[list[str]] | None  # the class names of each target, or None for regression
 
-# A dict of plain values, since it is stored in checkpoints:
-#   header, classes               the training data's header, and its Classes
-#   node_kinds, seen              the rows of the embedding, and those among them that training has met
-#   edge_kinds                    the kinds that have a channel
-#   feature_mean, feature_scale   what is subtracted from a node's float features, and the factor on the rest
-#   mean, deviation               what standardises each target
-#   trivial                       the outputs of the baseline, which ignores the graph
-Encoder = dict[str, Any]
+
+class Encoder(TypedDict):
+    header: Header  # the training data's
+    classes: Classes
+    node_kinds: list[str]  # the rows of the embedding
+    seen: list[str]  # those among them that training has met
+    edge_kinds: list[str]  # the kinds that have a channel
+    feature_mean: list[float]  # what is subtracted from a node's float features
+    feature_scale: list[float]  # and the factor on the rest
+    mean: list[float]  # these two standardise each target
+    deviation: list[float]
+    trivial: list[float]  # the outputs of the baseline, which ignores the graph
+    seen_rows: Tensor  # a hash of each graph that the network learns from
+    merges_twins: bool  # false if the network has turned out to tell them apart
 
 
 def atom_names(num_atom: int) -> list[str]:
@@ -42,7 +48,7 @@ def _may_be_grades(values: np.ndarray, graphs: int) -> bool:
     return 2 < len(values) <= min(MAX_GRADES, graphs / 2) and not (values % 1).any()
 
 
-def choose_classes(train: Graphs, task: str | None, earlier: Encoder) -> Classes:
+def choose_classes(train: Graphs, task: str | None, earlier: Encoder | None) -> Classes:
     """Without a `task`, it is classification if every target is text or has two values.
 
     Grades could be either, unless there is the `earlier` encoder of a resumed run or of starting weights.
@@ -76,18 +82,11 @@ def choose_classes(train: Graphs, task: str | None, earlier: Encoder) -> Classes
     return classes
 
 
-def fit_encoder(train: Graphs, classes: Classes, num_atom: int, standardise: bool) -> Encoder:
+def fit_encoder(train: Graphs, classes: Classes, num_atom: int, standardise: bool, seen_rows: Tensor) -> Encoder:
     """Upstream's pickled data brings the scale of its labels, and every atom then counts as seen."""
     header = train.header
     kinds = atom_names(num_atom) if header.get("features") == "elements" else header["node_kinds"]
     seen = sorted({header["node_kinds"][kind] for kind in np.unique(train.nodes)})
-    encoder = {
-        "header": header,
-        "classes": classes,
-        "node_kinds": [] if kinds == [""] else kinds,
-        "seen": kinds if "scale" in header else seen,
-        "edge_kinds": header["edge_kinds"] or ["edge"],
-    }
 
     features = train.features.astype(float)
     centre = features.mean(0)
@@ -98,14 +97,26 @@ def fit_encoder(train: Graphs, classes: Classes, num_atom: int, standardise: boo
         centre = np.copysign(0.0, centre)  # the sign of a zero counts in the data's fingerprint
         scale = np.ones_like(centre)
 
-    labels = np.ma.masked_invalid(_labels_of(train, encoder))
+    labels = np.ma.masked_invalid(_labels_of(train, header, classes))
     own_mean = labels.mean(0).filled(0)
     mean, deviation = (0, 1) if classes else header.get("scale", (own_mean, labels.std(0).filled(1)))
     mean, deviation, _ = np.broadcast_arrays(mean, deviation, own_mean)
     deviation = np.where(deviation > 1e-12 * abs(mean), deviation, 1)  # a constant target has only rounding errors
     trivial = _class_logits(labels, len(classes[0])) if classes else (own_mean - mean) / deviation
-    fitted = {"feature_mean": centre, "feature_scale": scale, "mean": mean, "deviation": deviation, "trivial": trivial}
-    return encoder | {name: values.tolist() for name, values in fitted.items()}
+    return Encoder(
+        header=header,
+        classes=classes,
+        node_kinds=[] if kinds == [""] else kinds,
+        seen=kinds if "scale" in header else seen,
+        edge_kinds=header["edge_kinds"] or ["edge"],
+        feature_mean=centre.tolist(),
+        feature_scale=scale.tolist(),
+        mean=mean.tolist(),
+        deviation=deviation.tolist(),
+        trivial=trivial.tolist(),
+        seen_rows=seen_rows,
+        merges_twins=True,
+    )
 
 
 def _class_logits(labels: np.ma.MaskedArray, classes: int) -> np.ndarray:
@@ -148,7 +159,7 @@ def encode(graphs: Graphs, encoder: Encoder, standardised: bool) -> Graphs:
     if standardised:
         features = features.clip(-MAX_FEATURE, MAX_FEATURE)
     rows = graphs.rows | {"note": notes}
-    labels = _labels_of(graphs, encoder)
+    labels = _labels_of(graphs, encoder["header"], encoder["classes"])
     return replace(graphs, rows=rows, nodes=nodes, edges=edges, features=features, labels=labels)
 
 
@@ -157,9 +168,9 @@ def _renumbering(names: list[str], numbers: dict[str, int]) -> np.ndarray:
     return np.array([numbers.get(known.spelling(name), -1) for name in names], np.int64)
 
 
-def _labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
+def _labels_of(graphs: Graphs, header: Header, every_class: Classes) -> np.ndarray:
     """(graphs, P) the labels of the training data's targets, found by name. Classes get the training data's numbers."""
-    wanted = encoder["header"]["targets"]
+    wanted = header["targets"]
     own = graphs.header["targets"]
     if len(set(map(name_key, wanted))) == len(wanted):  # else they differ only in case or punctuation
         wanted = list(map(name_key, wanted))
@@ -170,7 +181,7 @@ def _labels_of(graphs: Graphs, encoder: Encoder) -> np.ndarray:
             continue
         labels[:, p] = graphs.labels[:, own.index(target)]
         own_classes = graphs.header["classes"][own.index(target)]
-        classes = encoder["classes"][p] if encoder["classes"] else []
+        classes = every_class[p] if every_class else []
         if classes or own_classes:
             known = ~np.isnan(labels[:, p])
             found = [own_classes[int(value)] if own_classes else _class_name(value) for value in labels[known, p]]

@@ -86,15 +86,18 @@ def molecule_graph(molecule: Any, ids: Mapping[str, str], header: Header) -> Gra
     if features == "elements":
         molecule = chem.AddHs(molecule)
 
+    # RDKit's own iterators over atoms and bonds are several times slower.
+    atoms = list(map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms())))
+    bonds = list(map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())))
     edges = []
-    for bond in molecule.GetBonds():
+    for bond in bonds:
         for kind in _bond_kinds(bond):
             edges.append((bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), kind))
-    symbols = [atom.GetSymbol() for atom in molecule.GetAtoms()]
+    symbols = [atom.GetSymbol() for atom in atoms]
     nodes = [symbol if symbol in ELEMENTS else "other" for symbol in symbols]
-    rows = None if features == "elements" else _rich_features(chem, molecule)
+    rows = None if features == "elements" else _rich_features(chem, molecule, atoms)
     if rows and features == "stereo":
-        rows = [row + marks for row, marks in zip(rows, _stereo_features(chem, molecule), strict=True)]
+        rows = [row + marks for row, marks in zip(rows, _stereo_features(chem, molecule, atoms, bonds), strict=True)]
     return Graph(ids, nodes=nodes, edges=edges, features=rows, key=key, scaffold=scaffold)
 
 
@@ -109,7 +112,7 @@ def _bond_kinds(bond: Any) -> list[str]:
     return kinds
 
 
-def _rich_features(chem: Any, molecule: Any) -> list[list[float]]:
+def _rich_features(chem: Any, molecule: Any, atoms: list[Any]) -> list[list[float]]:
     """For each heavy atom, what RDKit knows of it, and then a few properties of the whole molecule."""
     chem.ComputeGasteigerCharges(molecule)
     rings = molecule.GetRingInfo()
@@ -125,10 +128,10 @@ def _rich_features(chem: Any, molecule: Any) -> list[list[float]]:
         chem.CalcNumHBA(molecule),
         chem.CalcNumAromaticRings(molecule),
     ]
-    return [_atom_features(atom, rings) + of_molecule for atom in molecule.GetAtoms()]
+    return [_atom_features(atom, rings) + of_molecule for atom in atoms]
 
 
-def _stereo_features(chem: Any, molecule: Any) -> list[list[int]]:
+def _stereo_features(chem: Any, molecule: Any, atoms: list[Any], bonds: list[Any]) -> list[list[int]]:
     """For each atom, the sign of its own descriptor and of its double bond's. No order of atoms changes these."""
     with suppress(RuntimeError):  # for a cage that takes too long, the parser's rougher descriptors stay
         chem.AssignCIPLabels(molecule, maxRecursiveIterations=MAX_CIP_STEPS)
@@ -136,8 +139,8 @@ def _stereo_features(chem: Any, molecule: Any) -> list[list[int]]:
     def sign(part: Any) -> int:
         return CIP_SIGNS.get(part.GetProp("_CIPCode").upper(), 0) if part.HasProp("_CIPCode") else 0
 
-    marks = [[sign(atom), 0] for atom in molecule.GetAtoms()]
-    for bond in filter(sign, molecule.GetBonds()):
+    marks = [[sign(atom), 0] for atom in atoms]
+    for bond in filter(sign, bonds):
         marks[bond.GetBeginAtomIdx()][1] = marks[bond.GetEndAtomIdx()][1] = sign(bond)
     return marks
 

@@ -7,7 +7,7 @@ different ones. N graphs, P outputs.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -15,16 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import stop
-from common.closing import Partner
+from common.closing import Blending
 from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder
-
-# The fingerprints of some graphs. A dict, since it is stored in checkpoints: the sorted "keys" of the substructures,
-# the "places" among those of each graph's, one graph after another, and the "sizes" of the fingerprints.
-Library = dict[str, Any]
-# A partner has the training graphs' "library" and "descriptors", the "scales" of those, the "mix" of the two kernels,
-# and the "weights" and "bias" that give the outputs. For regression, "left out" has the errors on a sample of the
-# training graphs when each is left out, and their similarity to the nearest other one.
 
 MAX_GRAPHS = 8000  # whose kernel matrix and its factor take 1 GB
 TUNING_GRAPHS = 1500
@@ -33,6 +26,29 @@ RIDGES = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
 RADIUS = 2
 WHOLE_FEATURES = 23  # the first of an atom's `rich` features, which are whole numbers and do not look beyond it
 BLOCK_CELLS = 1 << 24
+
+
+class Library(TypedDict):
+    """The fingerprints of some graphs."""
+
+    keys: Tensor  # of the substructures, sorted
+    places: Tensor  # among those, of each graph's, one graph after another
+    sizes: Tensor  # of the fingerprints
+
+
+class Kernel(TypedDict):
+    library: Library  # these two are the training graphs'
+    descriptors: Tensor
+    scales: Tensor  # the factors on descriptors
+    mix: float  # the fingerprints' share of the kernel
+
+
+class Partner(Kernel, Blending):
+    weights: Tensor
+    bias: Tensor
+    # For regression, the errors on a sample of the training graphs when each is left out, and their similarity to
+    # the nearest other one.
+    left_out: NotRequired[tuple[Tensor, Tensor]]
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
@@ -134,11 +150,11 @@ def _gaussian(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a.double(), b.double()).square_().mul_(-0.5).exp_()
 
 
-def _kernel(partner: Partner, graphs: Graphs, encoder: Encoder) -> Iterator[Tensor]:
+def _kernel(kernel: Kernel, graphs: Graphs, encoder: Encoder) -> Iterator[Tensor]:
     """Its rows for these graphs, in blocks."""
-    for block, tanimoto in _similarities(graphs, partner["library"]):
-        gaussian = _gaussian(_descriptors(block, encoder) * partner["scales"], partner["descriptors"])
-        yield gaussian.lerp_(tanimoto.double(), partner["mix"])
+    for block, tanimoto in _similarities(graphs, kernel["library"]):
+        gaussian = _gaussian(_descriptors(block, encoder) * kernel["scales"], kernel["descriptors"])
+        yield gaussian.lerp_(tanimoto.double(), kernel["mix"])
 
 
 def partner_outputs(partner: Partner, graphs: Graphs, encoder: Encoder) -> Tensor:
@@ -157,26 +173,27 @@ def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
     wanted = (wanted - means).nan_to_num()  # a missing label counts as the mean
     descriptors = _descriptors(graphs, encoder)
     scales = _scales(descriptors, wanted)
-    partner: Partner = {"library": library_of(graphs), "descriptors": (descriptors * scales).float(), "scales": scales}
+    descriptors = (descriptors * scales).float()
 
     sample = np.random.default_rng(0).permutation(len(graphs))[:TUNING_GRAPHS]
-    errors = _left_out_errors(graphs[sample], partner["descriptors"][sample], wanted[sample])
-    partner["mix"], ridge = min(errors, key=lambda choice: float(errors[choice].square().sum()))
+    errors = _left_out_errors(graphs[sample], descriptors[sample], wanted[sample])
+    mix, ridge = min(errors, key=lambda choice: float(errors[choice].square().sum()))
     slopes, bias = torch.ones(()), means
     if encoder["classes"]:
-        left_out = wanted[sample] - errors[partner["mix"], ridge]
-        slopes, bias = _to_logits(left_out, targets[sample], encoder)
+        slopes, bias = _to_logits(wanted[sample] - errors[mix, ridge], targets[sample], encoder)
 
-    matrix = torch.cat(list(_kernel(partner, graphs, encoder)))
+    kernel = Kernel(library=library_of(graphs), descriptors=descriptors, scales=scales, mix=mix)
+    matrix = torch.cat(list(_kernel(kernel, graphs, encoder)))
     matrix.diagonal().add_(ridge)
     factor = torch.linalg.cholesky(matrix)
     weights = torch.cholesky_solve(wanted, factor)
+    partner = Partner(**kernel, weights=weights * slopes, bias=bias)
     if not encoder["classes"]:
         unit_vectors = torch.from_numpy(np.arange(len(graphs))[:, None] == sample).double()
         precisions = torch.linalg.solve_triangular(factor, unit_vectors, upper=False).square().sum(0)
         sizes = (weights[sample] / precisions[:, None]).abs().masked_fill(targets[sample].isnan(), np.nan)
-        partner["left out"] = sizes, torch.from_numpy(nearest_similarity(graphs[sample], partner["library"], skip=1))
-    return partner | {"weights": weights * slopes, "bias": bias}
+        partner["left_out"] = sizes, torch.from_numpy(nearest_similarity(graphs[sample], kernel["library"], skip=1))
+    return partner
 
 
 def _left_out_errors(graphs: Graphs, descriptors: Tensor, wanted: Tensor) -> dict[tuple[float, float], Tensor]:

@@ -13,5 +13,6 @@ def padded(tensors: Sequence[Tensor]) -> Tensor:
     shape = map(max, zip(*(array.shape for array in arrays), strict=True))
     stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
     for place, array in enumerate(arrays):
-        stacked[place, *map(slice, array.shape)] = array
+        corner = tuple(slice(length) for length in array.shape)
+        stacked[place, ...][corner] = array
     return torch.from_numpy(stacked)

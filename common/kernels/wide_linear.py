@@ -14,17 +14,6 @@ from common.kernels.linear import prefers_onednn
 from common.kernels.sparse import with_values
 
 _FILLED: ContextVar[set[Tensor] | None] = ContextVar("the weights whose kept gradient is in use", default=None)
-MIXING = "sum mean std var norm normalize layer_norm max min amax amin softmax log_softmax logsumexp cumsum sort topk"
-
-
-class SomeOutputs(Tensor):
-    """A few of a layer's outputs. Each may be changed on its own, but a mean or a softmax of them would be wrong."""
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *others: Any) -> Any:
-        if function.__name__ in MIXING.split():
-            raise RuntimeError(f"{function.__name__} needs all outputs, but only some were computed; turn --sparse off")
-        return super().__torch_function__(function, *others)
 
 
 def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor | None = None) -> Tensor:
@@ -33,11 +22,10 @@ def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor 
     `at` asks for only some outputs: a CSR tensor for those at its entries, as a vector, or a vector for those columns.
     """
     if x.is_sparse_csr and x.requires_grad:
-        raise NotImplementedError("a sparse input cannot have a gradient; turn --sparse off")
+        raise NotImplementedError("a sparse input cannot have a gradient")
     matrix = weight if transposed else weight.T  # (inputs, outputs)
     if at is not None:
-        y = _WideLinear.apply(x, weight, transposed, at) if at.is_sparse_csr else x @ matrix.T[at].T
-        return y.as_subclass(SomeOutputs)
+        return _WideLinear.apply(x, weight, transposed, at) if at.is_sparse_csr else x @ matrix.T[at].T
     if x.is_sparse_csr or (hasattr(weight, "kept_gradient") and not torch.is_autocast_enabled("cpu")):
         return _WideLinear.apply(x, weight, transposed, None)
     return x @ matrix

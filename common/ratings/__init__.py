@@ -1,7 +1,7 @@
 """Ratings and interactions. A script needs only the names here.
 
-`load` reads and splits a table. A `Judge` scores a model on it. Its `recommender.vectors` are the training ratings, by
-user or by item, and `vectors.take(rows)` is a batch. `forward` calls the model on one, for its outputs at some entries.
+`load` reads and splits a table. A `Recommender` joins a model to the training ratings. Its `vectors` are those, by user
+or by item, and `vectors.take(rows)` is a batch. `forward` calls the model on one, for its outputs at some entries.
 """
 
 from argparse import Namespace
@@ -14,23 +14,29 @@ from common import cli
 from common.errors import InputError
 from common.hardware import Hardware, select_hardware
 from common.ratings.answers import RatingModel
-from common.ratings.data import load
-from common.ratings.judge import Judge, close, evaluate
+from common.ratings.closing import close
+from common.ratings.data import Data, Encoders, load
+from common.ratings.export import export
 from common.ratings.matrix import Ratings
-from common.ratings.recommender import forward
+from common.ratings.recommender import Recommender, forward, takes_sparse_batches
+from common.ratings.scores import evaluate
 from common.tables import options, predictions, serving
 from common.tables.text import TextFile
 
 __all__ = [
-    "Judge",
+    "Data",
+    "Encoders",
     "RatingModel",
     "Ratings",
+    "Recommender",
     "add_flags",
     "close",
     "evaluate",
+    "export",
     "forward",
     "load",
     "predictor",
+    "takes_sparse_batches",
     "train_or_predict",
 ]
 
@@ -59,6 +65,9 @@ def add_flags(parser: cli.Parser) -> None:
     add("--time_column", metavar="COLUMN", help="The column that --split last sorts by. `none` keeps the file's order.")
     add = parser.group(title)
     add("--counts", **cli.OFF, help="Whether the ratings are counts, such as plays. `tuned` guesses it unless given.")
+
+    add = parser.group("machine and reports", affects="nothing")
+    add("--onnx", **cli.OFF, help="Write the network as model.onnx. It needs onnx and onnxscript.")
 
     add = parser.group("model")
     add("--major", affects="model", choices=["user", "item"], default="user", help="What one input vector stands for.")

@@ -12,10 +12,11 @@ import numpy as np
 
 from common import log
 from common.errors import InputError
-from common.ratings.judge import USUAL_CHOICE_WEIGHT, rating_scores, rmse
+from common.ratings.closing import USUAL_CHOICE_WEIGHT
 from common.ratings.matrix import Ratings, in_batches
 from common.ratings.reading import Lines, Reader, confidences
 from common.ratings.recommender import Recommender
+from common.ratings.scores import rating_scores, rmse
 from common.tables import serving
 from common.tables.cells import Vocabulary
 from common.tables.checks import warn_of_unknown
@@ -66,9 +67,8 @@ class RatingModel(serving.Model):
 
         self.known = stored("known")
         self.validated = stored("validated")
-        self.recommender = Recommender(model, args, self.known, encoders["learned"])
+        self.recommender = Recommender(model, args, self.known, encoders).blended_with(saved.get("partner"))
         self.choice_weight = saved.get("choice_weight", USUAL_CHOICE_WEIGHT)  # an unfinished run has none
-        self.recommender.blend_with(saved.get("partner"))
 
     def read(self, source: Source, reading: ReadOptions, needs_items: bool) -> tuple[Lines, Any, Any, Block]:
         """The rows, with training's numbers for their ids; their users' and items' ids; and the other id columns."""

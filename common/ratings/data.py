@@ -4,21 +4,34 @@ import hashlib
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common import folder, log
 from common.ratings.matrix import Ratings
 from common.ratings.reading import Lines, Reader, Schema, confidences, look_like_counts, usable
 from common.run import Run
 from common.tables.cells import Vocabulary
-from common.tables.checks import as_learnt, check_ids, unlearnt, warn_of_overlap, warn_of_unknown
+from common.tables.checks import as_seen, check_ids, only_new, warn_of_overlap, warn_of_unknown
 from common.tables.options import ReadOptions, pick
 
 DEMO_USERS = 500
 DEMO_ITEMS = 300
+
+
+class Encoders(TypedDict):
+    """All that prediction needs besides the weights. The known ratings are the network's input, so they belong."""
+
+    users: list[str]
+    items: list[str]
+    schema: Schema
+    is_trained: Tensor  # for each entry of an input vector, whether training sees it
+    seen_rows: Tensor  # a hash of each pair that the network learns from
+    known: list[Tensor]  # these two are the arrays of Ratings
+    validated: list[Tensor]
 
 
 @dataclass
@@ -32,7 +45,7 @@ class Data:
     train: Ratings  # less what is held out
     valid: Ratings | None = None
     test: Ratings | None = None
-    learnt: Any = None  # the keys of the pairs that the starting weights have learnt from
+    seen_rows: Tensor | None = None  # the keys of the pairs that the starting weights have learnt from
 
     @property
     def implicit(self) -> bool:
@@ -63,15 +76,14 @@ class Data:
                 marks[name] = folder.fingerprint(*part.arrays())
         return marks
 
-    def encoders(self, major: str) -> dict[str, Any]:
-        """All that prediction needs besides the weights. The known ratings are the network's input, so they belong."""
+    def encoders(self, major: str) -> Encoders:
         counts = self.train.column_sums() if major == "user" else self.train.counts()
         return {
             "users": self.users,
             "items": self.items,
             "schema": self.schema,
-            "learned": torch.tensor(counts > 0),  # for each entry of an input vector, whether training sees it
-            "learnt": as_learnt(self.keys(self.train), self.learnt),
+            "is_trained": torch.tensor(counts > 0),
+            "seen_rows": as_seen(self.keys(self.train), self.seen_rows),
             "known": list(map(torch.from_numpy, self.known.arrays())),
             "validated": list(map(torch.from_numpy, self.validated().arrays())),
         }
@@ -91,6 +103,8 @@ def load(args: Namespace, run: Run | None = None) -> Data:
         lines = reader.read(table, schema, users, items, is_training=True, with_times=splits_last)
         lines = usable(lines, source, implicit=schema["rating"] is None)
         has_counts = args.counts
+        if has_counts is None and run and run.earlier_encoders:  # their weights were made for one reading
+            has_counts = "count_scale" in run.earlier_encoders["schema"]
         if lines.ratings is not None and has_counts is None and not args.rating_column:  # a named column is believed
             has_counts = look_like_counts(schema["names"][schema["rating"]], lines.ratings)
         if has_counts and lines.ratings is not None:
@@ -115,13 +129,13 @@ def load(args: Namespace, run: Run | None = None) -> Data:
     del lines  # before the split needs its memory
     data = Data(users.ids.copy(), items.ids.copy(), schema, known=known, train=known)  # other files add new ids
     if run and run.earlier_encoders:  # so that an id keeps its weights and its hash when 3 has become 3.0
-        data.learnt = run.state.get("learnt")
+        data.seen_rows = run.state.get("seen_rows")
         for side, ids in (("users", data.users), ("items", data.items)):
             ids[:] = map(Vocabulary(run.earlier_encoders[side], grow=False).spelling, ids)
     if holds_out and not splits_last:
         held = data.keys(known, args.split_seed) < args.valid_fraction * 2.0**64
-    if held is not None and data.learnt is not None:
-        held = unlearnt(held, data.keys(known), data.learnt)
+    if held is not None and data.seen_rows is not None:
+        held = only_new(held, data.keys(known), data.seen_rows)
     if held is not None and held.any() and not held.all():
         data.train = known.where(~held)
         data.valid = known.where(held)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import stop
-from common.closing import Partner
+from common.closing import Blending
 from common.ratings.matrix import Biases, Ratings, in_batches
 
 MAX_SIDE = 15_000  # users or items, whichever are fewer. The inverse then takes 450 MB in best.pt
@@ -20,6 +20,15 @@ MAX_PRODUCTS = 3e11  # ratings times that side
 ITEM_EXPONENT = 0.15  # interactions are scaled down by these powers of their item's and their user's count
 USER_EXPONENT = 0.15
 FLOOR = 0.02  # of a user's best score, below which the logarithm flattens
+
+
+class Partner(Blending):
+    inverse: Tensor  # times the penalty, in float16
+    diagonal: Tensor  # P's, times the penalty
+    penalty: float
+    strength: float  # the penalty, over the mean square of X's entries
+    gain: float  # the factor on predicted residuals
+    damping: float  # for interactions, the power of an item's popularity by which its probability is divided
 
 
 def fits(ratings: Ratings) -> bool:
@@ -43,8 +52,6 @@ class Ease:
         self.by_users = known.shape[0] < known.shape[1]
         self.x = self._inputs(known)
         self.transposed = self.x.transposed()
-        # The "inverse" times its "penalty" in float16, P's "diagonal" times that penalty, the penalty's "strength",
-        # and the "gain" on predicted residuals.
         if stored:
             self.stored = stored
             self.inverse = stored["inverse"].float()
@@ -68,8 +75,7 @@ class Ease:
             gram[rows] = _times(side, side.take(rows).dense().T.contiguous()).T
         return gram
 
-    def solve(self, strength: float, gain: float = 1.0) -> None:
-        """The penalty is `strength` times the mean square of X's entries."""
+    def solve(self, strength: float) -> Partner:
         stop.check()
         penalty = strength * max(float(np.square(self.x.values).mean()), 1e-6)
         matrix = self._gram / penalty
@@ -85,7 +91,10 @@ class Ease:
                 leverages.append(np.bincount(own.rows(), products, len(items)))
             diagonal = torch.from_numpy(1 - np.concatenate(leverages) / penalty).float()
         diagonal = diagonal.clamp(min=1e-3)
-        self.stored = {"inverse": inverse, "penalty": penalty, "diagonal": diagonal, "strength": strength, "gain": gain}
+        self.stored = Partner(
+            inverse=inverse, diagonal=diagonal, penalty=penalty, strength=strength, gain=1.0, damping=0.0
+        )
+        return self.stored
 
     def _reconstruct(self, x: Ratings, users: np.ndarray | None = None) -> Tensor:
         dense = x.dense()  # (B, I)

@@ -4,23 +4,24 @@ The model's `forward(x, rated)` maps (B, N) ratings to (B, N) outputs. If it is 
 tensors instead, and may get a third one, `at`, with the places of the outputs that are wanted.
 """
 
+import copy
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from common import shortcut, stop
-from common.closing import Partner
 from common.hardware import Hardware, to_device
+from common.ratings.data import Encoders
 from common.ratings.matrix import Biases, Ratings, in_batches
-from common.ratings.partner import Ease
+from common.ratings.partner import Ease, Partner
 
-CHECKED_ITEMS = 16
+CHECKED_VECTORS = 16
 
 
 def is_sparse(model: Any) -> bool:
@@ -45,13 +46,29 @@ def forward(
         if keep_all:
             with torch.random.fork_rng([]):  # so that both passes have the same dropout
                 everything = model(x, rated).detach()
-        return model(x, rated, wanted.sparse()).as_subclass(Tensor), everything
+        return model(x, rated, wanted.sparse()), everything
     y = model(x, rated) if is_sparse(model) else hardware.forward(model, x, rated).float()  # CSR has no bfloat16
     if model.implicit:
         if model.training and wanted is not given:  # what the user is known to have need not compete
             y = y.flatten().index_fill(0, given.places(y.device), -1e4).view_as(y)
         y = y.log_softmax(1)
     return y.flatten().index_select(0, wanted.places(y.device)), y.detach()
+
+
+def takes_sparse_batches(model: Any, vectors: Ratings) -> bool:
+    """Whether the model, in its present mode, gives from sparse batches what it gives from dense ones."""
+    if not is_sparse(model):
+        return False
+    given = vectors.take(evenly(np.flatnonzero(vectors.counts()), CHECKED_VECTORS))
+    parts = given, given.rated()
+    at = [] if model.implicit else [given.sparse()]
+    entries = ... if model.implicit else given.index()
+    return shortcut.agrees(
+        "--sparse",
+        model,
+        quick=lambda: model(*map(Ratings.sparse, parts), *at),
+        plain=lambda: model(*map(Ratings.dense, parts))[entries],
+    )
 
 
 def evenly(values: np.ndarray, most: int) -> np.ndarray:
@@ -76,19 +93,25 @@ def _at_pairs(
     return np.concatenate([[], *(compute(batch, wanted.take(batch)).cpu() for batch in batches)])[index]
 
 
-class Recommender:
-    """A model with the ratings that it reads, by user. `learned` marks the columns that training has seen."""
+class Blend(NamedTuple):
+    partner: Ease
+    share: float
+    damping: float
 
-    def __init__(self, model: Any, args: Namespace, known: Ratings, learned: Tensor) -> None:
+
+class Recommender:
+    """A model with the ratings that it reads, by user. Without a `blend`, it is the network alone."""
+
+    def __init__(self, model: Any, args: Namespace, known: Ratings, encoders: Encoders) -> None:
         self.model = model
         self.implicit: bool = model.implicit
-        self.partner: Ease | None = None  # `blend_with` sets it
+        self.blend: Blend | None = None
         self.by_user = args.major == "user"
         self.min_ratings = args.min_ratings
         self.known = known
         self.vectors = known if self.by_user else known.transposed()
-        self.learned = learned.numpy()
-        self.usual_users = evenly(np.flatnonzero(self.learned), 256)  # under item vectors, a sample of the columns
+        self.is_trained = encoders["is_trained"].numpy()
+        self.usual_users = evenly(np.flatnonzero(self.is_trained), 256)  # under item vectors, a sample of the columns
         self.biases = Biases(self.vectors)
         self.liked_from = -math.inf if model.implicit else min(self.biases.mean, known.values.max())
         self.item_counts = known.column_sums()
@@ -96,12 +119,20 @@ class Recommender:
         self.popularity = known.column_sums(lambda piece: piece.values >= self.liked_from)
         self.extremes = known.values.min(), known.values.max()
 
-    def blend_with(self, partner: Partner | None) -> None:
-        """For interactions, its "damping" is the power of an item's popularity by which its probability is divided."""
-        if partner:
-            self.partner = Ease(self.known, self.implicit, partner)
-            self.share = partner["share"]
-            self.damping = partner["damping"]
+    def using(self, model: Any, blend: Blend | None = None) -> "Recommender":
+        """A copy for another model, or for other weights of the same one. It shares what follows from the ratings."""
+        other = copy.copy(self)
+        other.model = model
+        other.blend = blend
+        for of_the_model in ("_encoded_items", "_known_tastes"):
+            vars(other).pop(of_the_model, None)
+        return other
+
+    def blended_with(self, partner: Partner | None) -> "Recommender":
+        if not partner:
+            return self
+        ease = Ease(self.known, self.implicit, partner)
+        return self.using(self.model, Blend(ease, partner["share"], partner["damping"]))
 
     def clip(self, values: Any) -> Any:
         """To the range of the training ratings. Upstream's network is left unclipped, as it is there."""
@@ -123,14 +154,14 @@ class Recommender:
         """Unclipped predictions for pairs, and which of them come from the model, and not from the fallback."""
         model = self.model.eval()
         rows, columns = (users, items) if self.by_user else (items, users)
-        is_learned = _look_up(self.learned, columns, False)
-        direct = is_learned & _look_up(self.vectors.counts() > 0, rows, False)
+        has_weights = _look_up(self.is_trained, columns, False)
+        direct = has_weights & _look_up(self.vectors.counts() > 0, rows, False)
         # Other pairs are looked up among all of their user's outputs.
         indirect = _look_up(self.known.counts() > 0, users, False) & (items < self.known.shape[1])
-        if self.partner:
+        if self.blend:
             direct[:] = False
         else:  # under item vectors, users whose ratings were all held out have no trained column
-            indirect &= ~(is_learned | self.by_user)
+            indirect &= ~(has_weights | self.by_user)
 
         def from_network(batch: np.ndarray, wanted: Ratings) -> Tensor:
             return forward(model, Hardware(model.spread.device), self.vectors.take(batch), wanted)[0]
@@ -152,18 +183,19 @@ class Recommender:
 
         Logits become log-probabilities, unless they are `only_to_rank`.
         """
-        if not self.partner:
+        blend = self.blend
+        if not blend:
             y = self._network_outputs(users, profiles)
-        elif self.share == 1:
-            y = self.partner(profiles, users)
+        elif blend.share == 1:
+            y = blend.partner(profiles, users)
         elif self.implicit:
-            y = self._network_outputs(users, profiles).lerp_(self.partner(profiles, users), self.share)
+            y = self._network_outputs(users, profiles).lerp_(blend.partner(profiles, users), blend.share)
         else:
-            y = self.partner(profiles, users)
-            is_trained = torch.from_numpy(self.learned if self.by_user else self.item_counts > 0)
-            y = torch.where(is_trained, self._network_outputs(users, profiles).lerp(y, self.share), y)
-        if self.partner and self.implicit:
-            y = self.damped(y, self.damping)
+            y = blend.partner(profiles, users)
+            is_trained = torch.from_numpy(self.is_trained if self.by_user else self.item_counts > 0)
+            y = torch.where(is_trained, self._network_outputs(users, profiles).lerp(y, blend.share), y)
+        if blend and self.implicit:
+            y = self.damped(y, blend.damping)
             # EASE says nothing of a user without items.
             y[profiles.counts() == 0] = torch.from_numpy(self.item_counts).float().log1p()
         return y.log_softmax(1) if self.implicit and not only_to_rank else y
@@ -176,7 +208,7 @@ class Recommender:
         if self.by_user:
             return self.model(*inputs(self.model, profiles)).cpu()
         y = self._columns_of(users.clip(0)).T.contiguous()
-        for row in np.flatnonzero((users < 0) | ~self.learned[users]):
+        for row in np.flatnonzero((users < 0) | ~self.is_trained[users]):
             mean, departures = self._known_tastes
             y[row] = mean[:, 0] + departures @ self.mix_of_tastes(profiles.take(np.array([row])))
         return y
@@ -185,7 +217,7 @@ class Recommender:
         """With item vectors, (items, users) outputs."""
         if self._encoded_items:
             at = to_device(users, self.model.spread.device)
-            return self.model.output(*self._encoded_items, at).as_subclass(Tensor).cpu()
+            return self.model.output(*self._encoded_items, at).cpu()
         return torch.cat([self.model(*batch)[:, users] for batch in self._item_batches()]).cpu()
 
     def _item_batches(self) -> Iterator[list[Tensor]]:
@@ -200,11 +232,12 @@ class Recommender:
         None if `forward` does more than to hand that to `output`.
         """
         model = self.model
-        first = inputs(model, self.vectors.take(np.arange(min(self.vectors.shape[0], CHECKED_ITEMS))))
+        first = inputs(model, self.vectors.take(np.arange(min(self.vectors.shape[0], CHECKED_VECTORS))))
         at = to_device(self.usual_users, model.spread.device)
         if not shortcut.agrees(
             "encoding each item only once",
-            quick=lambda: model.output(*model.hidden(*first), at).as_subclass(Tensor),
+            model.eval(),
+            quick=lambda: model.output(*model.hidden(*first), at),
             plain=lambda: model(*first)[:, at],
         ):
             return None
@@ -261,7 +294,7 @@ class Recommender:
         It may overwrite `scores`.
         """
         if self.min_ratings:
-            counts = self.item_counts * self.learned if self.by_user else self.item_counts
+            counts = self.item_counts * self.is_trained if self.by_user else self.item_counts
             shortfall = torch.from_numpy(self.min_ratings - counts).float().relu()
             span = scores.amax(1, keepdim=True) - scores.amin(1, keepdim=True)
             scores = scores - shortfall * 2 * span

@@ -58,9 +58,10 @@ def add_flags(parser: cli.Parser) -> None:
     add = parser.group("start here", affects="nothing")
     add("--fit", metavar="TABLE", help="Fit a Gaussian process to this table, with the trained network's kernel.")
     add("--plot", **cli.ON, help="With matplotlib, draw the fit beside the predictions, or else as TABLE.fit.png here.")
-    add = parser.group("start here")
     add("--target", metavar="COLUMN", help="The column to predict, by name or number from 1. By default, the last.")
     add("--ignore", metavar="COLUMNS", help="The columns to leave out, separated by commas.")
+    parser.affects.update(valid_fraction="nothing", split="nothing", split_seed="nothing")  # they too are a table's
+    add = parser.group("start here")
     add("--refine", type=cli.count, default=0, help="Improve the network's kernel by N steps on the likelihood.")
     add("--seasons", **cli.OFF, help="Look for seasons, and check forecasts on the end of the table.")
     add("--blend", **cli.OFF, help="Blend with a GP that has one length scale for each column.")

@@ -25,7 +25,6 @@ from common.tables.table import Table
 from common.tables.typed import Frame, Source
 
 NETWORK = Path(__file__).with_name("network.pt")  # the best.pt of `--preset tuned`; see `make network`
-TABLE_FLAGS = ["target", "ignore", "valid_fraction", "split", "split_seed"]
 HELD_OUT_ROWS = 500  # folds are held out in turn until this many rows have been scored
 REFINED_CELLS = 15_000  # over all folds, since refining takes seconds for each
 LEAST_FOLDS = 3
@@ -62,23 +61,11 @@ class Fitter:
         return model
 
 
-def load_trained(args: Namespace, trainer: str) -> dict[str, Any]:
-    """The network that the flags name, or else the included one. `args` gets its settings, but for those of a table."""
-    is_named = args.checkpoint or args.typed.keys() & {"output_dir", "preset"} or args.preset != "tuned"
-    if not is_named:
-        log.info("this is the network that comes with flat-trainers; --output_dir names a run of your own")
-        args.checkpoint = NETWORK
-    args.affects = args.affects | dict.fromkeys(TABLE_FLAGS, "nothing")
-    return serving.load_trained(args, trainer, "--preset tuned")
-
-
 def fit_table(args: Namespace, load_predictor: Callable[[Namespace, Hardware], Fitter]) -> None:
     """--fit: predict the rows of --predict, or else report on held-out rows. Then draw the fit."""
     if args.predict:
         # They go beside the file to predict, since one network serves many tables and its folder is not theirs.
-        args.predictions_path = args.predictions_path or _beside(args.predict, "predictions.csv")
-        args.train_data = args.fit  # so that it is protected from being overwritten
-        path = serving.output_path(args)
+        path = serving.output_path(args, _beside(args.predict, "predictions.csv"))
     network = load_predictor(args, select_hardware(args)).network
     method = {name: getattr(args, name) for name in METHOD}
     log.info(log.fields(method))

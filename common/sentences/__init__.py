@@ -1,9 +1,9 @@
 """Labelled texts. A script needs only the names here.
 
-`load` reads and encodes them. `data.train.batch(rows, device)` is then a dict of tensors: "ids" (B, longest, G), with
-each token's word and then its n-grams, filled up with PAD; "targets" (B, classes), which are probabilities; under
---encoder "vectors" (B, longest, width); and "lengths" (B,), which stay on the CPU. A model takes the ids, the vectors
-or None, and the lengths, and gives (B, classes) logits.
+`load` reads and splits them, and `encode` chooses the vocabulary. `data.train.batch(rows, device)` is then a dict of
+tensors: "ids" (B, longest, G), with each token's word and then its n-grams, filled up with PAD; "targets" (B, classes),
+which are probabilities; under --encoder "vectors" (B, longest, width); and "lengths" (B,), which stay on the CPU.
+A model takes the ids, the vectors or None, and the lengths, and gives (B, classes) logits.
 """
 
 from argparse import Namespace
@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from common import checkpoint, cli, log
+from common import cli, log
 from common.errors import InputError
 from common.sentences import reading, scores
-from common.sentences.data import Data, apply_rules, load
+from common.sentences.data import Corpus, Data, Encoders, apply_rules, encode, load
 from common.sentences.encoding import NO_LABEL, PAD, UNKNOWN, Encoded, vocabulary_rows
-from common.sentences.pretrained import Pretrained, check_same
+from common.sentences.pretrained import Pretrained, check_same, read_vectors, vector_width
 from common.sentences.scores import close, evaluate
 from common.sentences.texts import Texts
 from common.tables import options
@@ -29,7 +29,22 @@ from common.tables.predictions import Block, beside
 from common.tables.serving import Model
 from common.tables.typed import Source
 
-__all__ = ["PAD", "UNKNOWN", "Data", "add_flags", "close", "evaluate", "load", "predictor"]
+__all__ = [
+    "PAD",
+    "UNKNOWN",
+    "Corpus",
+    "Data",
+    "Encoders",
+    "add_flags",
+    "close",
+    "encode",
+    "evaluate",
+    "load",
+    "predictor",
+    "read_vectors",
+    "vector_width",
+    "vocabulary_rows",
+]
 
 NO_KNOWN_WORD = "no known word"
 BLOCK_TEXTS = 20_000  # held in memory at a time
@@ -77,16 +92,16 @@ def add_flags(parser: cli.Parser) -> None:
 def predictor(model: nn.Module, saved: Mapping[str, Any], args: Namespace, device: torch.device) -> Model:
     """A label and each class's probability for each text. Texts with labels are scored.
 
-    The model gets the weights of the checkpoint `saved`.
+    `saved` is the model's checkpoint.
     """
-    checkpoint.copy_weights(model.to(device), saved["model"])
     encoders = saved["encoders"]
     schema = encoders["schema"]
     classes = encoders["classes"]
     rows = vocabulary_rows(encoders["vocabulary"])
     pretrained = None
     if "pretrained" in encoders:
-        name = args.encoder if "encoder" in args.typed else encoders["pretrained"]["name"]  # it may have moved
+        is_as_trained = args.encoder == saved["settings"]["encoder"]  # else it has moved
+        name = encoders["pretrained"]["name"] if is_as_trained else args.encoder
         pretrained = Pretrained(name, device)
         check_same(pretrained.record, encoders["pretrained"])
 

@@ -2,126 +2,119 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from common import checkpoint, cli, log
+from common import cli, log
 from common.errors import InputError
 from common.folder import fingerprint
-from common.hardware import CPU, Hardware
-from common.order import Shuffled
+from common.hardware import CPU
 from common.run import Run
 from common.sentences import reading
 from common.sentences.demo import write_demo
 from common.sentences.encoding import GRADES, Encoded, build_vocabulary, vocabulary_rows
-from common.sentences.pretrained import Pretrained, check_same, read_vectors
+from common.sentences.pretrained import Pretrained, check_same
 from common.sentences.texts import BINARY, Texts, label_key
 from common.tables.checks import (
-    as_learnt,
+    as_seen,
     check_classes,
     missing_labels,
+    only_new,
     refuse_changed_file,
-    unlearnt,
     warn_of_overlap,
 )
-from common.tables.options import ReadOptions, pick
+from common.tables.options import ReadOptions, Sources, pick
 from common.tables.values import is_missing
 
 NEUTRAL = "2"
-MAX_WORDS = 50_000
 MAX_NUMBERED_CLASSES = 100_000
 CLASSES_SHOWN = 30
 
 
+class Encoders(TypedDict):
+    schema: reading.Schema
+    classes: list[str]
+    counts: list[int]  # of each class's training texts
+    vocabulary: list[str]
+    seen_rows: Tensor  # a hash of each text that the network learns from
+    pretrained: NotRequired[dict[str, Any]]  # the `record` of --encoder
+    architecture: NotRequired[Any]  # which the script adds
+
+
+@dataclass
+class Corpus:
+    """The texts as they were read and split. A part that the user does not have is empty."""
+
+    schema: reading.Schema
+    train: Texts
+    valid: Texts
+    test: Texts
+    seen_rows: Tensor | None  # the keys of the texts that the starting weights have learnt from
+
+    def training_texts(self, args: Namespace) -> Texts:
+        """Those of an epoch, given --distinct and --max_input_length."""
+        return self.train.without_repeats(args.max_input_length) if args.distinct else self.train
+
+
 @dataclass
 class Data:
-    """A part that the user does not have is empty."""
-
-    encoders: dict[str, Any]  # all that prediction needs: schema, classes, their counts in training, and vocabulary
+    encoders: Encoders
     fingerprints: dict[str, str]
     train: Encoded
     valid: Encoded
     test: Encoded
 
-    def order(self, batch_size: int, seed: int) -> Shuffled:
-        return Shuffled(len(self.train), batch_size, seed)
 
-    def include(self, name: str, value: object) -> None:
-        """Store a plain value with the encoders. A resume refuses another."""
-        self.encoders[name] = value
-        self.fingerprints[name] = fingerprint(repr(value).encode())
-
-    def starting_model(self, run: Run, start: Mapping[str, Any], build_model: Callable[..., Any]) -> Any:
-        """A model with the weights of the checkpoint `start`, or else with the vectors of --embedding_path.
-
-        Those vectors also settle --embedding_size. The rows of `embedding` are matched by word, and those of
-        `linear_out` by class.
-        """
-        args = run.args
-        vocabulary = self.encoders["vocabulary"]
-        refuse_changed_file(run, "embedding_path")
-        if run.resuming and args.encoder and "pretrained" in run.earlier_encoders:
-            check_same(self.encoders["pretrained"], run.earlier_encoders["pretrained"])
-        vectors: dict[int, Tensor] = {}
-        if args.embedding_path and start:
-            args.embedding_size = start["model"]["embedding.weight"].shape[1]
-        elif args.embedding_path and not run.resuming:
-            width, vectors = read_vectors(Path(args.embedding_path), vocabulary_rows(vocabulary), args.lowercase)
-            if "embedding_size" in args.typed and args.embedding_size != width:
-                raise InputError(f"--embedding_size is {args.embedding_size}, but the file's is {width}; drop the flag")
-            args.embedding_size = width
-        model = run.hardware.build(lambda: build_model(args, self.encoders), "Lower --child_out_filters")
-        for row, vector in vectors.items():
-            model.embedding.weight.data[row] = vector
-        ids = {}
-        if before := start.get("encoders"):  # upstream's files have no names, so their shapes must fit
-            ids["embedding.weight"] = vocabulary, before["vocabulary"]
-            ids["linear_out.weight"] = ids["linear_out.bias"] = self.encoders["classes"], before["classes"]
-        if start:
-            checkpoint.copy_weights(model, start["model"], ids)
-        return model
-
-
-def load(args: Namespace, hardware: Hardware = CPU, learnt: Tensor | None = None) -> Data:
-    """Read and encode the files, or else the demo's. This settles --max_input_length and --min_count.
-
-    Texts that are `learnt` already are not held out.
-    """
-    if not args.train_data:
-        write_demo(args)
+def load(args: Namespace, run: Run | None = None) -> Corpus:
+    """The files that the flags name, or else the demo's. Call it after `run.starting_weights`."""
     cli.warn_unused(args, "graded", not args.is_binary, "without --is_binary")
+    sources = pick(Sources, args)
+    if not sources.train_data:
+        demo_train, demo_test = write_demo(Path(args.output_dir))
+        sources = replace(sources, train_data=demo_train, test_data=demo_test)
+    seen_rows = None
+    if run:
+        refuse_changed_file(run, "embedding_path")
+        seen_rows = run.state.get("seen_rows")
     schema: reading.Schema = {}
-    train, valid, test = _read_parts(args, schema, learnt)
-    long_text = np.quantile(train.lengths, 0.99)
-    cli.settle(args, max_input_length=int(np.clip(1.5 * long_text, 64, 400)))
-    if args.distinct:
-        train = train.without_repeats(args.max_input_length)
+    return Corpus(schema, *_read_parts(args, sources, schema, seen_rows), seen_rows)
+
+
+def encode(corpus: Corpus, args: Namespace, device: torch.device = CPU.device, earlier: Encoders | None = None) -> Data:
+    """Choose the vocabulary, and encode each part. The `earlier` encoders are those of a run that is resumed."""
+    train = corpus.training_texts(args)
+    valid = corpus.valid
+    test = corpus.test
     words = train.word_counts()
-    uses = sorted(words.values(), reverse=True)
-    cli.settle(args, min_count=uses[MAX_WORDS] + 1 if len(uses) > MAX_WORDS else 1)
     if args.vocabulary_from == "all":
         words += valid.word_counts() + test.word_counts()
     vocabulary = build_vocabulary(words, args.min_count, args.subwords)
     log.info(f"vocabulary={len(vocabulary)}")
 
-    classes = schema["classes"]
+    classes = corpus.schema["classes"]
     labels = train.labels[train.whole]
     found = Counter(map(BINARY.get, labels) if args.is_binary else labels)
     log.info(f"classes: {log.fields({name: found[name] for name in classes[:CLASSES_SHOWN]})}")
-    counts = [found[name] for name in classes]
-    encoders = {"schema": schema, "classes": classes, "vocabulary": vocabulary, "counts": counts}
-    encoders["learnt"] = as_learnt(np.unique(train.keys), learnt)
+    encoders = Encoders(
+        schema=corpus.schema,
+        classes=classes,
+        counts=[found[name] for name in classes],
+        vocabulary=vocabulary,
+        seen_rows=as_seen(np.unique(train.keys), corpus.seen_rows),
+    )
     fingerprints = {}
-    pretrained = args.encoder and Pretrained(args.encoder, hardware.device)
+    pretrained = args.encoder and Pretrained(args.encoder, device)
     if pretrained:
         log.info(f"encoder: {pretrained.record['name']}")
         encoders["pretrained"] = pretrained.record
         fingerprints["encoder's"] = pretrained.record["fingerprint"]
+        if earlier and "pretrained" in earlier:
+            check_same(pretrained.record, earlier["pretrained"])
 
     rows = vocabulary_rows(vocabulary)
     parts = []
@@ -138,7 +131,9 @@ def load(args: Namespace, hardware: Hardware = CPU, learnt: Tensor | None = None
     return Data(encoders, fingerprints, *parts)
 
 
-def _read_parts(args: Namespace, schema: reading.Schema, learnt: Tensor | None) -> tuple[Texts, Texts, Texts]:
+def _read_parts(
+    args: Namespace, sources: Sources, schema: reading.Schema, seen_rows: Tensor | None
+) -> tuple[Texts, Texts, Texts]:
     def read_part(path: str, phrases: bool = True, keep_neutral: bool = False) -> Texts:
         sentences = reading.read(path, args, pick(ReadOptions, args), schema)
         texts = Texts.of(sentences, args.lowercase, args.split_seed, phrases)
@@ -152,21 +147,21 @@ def _read_parts(args: Namespace, schema: reading.Schema, learnt: Tensor | None) 
         apply_rules(texts, schema, args.is_binary, path)
         return _usable(texts, path, args.is_binary, keep_neutral)
 
-    train = read_part(args.train_data, keep_neutral=args.graded)
+    train = read_part(sources.train_data, keep_neutral=args.graded)
     schema["classes"] = _choose_classes(train, args)
     if args.valid_data:
         valid = read_part(args.valid_data)
         _check_overlap("validation", valid, train)
     else:
-        held = unlearnt(_held_out(train, args.split, args.valid_fraction), train.keys, learnt)
+        held = only_new(_held_out(train, args.split, args.valid_fraction), train.keys, seen_rows)
         valid = train[held]
         train = train[~held]
         if args.is_binary:  # scores are on the two classes, even under --graded
             valid = valid[valid.labels != NEUTRAL]
     test = train[:0]
-    if args.test_data:
-        test = read_part(args.test_data, phrases=False)
-        if args.preset != "demo":  # whose few words make many texts alike
+    if sources.test_data:
+        test = read_part(sources.test_data, phrases=False)
+        if args.train_data:  # the demo's few words make many texts alike
             _check_overlap("test", test, train)
 
     random = np.random.default_rng(args.split_seed)

@@ -1,6 +1,5 @@
 """Generated reviews for the demo. The verdict is in the last clause, and "not" reverses it, so word order decides."""
 
-from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +12,13 @@ ADJECTIVES = [["dull", "weak", "awful", "flat"], ["great", "fine", "moving", "cl
 REVIEWS = {"train": 2000, "test": 500}
 
 
-def write_demo(args: Namespace) -> None:
-    """Write the files into the run's folder, and name them in the flags."""
+def write_demo(folder: Path) -> list[str]:
+    """Write a training and a test file, and return their paths."""
     random = np.random.default_rng(0)
-    for part, count in REVIEWS.items():
-        path = Path(args.output_dir, f"demo_{part}.csv")
+    paths = [folder / f"demo_{part}.csv" for part in REVIEWS]
+    for path, count in zip(paths, REVIEWS.values(), strict=True):
         files.write_text(path, "text,label\n" + "".join(_review(random) for _ in range(count)))
-        setattr(args, f"{part}_data", str(path))
-    args.distinct = False
+    return list(map(str, paths))
 
 
 def _review(random: np.random.Generator) -> str:

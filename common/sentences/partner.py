@@ -2,15 +2,13 @@
 
 A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too, and on few
 texts the logits are averaged with those of kernel ridge regression on these means.
-A partner has the sorted "keys" of the features, with their "rarity" and their "weights"; the "centre" of the mean
-vectors and their "slopes"; the "bias"; and for the kernel its "anchors" with their "votes".
 N texts, W distinct words, F features, C classes.
 """
 
 import zlib
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -18,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import stop
-from common.closing import Partner
+from common.closing import Blending
 from common.kernels.ranges import ranges
 from common.sentences.encoding import Encoded
 from common.sentences.texts import ngrams
@@ -37,6 +35,20 @@ ITERATIONS = 40
 MAX_ANCHORS = 8000  # texts, whose kernel matrix takes 256 MB
 RIDGE = 0.1
 MIXER = np.int64(0x2545F4914F6CDD1D)
+
+
+class Features(TypedDict):
+    keys: Tensor  # sorted
+    rarity: Tensor  # the factor on each
+
+
+class Partner(Features, Blending):
+    weights: Tensor  # (F, C)
+    centre: Tensor  # of the mean vectors
+    slopes: Tensor  # (width, C), on their directions from it
+    bias: Tensor
+    anchors: NotRequired[Tensor]  # for the kernel, the training texts' directions
+    votes: NotRequired[Tensor]  # (anchors, C)
 
 
 class Bags(NamedTuple):
@@ -110,7 +122,7 @@ def _mean_vectors(texts: Encoded) -> Tensor:
     return F.embedding_bag(every_token, texts.vectors, torch.from_numpy(texts.vector_starts)).float()
 
 
-def _choose_features(counted: Counted, classes: int) -> Partner:
+def _choose_features(counted: Counted, classes: int) -> Features:
     """The commonest of those that occur twice, with their inverse document frequencies."""
     terms, words, grams = counted
     texts_of_word = np.bincount(words.columns, minlength=grams.size)
@@ -122,14 +134,14 @@ def _choose_features(counted: Counted, classes: int) -> Partner:
     return {"keys": torch.from_numpy(keys[kept]), "rarity": torch.from_numpy(rarity).float()}
 
 
-def _weighted(counted: Counted, partner: Partner) -> Counted:
+def _weighted(counted: Counted, features: Features) -> Counted:
     """TF-IDF, with the numbers of the features for columns."""
-    keys = partner["keys"].numpy()
+    keys = features["keys"].numpy()
 
     def look_up(bags: Bags) -> Bags:
         places = np.searchsorted(keys, bags.columns).clip(max=len(keys) - 1)
         known = keys[places] == bags.columns
-        values = bags.values * partner["rarity"].numpy()[places]
+        values = bags.values * features["rarity"].numpy()[places]
         return Bags(bags.size, bags.rows[known], places[known], values[known])
 
     terms = look_up(counted.terms)
@@ -177,20 +189,20 @@ def fit(parts: Sequence[Encoded]) -> Partner:
     counted = _count(parts)
     means = torch.cat([_mean_vectors(part) for part in parts])
     targets = torch.cat([part.targets() for part in parts])
-    partner = _choose_features(counted, classes) | {"centre": means.mean(0)}
-    partner["rarity"] *= _telling(_weighted(counted, partner), targets, len(partner["keys"]))
-    inputs = _weighted(counted, partner)
-    free = {
-        "weights": torch.zeros(len(partner["keys"]), classes, requires_grad=True),
-        "slopes": torch.zeros(means.shape[1], classes, requires_grad=True),
-        "bias": torch.zeros(classes, requires_grad=True),
-    }
-    optimizer = torch.optim.LBFGS(free.values(), max_iter=ITERATIONS, history_size=5, line_search_fn="strong_wolfe")
+    features = _choose_features(counted, classes)
+    features["rarity"] *= _telling(_weighted(counted, features), targets, len(features["keys"]))
+    inputs = _weighted(counted, features)
+    weights = torch.zeros(len(features["keys"]), classes, requires_grad=True)
+    slopes = torch.zeros(means.shape[1], classes, requires_grad=True)
+    bias = torch.zeros(classes, requires_grad=True)
+    partner = Partner(**features, weights=weights, centre=means.mean(0), slopes=slopes, bias=bias)
+    free = [weights, slopes, bias]
+    optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=5, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         stop.check()
-        loss = F.cross_entropy(_logits(inputs, means, partner | free), targets, reduction="sum")
-        loss = loss + PENALTY / (2 * classes) * (free["weights"].square().sum() + free["slopes"].square().sum())
+        loss = F.cross_entropy(_logits(inputs, means, partner), targets, reduction="sum")
+        loss = loss + PENALTY / (2 * classes) * (weights.square().sum() + slopes.square().sum())
         optimizer.zero_grad()
         loss.backward()
         return loss
@@ -201,4 +213,4 @@ def fit(parts: Sequence[Encoded]) -> Partner:
         matrix = _kernel(means, partner) + RIDGE * torch.eye(len(means))
         to_logits = 1.5 + 2 * np.log(classes)  # the lead that a sure answer needs grows with the classes
         partner["votes"] = torch.linalg.solve(matrix, to_logits * targets)
-    return partner | {name: tensor.detach() for name, tensor in free.items()}
+    return partner | {"weights": weights.detach(), "slopes": slopes.detach(), "bias": bias.detach()}

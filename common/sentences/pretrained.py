@@ -132,24 +132,30 @@ def _joined(words: Sequence[str]) -> tuple[str, list[int]]:
     return text, starts
 
 
-def read_vectors(path: Path, rows: Mapping[str, int], lowercase: bool) -> tuple[int, dict[int, Tensor]]:
-    """The width of a GloVe, word2vec or fastText text file, which is streamed, and the vectors for the words' `rows`.
+def vector_width(path: Path) -> int:
+    """That of a GloVe, word2vec or fastText text file."""
+    first = next((line.rstrip(" ") for _, line in TextFile(path, errors="replace").lines() if line.strip(" ")), "")
+    if COUNT_AND_WIDTH.fullmatch(first):
+        return int(first.split()[1])
+    width = len(list(takewhile(is_number, reversed(first.split(" ")[1:]))))  # the first word is never a number
+    if not width:
+        raise InputError(f"{path}, line 1: expected a word and its numbers, as text")
+    return width
+
+
+def read_vectors(path: Path, rows: Mapping[str, int], lowercase: bool) -> dict[int, Tensor]:
+    """Such a file's vectors, by the words' rows. It is streamed.
 
     A repeated word's last line wins. With `lowercase` the first spelling does, since these files put common ones first.
     """
-    width = 0
+    width = vector_width(path)
     skipped = 0
     vectors: dict[int, Tensor] = {}
     try:
         for number, line in TextFile(path, errors="replace").lines():  # since word2vec cuts words inside a letter
             line = line.rstrip(" ")
-            if not line:
+            if not line or (number == 1 and COUNT_AND_WIDTH.fullmatch(line)):
                 continue
-            if number == 1 and COUNT_AND_WIDTH.fullmatch(line):
-                width = int(line.split()[1])
-                continue
-            if not width:  # count the numbers at the line's end. The first word is never one of them
-                width = len(list(takewhile(is_number, reversed(line.split(" ")[1:]))))
             spaces = line.count(" ")  # most lines are never split, which saves most of the time
             if not 0 < width <= spaces:
                 raise ValueError
@@ -162,11 +168,11 @@ def read_vectors(path: Path, rows: Mapping[str, int], lowercase: bool) -> tuple[
                 continue
             vectors[row] = torch.from_numpy(np.asarray_chkfinite(line.split(" ")[1:], np.float32))
     except ValueError:
-        raise InputError(f"{path}, line {number}: expected a word and {width or 'its'} numbers, as text") from None
+        raise InputError(f"{path}, line {number}: expected a word and {width} numbers, as text") from None
     if skipped:
         log.info(f"{path}: skipped {skipped:,} entries that are phrases or are not UTF-8")
     if not vectors:
         raise InputError(f"{path} has no vector for any word of the data")
     words = sum(not piece.startswith(" ") for piece in rows)  # as n-grams do
     log.info(f"{path}: {width}-wide vectors for {len(vectors):,} of {words:,} words ({len(vectors) / words:.1%})")
-    return width, vectors
+    return vectors

@@ -12,16 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import closing, log
-from common.closing import Partner, outputs_by_part
+from common.closing import SHARES, outputs_by_part
 from common.run import Run
 from common.scores import Scores, first_as_good_as_best
 from common.sentences.data import CLASSES_SHOWN, Data
 from common.sentences.encoding import UNSEEN_LABEL, Encoded
-from common.sentences.partner import MAX_TOKENS, fit, partner_logits
+from common.sentences.partner import MAX_TOKENS, Partner, fit, partner_logits
 from common.tables import predictions
 
 CONFUSIONS_SHOWN = 5
-SHARPNESSES = sorted(2 ** np.linspace(-2, 1, 13), key=lambda factor: abs(np.log(factor)))  # 1 is preferred
+CALIBRATIONS = sorted(2 ** np.linspace(-2, 1, 13), key=lambda factor: abs(np.log(factor)))  # 1 is preferred
+USUAL_SHARE = 0.7  # above a half, since only the partner will learn from the held-out texts too
 
 
 @torch.no_grad()
@@ -53,14 +54,13 @@ def score(logits: Tensor, labels: Tensor) -> Scores:
     if not len(labels):
         return {}
     if not logits.isfinite().all():  # the model has diverged
-        return {"accuracy": math.nan}
+        return {"accuracy": math.nan, "loss": math.nan}
     scores = {
         "accuracy": (logits.argmax(1) == labels).double().mean().item(),
         "macro_f1": _by_class(logits, labels)["f1"].nanmean().item(),
     }
-    if (labels != UNSEEN_LABEL).any():
-        scores["loss"] = F.cross_entropy(logits.double(), labels, ignore_index=UNSEEN_LABEL).item()
-    return scores
+    loss = F.cross_entropy(logits.double(), labels, ignore_index=UNSEEN_LABEL).item()
+    return scores | {"loss": loss if (labels != UNSEEN_LABEL).any() else None}
 
 
 def baseline(labels: Tensor, counts: Sequence[int]) -> Scores:
@@ -107,7 +107,7 @@ def report_classes(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> pr
 
 def close(run: Run, data: Data) -> None:
     """Finish the run. If the validation texts were held out of the training data, the partner ends up with them too."""
-    closing.close(run, _Judge(run, data), usual_share=0.7)  # above a half, since only the partner will gain by that
+    closing.close(run, _Judge(run, data))
 
 
 class _Judge:
@@ -123,33 +123,31 @@ class _Judge:
             return None
         log.info("partner: logistic regression on words, pairs of words and character n-grams")
         partner = fit([data.train])
-        self.deep = self.logits(data.valid)["blend"]
-        self.shallow = partner_logits(partner, data.valid)
-        return partner | {"sharpnesses": [self._sharpness(self.deep), self._sharpness(self.shallow)]}
+        deep = self.logits(data.valid)["blend"]
+        shallow = partner_logits(partner, data.valid)
+        for_network, for_partner = calibration = [self._calibration(deep), self._calibration(shallow)]
+        losses = [self._losses((for_network * deep).lerp(for_partner * shallow, share)) for share in SHARES]
+        return partner | {"calibration": calibration, "share": closing.choose_share(np.array(losses), USUAL_SHARE)}
 
-    def _sharpness(self, logits: Tensor) -> float:
-        losses = np.array([self._losses(factor * logits) for factor in SHARPNESSES])
-        return float(SHARPNESSES[first_as_good_as_best(losses)])
+    def _calibration(self, logits: Tensor) -> float:
+        losses = np.array([self._losses(factor * logits) for factor in CALIBRATIONS])
+        return float(CALIBRATIONS[first_as_good_as_best(losses)])
 
     def _losses(self, logits: Tensor) -> np.ndarray:
         return F.cross_entropy(logits, self.data.valid.labels, ignore_index=UNSEEN_LABEL, reduction="none").numpy()
 
-    def losses(self, partner: Partner) -> np.ndarray:
-        return self._losses(outputs_by_part(self.deep, partner, lambda _: self.shallow)["blend"])
-
     def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
+        """The last part that the user has is also reported by class."""
         texts = getattr(self.data, part)
         logits = self.logits(texts, partner=partner)
         if texts and texts is (self.data.test or self.data.valid):
             log.info(f"by class, on the {part} data:")
             table = report_classes(logits["blend"], texts.labels, texts.classes)
             predictions.write(self.run.workspace() / "classes.csv", [table])
-        return {name: score(own, texts.labels) for name, own in logits.items()}
+        found = {name: score(own, texts.labels) for name, own in logits.items()}
+        return found | {"baseline": baseline(texts.labels, self.data.encoders["counts"])}
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         if partner and self.data.valid and not self.run.args.valid_data:
             partner = partner | fit([self.data.train, self.data.valid])
         return {"partner": partner} if partner else {}
-
-    def baseline(self, part: str) -> Scores:
-        return baseline(getattr(self.data, part).labels, self.data.encoders["counts"])

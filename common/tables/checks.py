@@ -116,19 +116,19 @@ def warn_of_overlap(part: str, shared: int, rows: int, what: str) -> None:
         log.warn(f"{shared:,} of {rows:,} {part} {what} also occur in the training data, which flatters their scores")
 
 
-def as_learnt(keys: np.ndarray, earlier: Tensor | None) -> Tensor:
-    """What a checkpoint's encoders hold under "learnt": the hashes of its rows, and then of its starting weights'."""
+def as_seen(keys: np.ndarray, earlier: Tensor | None) -> Tensor:
+    """A checkpoint's "seen_rows": the hashes of its rows, and then of its starting weights'."""
     own = keys.astype(np.int32)
     older = own[:0] if earlier is None else earlier.numpy()[~np.isin(earlier, own)]
     return torch.from_numpy(np.append(own, older[:MAX_OLDER_ROWS]))
 
 
-def unlearnt(held: np.ndarray, keys: np.ndarray, learnt: Tensor | None) -> np.ndarray:
-    """The mask `held`, less the rows that the starting weights have `learnt` from. Those stay training rows."""
-    if learnt is None or not held.any():
+def only_new(held: np.ndarray, keys: np.ndarray, seen_rows: Tensor | None) -> np.ndarray:
+    """The mask `held`, less the rows that the starting weights have learnt from. Those stay training rows."""
+    if seen_rows is None or not held.any():
         return held
     is_new = held.copy()
-    is_new[held] = ~np.isin(keys[held].astype(np.int32), learnt)
+    is_new[held] = ~np.isin(keys[held].astype(np.int32), seen_rows)
     log.info(f"of {held.sum():,} rows to hold out, {is_new.sum():,} are new to the starting weights")
     return is_new
 

@@ -15,6 +15,7 @@ import torch
 
 from common import checkpoint, cli, log
 from common.errors import InputError, WriteError
+from common.folder import code_of, is_edit
 from common.hardware import Hardware, select_hardware
 from common.tables import predictions
 from common.tables.options import ReadOptions, pick
@@ -70,12 +71,12 @@ def train_or_predict(
         predictions.write(output_path(args), model.blocks(args.predict, pick(ReadOptions, args)))
 
 
-def load_trained(args: Namespace, trainer: str, training_flags: str = "--train_data FILE") -> dict[str, Any]:
+def load_trained(args: Namespace, trainer: str, script: str, train_with: str = "--train_data FILE") -> dict[str, Any]:
     """The model to predict with: --checkpoint, else the best one in the run's folder. `args` gets its settings."""
     path = Path(args.checkpoint or args.output_dir)
     if not args.checkpoint or path.is_dir():
         if not (path / "best.pt").exists():
-            command = f"{cli.program(trainer)} {training_flags} --output_dir {shlex.quote(str(path))}"
+            command = f"{cli.program(trainer)} {train_with} --output_dir {shlex.quote(str(path))}"
             raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one:\n  {command}")
         path /= "best.pt"
     content = checkpoint.load(path, trainer)
@@ -90,6 +91,8 @@ def load_trained(args: Namespace, trainer: str, training_flags: str = "--train_d
     summary = path.with_name("summary.json")
     if summary.is_file() and b'"status": "finished"' not in summary.read_bytes():
         log.warn(f"the run in {path.parent} has not finished")
+    if is_edit(code_of(script), content.get("code", "")):
+        log.warn(f"the code has been edited since {path} was trained, so these may not be that model's predictions")
     return content
 
 
@@ -97,10 +100,11 @@ def load_network(
     args: Namespace,
     hardware: Hardware,
     trainer: str,
+    script: str,
     build_model: Callable[[Namespace, Any], torch.nn.Module],
 ) -> tuple[torch.nn.Module, dict[str, Any]]:
     """The network of `load_trained`, in eval mode, and that checkpoint. It is built from the stored encoders."""
-    saved = load_trained(args, trainer)
+    saved = load_trained(args, trainer, script)
     if "encoders" not in saved:
         raise InputError("these weights come without the columns of any data; use a run's best.pt")
     model = build_model(args, saved["encoders"])
@@ -108,8 +112,8 @@ def load_network(
     return model.to(hardware.device).eval(), saved
 
 
-def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
-    """--predictions_path, else beside the model. Nothing that the command reads, or a run needs, may be lost to it."""
+def output_path(args: Namespace, name: str | Path = "predictions.csv") -> Path:
+    """--predictions_path, else `name` beside the model. No input and nothing that a run needs may be lost to it."""
     model = Path(args.checkpoint or args.output_dir)
     folder = model.parent if model.is_file() else model
     default_folder = Path(args.output_dir) if "output_dir" in args.typed else folder
@@ -120,7 +124,7 @@ def output_path(args: Namespace, name: str = "predictions.csv") -> Path:
     place = next(folder for folder in path.absolute().parents if folder.exists())
     if not (path.exists() or (place.is_dir() and os.access(place, os.W_OK))):
         raise WriteError(f"could not write {path}: {place} is no folder that may be written in")
-    protected = [args.predict, args.train_data, args.valid_data, args.test_data]
+    protected = [args.predict, vars(args).get("fit"), args.train_data, args.valid_data, args.test_data]
     protected += [folder / name for name in RUN_RECORDS]
     if model.is_file():
         protected.append(model)

@@ -1,6 +1,6 @@
 """What the ads trainer shows of its network: its layers, a drawing, further scores and the debug types' statistics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
-from common import checkpoint, files, log
+from common import files, log
 from common.clicks.cache import Data
 from common.clicks.scores import Tally
 from common.errors import Diverged
@@ -31,10 +31,8 @@ class Reports:
         self.model = model
         self.data = data
         self.outputs: dict[str, Tensor] = {}
-        is_unread = data.encoder["schema"]["segments"] or (data.encoder["values"] and not args.stack)
-        if is_unread and "sparse" not in args.model_type:
-            log.warn(f"{args.model_type} reads only the numeric columns; the sparse types read the categories too")
-        log.info(f"layers: {self._in_one_line(model)}; negDownsampleRate={args.negDownsampleRate:g}")
+        layers = "; ".join(f"{name} {text}" for name, text in self._nodes(model).items())
+        log.info(f"layers: {layers}; negDownsampleRate={args.negDownsampleRate:g}")
         if args.model_type.startswith("debug"):
             optimizer.register_step_pre_hook(self._check)
             for name, module in model.named_modules():
@@ -43,34 +41,19 @@ class Reports:
                     module.register_forward_hook(lambda *call, name=name: self._note(name, *call))
 
     def after_epoch(self, tally: Tally, valid: Scores) -> None:
-        if self.args.preset in ("upstream", "paper") or self.args.last_n_stats:
-            parts = {"train": tally.scores(), "valid": valid}
-            figures = {f"{part}_{name}": parts[part].get(name) for name in ("ctr", "prod_ne") for part in parts}
-            figures |= {f"last_{name}": value for name, value in tally.latest().items()}
-            figures |= {f"density_{k}": layer.density() for k, layer in enumerate(self.model.pruned_layers())}
-            figures["examples_per_second"] = self.run.timer.rates()["examples_per_second"]
-            log.info(f"  {log.fields(figures)}")
+        parts = {"train": tally.scores(), "valid": valid}
+        figures = {f"{part}_{name}": parts[part].get(name) for name in ("ctr", "prod_ne") for part in parts}
+        figures |= {f"last_{name}": value for name, value in tally.latest().items()}
+        figures |= {f"density_{k}": layer.density() for k, layer in enumerate(self.model.pruned_layers())}
+        figures["examples_per_second"] = self.run.timer.rates()["examples_per_second"]
+        log.info(f"  {log.fields(figures)}")
         if self.args.model_type.startswith("debug"):
             self._report_statistics()
 
-    @torch.no_grad()
-    def export(self, best: Any, compress: Callable[[Any], nn.Module]) -> None:
-        """Write net.dot for Graphviz, and for a pruned model sparse.pt."""
-        folder = self.run.folder
-        if folder:
-            files.write_text(folder / "net.dot", self._drawing(best))
-        if not best.pruned_layers():
-            return
-        compressed = compress(best.eval())
-        batch = self._first_batch()
-        difference = (compressed(batch) - best(batch)).abs().max().item()
-        log.info(f"CSR form: {self._in_one_line(compressed)}; differs by {difference:.2g}")
-        if min(layer.density() for layer in best.pruned_layers()) > 0.99:
-            log.warn("almost nothing was pruned. Raise --prune_thres, or use --prune_to DENSITY")
-        if folder:
-            checkpoint.save(
-                folder / "sparse.pt", self.run.best_checkpoint() | {"model": checkpoint.snapshot(compressed)}
-            )
+    def after_training(self) -> None:
+        """Write net.dot for Graphviz."""
+        if self.run.folder:
+            files.write_text(self.run.folder / "net.dot", self._drawing(self.model))
 
     def _first_batch(self) -> Mapping[str, Tensor]:
         rows = np.arange(min(self.args.batchSize, len(self.data.train)))
@@ -86,15 +69,11 @@ class Reports:
             nodes[f"seg.{number}"] = f"table {list(segment.table.shape)}"
         for number, layer in enumerate(model.fc):
             shapes = " ".join(str(list(weight.shape)) for weight in _matrices(layer))
-            detail = shapes or f"{len(layer.values):,} non-zeros"  # the CSR form has no matrix
-            nodes[f"fc.{number}"] = f"{type(layer).__name__} {detail}"
+            nodes[f"fc.{number}"] = f"{type(layer).__name__} {shapes}"
         for name, module in model.named_children():
             if name not in ("fields", "seg", "fc"):  # added in a copy of the script
                 nodes[name] = type(module).__name__
         return nodes
-
-    def _in_one_line(self, model: Any) -> str:
-        return "; ".join(f"{name} {text}" for name, text in self._nodes(model).items())
 
     def _drawing(self, model: Any) -> str:
         nodes = self._nodes(model)

@@ -20,6 +20,7 @@ from common.errors import InputError
 from common.run import Run
 from common.tables.options import ReadOptions, pick
 from common.tables.table import Table
+from common.upstream.parser import UpstreamParser
 
 KEY_TYPES: dict[str, Any] = {
     "train": str | list,
@@ -40,8 +41,10 @@ GRADIENT_ROUND = 100  # steps between two prunings
 ALIASES = {"--output_dir": "--output", "--forcecuda": "--gpu"}
 
 
-class Parser(cli.Parser):
+class Parser(UpstreamParser):
     """With upstream's flags and aliases."""
+
+    reporting_flags = ("last_n_stats",)
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
         super().__init__(trainer, doc, presets, ALIASES)
@@ -79,7 +82,7 @@ class Parser(cli.Parser):
             args.negDownsampleRate = 1.0
         if args.net_type in ("dag", "async_scheduling") and not args.threads:
             args.threads = min(args.num_workers, cli.MAX_THREADS)
-        args.train_data = args.train_data or args.loaderConfig  # until `load` has read the config
+        args.train_data = args.train_data or args.loaderConfig  # which names the real files
         self.check_data_flags(args)
         if args.numThreads > 1:
             if args.forcecuda or args.numThreads > MAX_WORKERS or ranks.count() > 1:
@@ -88,6 +91,8 @@ class Parser(cli.Parser):
         cli.warn_unused(args, "meta meta2json")
         cli.warn_unused(args, "input_dim", not args.benchmark, "without --benchmark")
         cli.warn_unused(args, "num_workers", args.net_type in (None, "simple"), "with this --net_type")
+        if args.model_type.startswith("debug"):
+            self.turn_reports_on(args)
         is_low_rank = "decomp" in args.model_type
         if is_low_rank and args.prune_to:
             self.error("--prune_to does not go with low-rank layers")
@@ -97,32 +102,31 @@ class Parser(cli.Parser):
         return args
 
 
-def load(args: Namespace, run: Run) -> Data | None:
-    """The data, if the flags name it in one of upstream's ways."""
+def load(args: Namespace, run: Run) -> Data:
+    """The data of --benchmark or --loaderConfig. The config's files and delimiter stand in for flags that are unset."""
     if args.benchmark:
         return _random_batch(args.batchSize, args.input_dim, "sparse" in args.model_type, args.seed)
-    return clicks.load(args, run, _read_loader_config(args)) if args.loaderConfig else None
-
-
-def _read_loader_config(args: Namespace) -> Schema:
-    """The config's files and delimiter go into the flags, unless those are set already."""
     path = Path(args.loaderConfig)
     try:
         config = {key: value for key, value in json.loads(path.read_bytes()).items() if value is not None}
         for key, value in config.items():
             if key not in KEY_TYPES or not isinstance(value, KEY_TYPES[key]):
                 raise ValueError(f"{key!r} is unknown or has the wrong type; the keys are {', '.join(KEY_TYPES)}")
-        args.train_data = _files(config["train"], path.parent)
-        args.valid_data = args.valid_data or _files(config.get("eval"), path.parent)
-        args.delimiter = args.delimiter or config.get("delimiter", ",")
-        args.header = True
-        if not (args.train_data and len(args.delimiter) == 1 and args.delimiter.isascii()):
+        named = {
+            "train_data": _files(config["train"], path.parent),
+            "valid_data": args.valid_data or _files(config.get("eval"), path.parent),
+            "delimiter": args.delimiter or config.get("delimiter", ","),
+            "header": True,
+        }
+        flags = Namespace(**vars(args) | named)
+        if not (flags.train_data and len(flags.delimiter) == 1 and flags.delimiter.isascii()):
             raise ValueError("it needs a file under 'train', and a delimiter of one character")
-        return _schema(config, Table(args.train_data, pick(ReadOptions, args)).names, path)
+        schema = _schema(config, Table(flags.train_data, pick(ReadOptions, flags)).names, path)
     except KeyError as error:
         raise InputError(f"{path}: the key {error} is missing") from error
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not a usable loader config: {error}") from error
+    return clicks.load(flags, run, schema)
 
 
 def _files(names: str | list[str] | None, folder: Path) -> list[str] | None:
@@ -175,14 +179,14 @@ def _random_batch(rows: int, width: int, with_segment: bool, seed: int) -> Data:
         arrays["ends0"] = np.arange(rows) + 1
         arrays["keys0"] = random.integers(0, RANDOM_KEYS, rows)
         arrays["values0"] = np.ones(rows, np.float32)
-    encoder = {"schema": schema, "sizes": [], "values": [], "edges": [], "clicks": [1, 1], "counts": torch.zeros(0)}
+    encoder = clicks.Encoder(schema=schema, sizes=[], values=[], edges=[], clicks=[1, 1], counts=torch.zeros(0))
     return Data(encoder, {}, Rows(arrays))
 
 
 @torch.no_grad()
 def prune_by_gradient(model: Any, args: Namespace, step: int) -> None:
     """The prune types' rule: after each round, drop the weights whose summed gradient is small but not 0."""
-    if "prune" not in args.model_type or args.prune_to or step % args.numThreads:  # only one hogwild worker prunes
+    if step % args.numThreads:  # only one hogwild worker prunes
         return
     for layer in model.pruned_layers():
         if layer.w.grad is None or layer.spare(args.compress_lb) <= 0:

@@ -1,7 +1,7 @@
 """AHGP's ways of training: its flags and config files, its data sets, its log lines, statistics and snapshots."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import checkpoint, cli, folder, log
+from common import cli, folder, log
 from common.errors import InputError
-from common.hardware import Hardware, to_device
+from common.hardware import to_device
 from common.order import Shuffled
-from common.regression.answers import load_trained
-from common.regression.fitted import METHOD
 from common.regression.process import X_SCALE, Kernel, standardiser, variances_of
 from common.regression.sets import (
     FUNCTIONS,
@@ -31,6 +29,7 @@ from common.regression.sets import (
 from common.run import Run
 from common.scores import Scores
 from common.upstream import config, pickles, snapshots
+from common.upstream.parser import UpstreamParser
 
 Weights = dict[str, Tensor]
 
@@ -63,8 +62,10 @@ IDLE_KEYS = {  # these are accepted, and do nothing
 }
 
 
-class Parser(cli.Parser):
+class Parser(UpstreamParser):
     """With upstream's flags, aliases and config file."""
+
+    reporting_flags = ("snapshots", "display_iter", "is_resume", "config_file")
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
         super().__init__(trainer, doc, presets, snapshots.ALIASES)
@@ -132,7 +133,13 @@ class Parser(cli.Parser):
         for head in HEADS:
             if getattr(args, f"num_layer_{head}") not in (None, len(getattr(args, f"hidden_dim_{head}"))):
                 self.error(f"num_layer_{head} must be the length of hidden_dim_{head}")
-        snapshots.check_flags(args)
+        snapshots.check_flags(self, args)
+        if args.val and args.resume_model != "None":  # upstream's configs spell it so
+            args.checkpoint = args.checkpoint or args.resume_model
+        if args.applies:
+            args.checkpoint = args.checkpoint or args.pretrained_model
+        if args.applies and args.config_file:  # it serves any network, whatever sizes it gives
+            args.typed = {name: flag for name, flag in args.typed.items() if args.affects[name] != "model"}
         cli.warn_unused(args, "opt")
         cli.warn_unused(args, "target ignore plot", not args.fit, "without --fit")
         cli.warn_unused(args, "pretrain", args.pretrain and not args.is_resume, "without is_resume")
@@ -164,10 +171,8 @@ UNREAD = [  # what the pickles hold besides the arrays
 ]
 
 
-def load(args: Namespace) -> Data | None:
-    """The data, if the flags ask for upstream's."""
-    if not has_sets(args):
-        return None
+def load(args: Namespace) -> Data:
+    """The sets of --data_path, or of upstream's generator."""
     sets = {split: load_sets(args, split) for split in SEEDS}
     train, dev, test = sets.values()
     order = Shuffled(len(train), args.batch_size, args.seed)
@@ -183,10 +188,6 @@ def load(args: Namespace) -> Data | None:
         arrays = [one[key].numpy() for one in sets[split] for key in ("X", "f")]
         fingerprints[split] = folder.fingerprint(*arrays)
     return Data(train, dev, test, batch, order.per_epoch, fingerprints)
-
-
-def has_sets(args: Namespace) -> bool:
-    return args.data_path or args.generator == "upstream"
 
 
 def load_sets(args: Namespace, split: str) -> Sets:
@@ -248,44 +249,15 @@ def _as_set(stored: Mapping[str, Any], with_optimised: bool) -> DataSet:
 # -------------------------------------------------------------------------------------------------------- weights
 
 
-def starting_weights(run: Run) -> dict[str, Any]:
-    """`run.starting_weights`, with is_resume and pretrain. Call it before making the model, since it may set flags."""
-    args = run.args
-    if args.is_resume and not args.pretrain:
-        return snapshots.resume(run, args.resume_model)
-    return run.starting_weights(args.is_resume and args.resume_model)
-
-
-def copy_weights(model: nn.Module, weights: Weights, args: Namespace) -> None:
+def pretrained(model: nn.Module, weights: Weights, args: Namespace) -> Weights:
     """Under pretrain, the model keeps its own weights wherever name and shape do not match."""
-    if args.is_resume and args.pretrain:
-        own = model.state_dict()
-        matching = {name: weights[name] for name in own.keys() & weights if own[name].shape == weights[name].shape}
-        if not matching:
-            raise InputError(f"no weight of {args.resume_model} fits this model")
-        skipped = sorted({*own, *weights} - matching.keys())
-        log.info(f"pretrain skipped: {', '.join(skipped) or 'nothing'}")
-        weights = own | matching
-    checkpoint.copy_weights(model, weights)
-
-
-def load_network(
-    args: Namespace, hardware: Hardware, trainer: str, build_model: Callable[[Namespace], nn.Module]
-) -> tuple[nn.Module, dict[str, Any]]:
-    """The trained network in eval mode, and its run's settings. Upstream's files have none."""
-    if args.val and args.resume_model != "None":  # upstream's configs spell it so
-        args.checkpoint = args.checkpoint or args.resume_model
-    args.checkpoint = args.checkpoint or args.pretrained_model
-    if args.config_file:  # it serves any network, whatever sizes it gives
-        args.typed = {name: flag for name, flag in args.typed.items() if args.affects[name] != "model"}
-    saved = load_trained(args, trainer)
-    if "settings" not in saved:
-        cli.inherit(args, settings_of(saved["model"]))
-        if args.fit and args.typed.keys().isdisjoint(METHOD):
-            log.info("this network's run has no settings for --fit; --refine 25 --seasons --blend usually does better")
-    model = build_model(args)
-    checkpoint.copy_weights(model, saved["model"])
-    return model.to(hardware.device).eval(), saved.get("settings", {})
+    own = model.state_dict()
+    matching = {name: weights[name] for name in own.keys() & weights if own[name].shape == weights[name].shape}
+    if not matching:
+        raise InputError(f"no weight of {args.resume_model} fits this model")
+    skipped = sorted({*own, *weights} - matching.keys())
+    log.info(f"pretrain skipped: {', '.join(skipped) or 'nothing'}")
+    return own | matching
 
 
 def settings_of(weights: Weights) -> dict[str, Any]:
@@ -335,48 +307,48 @@ def scores_line(scores: Scores) -> str:
 
 
 class Reports:
-    """Upstream's log lines and files. `stats`, for train_stats.p, has a list of values for each of upstream's names."""
+    """Upstream's log lines and files."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self.args = run.args
-        self.stats = run.state.setdefault("stats", {})
-        snapshots.save_config(run, CONFIG_FLAGS)
 
-    def _add(self, step: int, stats: Scores) -> None:
-        self.run.metrics.add_events(step, stats)
-        for name, value in stats.items():
-            self.stats.setdefault(name, []).append(value)
+    def starting_weights(self) -> dict[str, Any]:
+        """`run.starting_weights`, with is_resume and pretrain. Call it first, since it may resume the run."""
+        args = self.args
+        if args.is_resume and not args.pretrain:
+            start = snapshots.resume(self.run, args.resume_model)
+        else:
+            start = self.run.starting_weights(args.is_resume and args.resume_model)
+        self.statistics = snapshots.Statistics(self.run)
+        return start
 
-    def after_step(self, epoch: int, batch: Sets, losses: Tensor, grad_norm: Tensor, rate: float) -> None:
+    def after_step(self, losses: Tensor, epoch: int, batch: Sets, grad_norm: Tensor, rate: float) -> None:
         """`epoch` counts from 1."""
         step = self.run.step + 1  # since this one is not counted yet
         references = to_device(torch.stack([one["nmll"] for one in batch]), losses.device)
         by_set = torch.stack([losses, references, is_win(losses, references)])
         loss, orig, wins = by_set.mean(1)
         stats = {"train_loss": loss, "nmll_loss_train_orig": orig, "win_pct_train": wins, "grad_norm": grad_norm}
-        self._add(step, stats)
+        self.statistics.add(step, stats)
         if self.args.display_iter and step % self.args.display_iter == 0:
             log.info(
                 f"Loss @ epoch {epoch:04d} iteration {step:08d} = {loss:.4f}, NMLL = {loss:.4f}, "
                 f"NMLL_orig = {orig:.4f}, Win_pct = {wins:.2%}, Grad_norm = {grad_norm:.4f}, LR = {rate:.2e}"
             )
 
-    def after_validation(self, scores: Scores) -> None:
-        self._add(self.run.step, {theirs: scores[ours] for theirs, ours in VALIDATION_STATS.items()})
-        if self.args.display_iter:
-            log.info(f"{RULE}\nAvg. Validation {scores_line(scores)}\n{RULE}")
-            log.info(f"Current Best Validation Loss = {min(self.stats['val_loss']):.4f}")
-
-    def has_stalled(self) -> bool:
-        """By --patience, or else by upstream's rule."""
-        return snapshots.has_stalled(self.stats["val_loss"], self.args.patience)
-
-    def after_epoch(self, epoch: int) -> None:
-        """Write the snapshots that are due once so many epochs are done."""
+    def after_epoch(self, epoch: int, valid: Scores | None) -> None:
+        """After this many epochs and any validation: stop by upstream's rule, and write what is due."""
         run = self.run
-        for values in self.stats.values():
-            snapshots.fetch(values)
+        self.statistics.fetch()
+        if valid:
+            self.statistics.add(run.step, {theirs: valid[ours] for theirs, ours in VALIDATION_STATS.items()})
+            if self.args.display_iter:
+                log.info(f"{RULE}\nAvg. Validation {scores_line(valid)}\n{RULE}")
+                log.info(f"Current Best Validation Loss = {run.best['valid']['nmll']:.4f}")
+            if self.args.patience == 0 and self.statistics.has_stalled():
+                run.end_early()
+        snapshots.save_config(run, CONFIG_FLAGS)
         if epoch and epoch % self.args.snapshot_epoch == 0:
             snapshots.save(run, f"{epoch:07d}", epoch)
         if run.best.get("step") == run.step:
@@ -389,7 +361,7 @@ class Reports:
         run = self.run
         args = self.args
         random = np.random.default_rng(args.seed)
-        stats = dict(self.stats)
+        stats = {}
         for split, short_name in (("train", "tr"), ("dev", "dev")):
             own = getattr(data, split)
             scores = evaluate(run.model, own[: args.subsample_size], args.free_scale)
@@ -398,7 +370,5 @@ class Reports:
             scores = evaluate(run.model, [own[k] for k in drawn], args.free_scale)
             stats[f"win_count_{short_name}"] = [scores["wins"]]
             stats[f"nmll_loss_sample_{short_name}"] = [scores["nmll"]]
-        stats["nmll_loss_train"] = stats["train_loss"]
-        stats["best_val_loss"] = [min(stats["val_loss"])]
         snapshots.save(run, "final", run.step // data.per_epoch)
-        snapshots.save_stats(run, stats)
+        self.statistics.save(**stats, nmll_loss_train=self.statistics.lists.get("train_loss", []))

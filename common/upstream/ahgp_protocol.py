@@ -7,7 +7,7 @@ import math
 import time
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from common import log
 from common.errors import InputError
-from common.hardware import select_hardware
 from common.regression.answers import log_likelihood
 from common.regression.fitted import rms
 from common.regression.process import X_SCALE, Kernel, Posterior, nmll, standardiser
@@ -34,12 +33,11 @@ LOG_PARAMETER_RANGE = (-20, 20)
 LEAST_OPTIMISED_NOISE = math.exp(-11.5)  # about 1e-5
 
 
-def run(args: Namespace, trainer: str, build_model: Callable[[Namespace], Any]) -> None:
+def run(args: Namespace, model: Any, settings: Mapping[str, Any]) -> None:
     """Do -t or -v. The dev sets are those of the network's own run, unless flags say otherwise."""
-    model, settings = ahgp.load_network(args, select_hardware(args), trainer, build_model)
     if not args.test:
         args.data_path = args.data_path or settings.get("data_path")
-        if ahgp.has_sets(args):
+        if args.data_path or args.generator == "upstream":
             dev = ahgp.load_sets(args, "dev")
         else:
             dev = varied_sets([SEEDS["dev"]], args.subsample_size, args.free_scale)

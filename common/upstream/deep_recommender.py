@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ import torch
 from common import checkpoint, cli, log, ratings
 from common.errors import InputError, require
 from common.ratings.answers import RatingModel, in_blocks
-from common.ratings.export import write_onnx
-from common.ratings.judge import rmse
 from common.ratings.reading import usable
+from common.ratings.scores import rmse
 from common.run import Run
 from common.tables import predictions, serving
 from common.tables.options import ReadOptions, pick
 from common.tables.table import Table
+from common.upstream.parser import PRESETS, UpstreamParser
 
 ALIASES = {
     "--train_data": "--path_to_train_data",
@@ -26,17 +27,19 @@ ALIASES = {
     "--checkpoint": "--save_path",
 }
 BENCHMARK_WIDTH = 197_951
+EVENTS = {"train_rmse": "Training_RMSE_per_epoch", "valid_rmse": "EVALUATION_RMSE", "seconds": "Epoch_time"}
 
 
-class Parser(cli.Parser):
+class Parser(UpstreamParser):
     """With upstream's flags and aliases."""
+
+    reporting_flags = ("snapshots", "summary_frequency")
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
         super().__init__(trainer, doc, presets, ALIASES)
         add = self.group("upstream's outputs and other modes", affects="nothing")
         add("--snapshots", **cli.ON, help="Write model.epoch_N at each validation.")
         add("--summary_frequency", type=cli.count, default=100, help="Log the norms every N batches. 0 means never.")
-        add("--onnx", **cli.GUESSED, help="Write model.onnx. Unless given, it is written if onnxscript is installed.")
         add("--nooutput", **cli.OFF, help="Write no files, except for the trace of --profile.")
         add("--path_to_predictions", metavar="FILE", help="Only print the RMSE of predictions in upstream's layout.")
         add("--benchmark", type=cli.positive, nargs="?", const=5, help="Only time N steps, or 5, on a random batch.")
@@ -70,6 +73,8 @@ class Parser(cli.Parser):
         cli.warn_unused(args, "noise_prob", args.noise_prob and args.aug_step <= 0, "without --aug_step")
         if args.onnx:
             require("onnxscript", "--onnx", "onnx onnxscript")
+        if args.preset in PRESETS and "onnx" not in args.typed and not args.nooutput:  # upstream always writes it
+            args.onnx = bool(find_spec("onnxscript"))
         return args
 
 
@@ -89,11 +94,8 @@ def run_mode(
         ratings.train_or_predict(run.args, train, load_predictor, _write_predictions)
 
 
-def load_trained(args: Namespace, parser: cli.Parser) -> dict[str, Any]:
-    """That of `serving`. Upstream's bare weights get their ids from the training data, and their flags from shapes."""
-    saved = serving.load_trained(args, parser.prog)
-    if "encoders" in saved:
-        return saved
+def complete(saved: Mapping[str, Any], args: Namespace, parser: cli.Parser) -> dict[str, Any]:
+    """A checkpoint for upstream's bare weights. They get their ids from the training data, and flags from shapes."""
     weights = saved["model"]
     if "spread" in weights or "encode_w.0" not in weights:
         raise InputError(f"{args.checkpoint} is not in upstream's layout; use the run's best.pt")
@@ -148,8 +150,9 @@ def _benchmark(run: Run, set_up: Callable[..., Any], refeed: Callable[..., Any])
         raise InputError("--benchmark has no data to size a model by; use --preset paper or upstream")
     if "batch_size" not in args.typed:
         args.batch_size = 256
+    args.major = "user"
     with run:
-        encoders = {"learned": range(BENCHMARK_WIDTH), "schema": {"implicit": False}}
+        encoders = {"items": range(BENCHMARK_WIDTH), "schema": {"implicit": False}}
         model, optimizer = set_up(args, encoders, run.hardware)
         batch = torch.randn(args.batch_size, BENCHMARK_WIDTH).to(run.hardware.device)
         run.begin(model, [optimizer], steps=args.benchmark + 1, encoders={}, data={})
@@ -173,13 +176,13 @@ class Reports:
         path = Path(self.run.args.output_dir, "model")
         return self.run.starting_weights(path if path.is_file() else None)
 
-    def after_step(self, epoch: int, batch: int, loss: torch.Tensor) -> None:
+    def after_step(self, figures: Mapping[str, Any], epoch: int, batch: int) -> None:
         """If it is due, a line with the recent loss, and the norm of each parameter and of its gradient."""
         run = self.run
-        self.losses.append(loss)
+        self.losses.append(figures["train_loss"])
         if not run.args.summary_frequency or batch % run.args.summary_frequency:
             return
-        mean = max(torch.stack(self.losses).mean().item(), 0)
+        mean = max(float(sum(self.losses)) / len(self.losses), 0)
         self.losses.clear()
         recent = {"train_loss": mean} if run.model.implicit else {"train_rmse": mean**0.5}
         shown = []
@@ -193,25 +196,15 @@ class Reports:
         log.info(f"epoch={epoch} batch={batch} {log.fields(recent)} norm/gradient: {' '.join(shown)}")
         run.metrics.add_events(run.step + 1, events)
 
-    def record(self, row: dict[str, Any], is_validated: bool) -> None:
-        """run.record, with a snapshot if the epoch was validated, and with upstream's names for TensorBoard."""
+    def after_epoch(self, epoch: int, is_validated: bool) -> None:
+        """A snapshot if the epoch was validated, and its row under upstream's names for TensorBoard."""
         run = self.run
         self.losses.clear()
         if is_validated and run.args.snapshots and run.folder:
-            checkpoint.save(run.folder / f"model.epoch_{row['epoch']}", checkpoint.snapshot(run.model))
-        names = {"train_rmse": "Training_RMSE_per_epoch", "valid_rmse": "EVALUATION_RMSE"}
-        events = {names.get(name, name): value for name, value in row.items()}
-        run.record(row, events | {"Epoch_time": run.seconds})
+            checkpoint.save(run.folder / f"model.epoch_{epoch}", checkpoint.snapshot(run.model))
+        row = run.metrics.rows[-1]
+        run.metrics.add_events(run.step, {theirs: float(row[ours]) for ours, theirs in EVENTS.items() if row.get(ours)})
 
-    def export(self) -> None:
-        """Write model.last and model.onnx. A run that had finished before gets only a missing model.onnx, if asked."""
-        run = self.run
-        if not run.folder:
-            return
-        path = run.folder / "model.onnx"
-        if not run.finished:
-            checkpoint.save(run.folder / "model.last", checkpoint.snapshot(run.model))
-            path.unlink(missing_ok=True)  # of the run before it was extended
-        is_wanted = run.args.onnx if run.finished else run.args.onnx is not False
-        if is_wanted and not path.exists():
-            write_onnx(path, RatingModel(run.best_model().cpu(), run.best_checkpoint(), run.args))
+    def after_training(self) -> None:
+        if self.run.folder:
+            checkpoint.save(self.run.folder / "model.last", checkpoint.snapshot(self.run.model))

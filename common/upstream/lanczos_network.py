@@ -12,12 +12,13 @@ from common import cli, log
 from common.errors import InputError
 from common.graphs.arrays import BONDS, Graph, Graphs, Header
 from common.graphs.data import SPLITS, Read, usable
-from common.graphs.encoder import Encoder, atom_names
+from common.graphs.encoder import atom_names
 from common.hardware import select_hardware
 from common.run import Run
 from common.tables import options, serving
 from common.tables.checks import refuse_changed_file
 from common.upstream import config, pickles, snapshots
+from common.upstream.parser import UpstreamParser
 
 CONFIG_KEYS = {  # each is the flag of its last name
     "": "exp_dir use_gpu seed",
@@ -78,8 +79,10 @@ SPLIT_NAMES = {"training": "train", "validation": "dev", "test": "test"}
 REPAIRED = ["GAT", "AdaLanczosNet"]
 
 
-class Parser(cli.Parser):
+class Parser(UpstreamParser):
     """With upstream's flags, aliases and config files."""
+
+    reporting_flags = ("snapshots", "display_iter", "is_resume", "config_file")
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
         super().__init__(trainer, doc, presets, snapshots.ALIASES, SPLITS)
@@ -127,8 +130,14 @@ class Parser(cli.Parser):
             for names, models in OWN_FLAGS.items():
                 cli.warn_unused(args, names, args.model not in models.split(), f"in {args.model}")
         cli.warn_unused(args, "lr_decay lr_decay_steps", args.lr_schedule != "steps", "without --lr_schedule steps")
-        snapshots.check_flags(args)
+        if args.typed.keys() & DECLARED_WIDTHS.keys():  # which they check
+            self.turn_reports_on(args)
+        snapshots.check_flags(self, args)
         return args
+
+
+def read_data_path(args: Namespace) -> dict[str, Graphs]:
+    return {part: graphs for part in SPLIT_NAMES if (graphs := read_pickles(args, part))}
 
 
 def read_pickles(args: Namespace, part: str) -> Graphs | None:
@@ -200,8 +209,8 @@ def _refuse_unrepaired(saved: Mapping[str, Any], model: str) -> None:
         raise InputError(f"{problem}. Train on from them with --init_from")
 
 
-class Runner:
-    """What upstream's runner does around the steps. `run.state` keeps the losses of all steps and validations."""
+class Reports:
+    """What upstream's runner reads, checks and writes around the steps."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -212,61 +221,48 @@ class Runner:
         resumed = snapshots.resume(self.run, self.args.resume_model) if self.args.is_resume else {}
         _refuse_unrepaired(resumed, self.args.model)
         refuse_changed_file(self.run, "meta_data_path")
-        self.train_losses = self.run.state.setdefault("train_loss", [])
-        self.valid_losses = self.run.state.setdefault("val_loss", [])
+        self.statistics = snapshots.Statistics(self.run)
         return resumed or self.run.starting_weights()
 
-    def check(self, encoder: Encoder) -> None:
-        """Refuse data of other widths than the config states, and name the network in the log."""
-        args = self.args
+    def check(self, encoder: Mapping[str, Any]) -> None:
+        """Refuse data of other widths than the config states."""
         for name, (key, _) in DECLARED_WIDTHS.items():
-            declared = getattr(args, name)
+            declared = getattr(self.args, name)
             if declared not in (None, len(encoder[key])):
                 raise InputError(f"{name} is {declared}, but the data has {len(encoder[key])}")
-        remark = f", of whose {args.num_layer} layers {args.num_layer - 1} run, as upstream"
-        log.info(f"network: {args.model}{remark if args.model == 'GraphSAGE' else ''}")
 
     def after_step(self, figures: Mapping[str, Any], epoch: int) -> None:
         step = self.run.step + 1
         loss = figures["train_loss"]
-        self.train_losses.append(loss)
-        self.run.metrics.add_events(step, figures)
+        self.statistics.add(step, {"train_loss": loss})
         if self.args.display_iter and step % self.args.display_iter == 0:
             log.info(f"Loss @ epoch {epoch:04d} iteration {step:08d} = {loss:.6g}")
 
-    def has_stalled(self, loss: float | None) -> bool:
-        """Whether to stop early, after a validation with this loss."""
-        if loss is not None:
-            self.valid_losses.append(loss)
-        return snapshots.has_stalled(self.valid_losses, self.args.patience)
-
-    def after_epoch(self, epoch: int) -> None:
-        """Write what is due after this many epochs, and after any validation."""
+    def after_epoch(self, epoch: int, valid_loss: float | None) -> None:
+        """After this many epochs and any validation: stop by upstream's rule, and write what is due."""
         run = self.run
-        snapshots.fetch(self.train_losses)
+        self.statistics.fetch()
+        if valid_loss is not None:
+            self.statistics.add(run.step, {"val_loss": valid_loss})
+            if self.args.patience == 0 and self.statistics.has_stalled():
+                run.end_early()
         snapshots.save_config(run, CONFIG_FLAGS)
         if run.best.get("step") == run.step:
             snapshots.save(run, "best", epoch + 1)
         if epoch and epoch % self.args.snapshot_epoch == 0:
             snapshots.save(run, f"{epoch:07d}", epoch)
 
-    def finish(self, epochs: int) -> None:
+    def after_training(self, epochs: int) -> None:
         snapshots.save(self.run, "last", epochs + 1)
-        stats = {"train_loss": self.train_losses, "val_loss": self.valid_losses}
-        snapshots.save_stats(self.run, stats | {"best_val_loss": sorted(self.valid_losses)[:1]})
+        self.statistics.save()
 
 
-def load_trained(args: Namespace, trainer: str, load_data: Callable[..., Any]) -> dict[str, Any]:
-    """serving.load_trained. Upstream's snapshots have no encoder, so theirs is fitted on the training data again."""
-    saved = serving.load_trained(args, trainer)
+def complete(saved: Mapping[str, Any], args: Namespace, load_data: Callable[..., Any]) -> dict[str, Any]:
+    """A checkpoint for upstream's snapshot. That has no encoder, so one is fitted on the training data again."""
     _refuse_unrepaired(saved, args.model)
-    if "encoders" in saved:
-        args.seed = saved["settings"]["seed"]  # from which some networks draw inputs
-    elif args.data_path or args.train_data:
-        saved["encoders"] = load_data(args, None)["training"].encoder
-    else:
+    if not (args.data_path or args.train_data):
         raise InputError("upstream's snapshots hold neither settings nor the labels' scale: give their config with -c")
-    return saved
+    return {**saved, "settings": vars(args), "encoders": load_data(args, None)["training"].encoder}
 
 
 def test(args: Namespace, load_predictor: Callable[..., serving.Model], read: Read) -> None:

@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 from common import checkpoint, cli, log, sentences
 from common.errors import InputError
 from common.run import Run
-from common.tables import serving
+from common.upstream.parser import PRESETS, UpstreamParser
 
-PRESETS = ("upstream", "paper")
 ALIASES = {"--seed": "--global_seed", "--restart": "--reset_output_dir"}
 # What --data_path holds.
 TREES = {"train_data": "sst/trees/train.txt", "valid_data": "sst/trees/dev.txt", "test_data": "sst/trees/test.txt"}
@@ -29,8 +28,10 @@ OPERATIONS = range(8)
 WINDOWS = {None: (1, 5), False: (1,), True: (5,)}  # by --multi_path: how many earlier layers a layer may choose from
 
 
-class Parser(cli.Parser):
+class Parser(UpstreamParser):
     """With upstream's flags and aliases."""
+
+    reporting_flags = ("load_checkpoint", "log_every")
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
         super().__init__(trainer, doc, presets, ALIASES)
@@ -99,7 +100,7 @@ def _use_data_path(args: Namespace, path: Path) -> None:
 
 
 def read_architecture(args: Namespace) -> list[Choice]:
-    """That of --child_fixed_arc, which also settles --child_num_layers.
+    """That of --child_fixed_arc.
 
     A file fits a window of 1 or of 5 earlier layers. Where it fits both, --multi_path decides, as upstream.
     """
@@ -116,7 +117,6 @@ def read_architecture(args: Namespace) -> list[Choice]:
         raise InputError(f"{path} is not a usable architecture: {problem}")
     if "child_num_layers" in args.typed and args.child_num_layers != len(layers):
         raise InputError(f"--child_num_layers is {args.child_num_layers}, but {path} has {len(layers)}; drop the flag")
-    args.child_num_layers = len(layers)
     return layers
 
 
@@ -156,18 +156,14 @@ def _chosen(content: Mapping[str, Any], key: str, candidates: range, only_one: b
     return sorted({meanings[item] for item in items})
 
 
-def load_trained(args: Namespace, trainer: str, choose_architecture: Callable[[Namespace], object]) -> dict[str, Any]:
-    """serving.load_trained. Upstream's checkpoints hold no vocabulary, so it is made again from their data."""
-    saved = serving.load_trained(args, trainer)
-    if "encoders" not in saved:
-        if not (args.train_data and "embedding.weight" in saved["model"]):
-            raise InputError("upstream's checkpoints have no vocabulary: give the --data_path and flags of their run")
-        args.embedding_size = saved["model"]["embedding.weight"].shape[1]
-        saved["encoders"] = sentences.load(args).encoders | {"architecture": choose_architecture(args)}
-    return saved
+def complete(saved: Mapping[str, Any], args: Namespace, load_data: Callable[..., sentences.Data]) -> dict[str, Any]:
+    """A checkpoint for upstream's. That holds no vocabulary, so one is made again from its data."""
+    if not (args.train_data and "embedding.weight" in saved["model"]):
+        raise InputError("upstream's checkpoints have no vocabulary: give the --data_path and flags of their run")
+    return {**saved, "encoders": load_data(args, None, saved).encoders}
 
 
-class Records:
+class Reports:
     """A run's model.pth, best_model.pth and log lines.
 
     `earlier` is the checkpoint that --load_checkpoint goes on from, in a folder that holds no run of ours.
@@ -185,6 +181,9 @@ class Records:
         elif path.exists() and not path.with_name("config.json").exists():
             raise InputError(f"{path} would be lost. Go on from it with --load_checkpoint true, or change --output_dir")
 
+    def starting_weights(self) -> dict[str, Any]:
+        return self.earlier or self.run.starting_weights()
+
     def go_on(self, optimizer: Optimizer, per_epoch: int) -> None:
         """Call before the run begins. The epoch and Adam's moments come from `earlier`, but not Adam's settings."""
         self.per_epoch = per_epoch
@@ -192,7 +191,7 @@ class Records:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": self.earlier["optimizer_state_dict"]["state"]})
             self.run.step = min(self.earlier["epoch"], self.run.args.num_epochs) * per_epoch
 
-    def save(self, name: str, model: nn.Module) -> None:
+    def _save(self, name: str, model: nn.Module) -> None:
         """Upstream's keys beside ours, so that either program can load the file."""
         content = self.run.latest(model)
         content["epoch"] = content["step"] // self.per_epoch
@@ -200,7 +199,7 @@ class Records:
         content["optimizer_state_dict"] = self.run.optimizers[0].state_dict()
         checkpoint.save(self.run.workspace() / name, content)
 
-    def after_step(self, epoch: int, rate: float, norm: Tensor, figures: Mapping[str, Tensor], texts: int) -> None:
+    def after_step(self, figures: Mapping[str, Tensor], epoch: int, rate: float, norm: Tensor, texts: int) -> None:
         """The line about one batch, if --log_every asks for it. Its minutes are those spent in steps."""
         run = self.run
         step = run.step + 1
@@ -220,3 +219,11 @@ class Records:
             if scores.get("loss"):
                 log.info(f"Epoch {epoch + 1}: Eval")
                 log.info(f"ch_step={run.step} test_accuracy={scores['accuracy']:.4f} test_loss={scores['loss']:.4f}")
+
+    def after_epoch(self, validated: nn.Module) -> None:
+        """Write the files that are due. It is also called for a validation within an epoch."""
+        run = self.run
+        if run.best.get("step") == run.step:
+            self._save("best_model.pth", validated)
+        if run.step % self.per_epoch == 0:
+            self._save("model.pth", run.model)

@@ -28,6 +28,7 @@ from common.tables.serving import load_network
 from common.tables.table import Table
 from common.tables.typed import Frame, Source
 from common.upstream import config
+from common.upstream.parser import UpstreamParser
 
 CONFIG_KEYS = {  # by section; each key is the flag of its last name
     "": "stage last_epoch",
@@ -50,8 +51,10 @@ MAX_IDS = 2**31 - 1
 ALIASES = {"--output_dir": "--model_save_path", "--init_from": "--model_init_path", "--tensorboard": "--use_visual"}
 
 
-class Parser(cli.Parser):
+class Parser(UpstreamParser):
     """With upstream's flags, aliases and config file."""
+
+    reporting_flags = ("snapshots", "print_interval")
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
         super().__init__(trainer, doc, presets, ALIASES)
@@ -163,10 +166,8 @@ def _read_labels(path: Path, reading: ReadOptions) -> np.ndarray:
     return np.concatenate([labels(chunk, 0) for chunk in chunks])
 
 
-def load(args: Namespace, run: Run) -> Data | None:
-    """The data, if the flags name folders of ids."""
-    if not args.train_data_dir:
-        return None
+def load(args: Namespace, run: Run) -> Data:
+    """The data in upstream's folders of ids."""
     reading = pick(ReadOptions, args)
     sources = pick(Sources, args)
     paths = {"raw": args.train_data_dir, "valid": args.valid_data, "test": args.test_data or args.test_data_dir}
@@ -206,22 +207,18 @@ def load(args: Namespace, run: Run) -> Data | None:
     return cached(run, filter(None, paths.values()), settings, build)
 
 
-def reader(encoder: Encoder) -> clicks.Read | None:
+def reader(encoder: Encoder) -> clicks.Read:
     """For `clicks.predictor`, if the model was trained on files of ids."""
-    if encoder["schema"]:
-        return None
     shape = encoder["fields"], sum(encoder["sizes"])
     return lambda source, reading: (({}, batch) for batch in read_ids(source, reading, *shape))
 
 
 def given_pairs(run: Run, encoder: Encoder) -> list[int] | None:
     """Under --stage 1, the mask of the pairs to keep. A run that has them already needs no file."""
-    if run.args.stage != "1":
-        return None
     own = Path(run.args.output_dir, "comb_mask.npy")
     path = Path(run.args.comb_mask or (own if own.exists() else "comb_mask.npy"))
     refuse_changed_file(run, "comb_mask", path)
-    if run.state.get("stage") == 1:
+    if run.resuming and run.earlier_encoders["stage"] == 1:
         return None
     fields = len(field_names(encoder))
     try:
@@ -235,7 +232,7 @@ def given_pairs(run: Run, encoder: Encoder) -> list[int] | None:
     return mask.astype(int).tolist()
 
 
-class BatchLog:
+class Reports:
     """Upstream's line about every few batches, and its snapshot after each epoch."""
 
     def __init__(self, run: Run, tally: Tally, per_pass: int) -> None:
@@ -244,7 +241,7 @@ class BatchLog:
         self.per_pass = per_pass
         self.costs: list[tuple[float, float]] = []  # of each batch since the last line: seconds to read, and in all
 
-    def add(self, step: int, figures: Mapping[str, Any], rows: int, began: float, read: float) -> None:
+    def after_step(self, figures: Mapping[str, Any], step: int, rows: int, began: float, read: float) -> None:
         """`step` counts from the stage's start. It `began` at one time, and had its batch `read` at another."""
         args = self.run.args
         epoch, number = divmod(step, self.per_pass)
@@ -260,10 +257,10 @@ class BatchLog:
             self.costs.clear()
         if args.snapshots and self.run.folder and number == self.per_pass - 1:
             snapshot = self.run.latest(self.run.model) | {"step": self.run.step + 1}
-            checkpoint.save(self.run.folder / f"stage{self.run.state['stage']}/{epoch}/model.pt", snapshot)
+            checkpoint.save(self.run.folder / f"stage{self.run.encoders['stage']}/{epoch}/model.pt", snapshot)
 
 
-def infer(args: Namespace, trainer: str, build_model: Callable[[Namespace, Encoder], torch.nn.Module]) -> None:
+def infer(args: Namespace, trainer: str, script: str, build_model: Callable[..., torch.nn.Module]) -> None:
     """Upstream's evaluation: the scores of each epoch's snapshot."""
     hardware = select_hardware(args)
     source = args.test_data or args.test_data_dir
@@ -275,8 +272,8 @@ def infer(args: Namespace, trainer: str, build_model: Callable[[Namespace, Encod
         raise InputError(f"--infer needs test data, and in {folder} the epochs of a run with --snapshots")
     for epoch in epochs:
         args.checkpoint = folder / str(epoch) / "model.pt"
-        model, saved = load_network(args, hardware, trainer, build_model)
-        read = reader(saved["encoders"]) or clicks.reader(saved["encoders"])
+        model, saved = load_network(args, hardware, trainer, script, build_model)
+        read = clicks.reader(saved["encoders"]) if saved["encoders"]["schema"] else reader(saved["encoders"])
         batches = (batch for _, batch in read(source, pick(ReadOptions, args)))
         whole = np.hstack([table(logits_of(model, Rows(batch)), batch) for batch in batches])
         labelled = whole[:, ~np.isnan(whole[LABEL])]

@@ -2,16 +2,15 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from common import checkpoint, cli, files, log, ranks
 from common.run import Run
 from common.upstream import pickles
+from common.upstream.parser import UpstreamParser
 
 FILES = ["model_snapshot_*.pth", "train_stats.p"]
 ALIASES = {"--checkpoint": "--test_model", "--gpu_ids": "--gpus", "--model": "--model.name"}
@@ -35,7 +34,9 @@ def add_flags(parser: cli.Parser) -> None:
     add("-m", "--comment", metavar="TEXT", help="A remark to keep in config.json.")
 
 
-def check_flags(args: Namespace) -> None:
+def check_flags(parser: UpstreamParser, args: Namespace) -> None:
+    if args.patience == 0 and "patience" in args.typed:  # upstream's rule of stopping reads its statistics
+        parser.turn_reports_on(args)
     if not (args.use_gpu or args.forcecuda):
         args.forcecpu = True
     if args.log_level.upper() in ("ERROR", "CRITICAL"):
@@ -45,26 +46,36 @@ def check_flags(args: Namespace) -> None:
         args.is_resume = False
 
 
-def has_stalled(losses: Sequence[float], patience: int) -> bool:
-    """Whether `patience` validations have passed without a new best.
+class Statistics:
+    """The lists of train_stats.p, by upstream's names. They are kept in the run's state."""
 
-    With a patience of 0, upstream's rule applies: ten in a row were each no lower than the one before, the very first
-    being compared with 0.
-    """
-    if patience:
-        stalled = len(losses) > patience and min(losses[-patience:]) >= min(losses[:-patience])
-    else:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.lists: dict[str, list[Any]] = run.state.setdefault("stats", {})
+
+    def add(self, step: int, values: Mapping[str, Any]) -> None:
+        """A tensor is put by as it is, so that no step waits for a GPU."""
+        self.run.metrics.add_events(step, values)
+        for name, value in values.items():
+            self.lists.setdefault(name, []).append(value)
+
+    def fetch(self) -> None:
+        """Make numbers of those tensors."""
+        for values in self.lists.values():
+            values[:] = map(float, values)
+
+    def has_stalled(self) -> bool:
+        """Upstream's rule: ten validations in a row were each no lower than the one before, or the first than 0."""
+        losses = self.lists.get("val_loss", [])
         window = [0, *losses][-UPSTREAM_WINDOW - 1 :]
         stalled = len(losses) >= UPSTREAM_WINDOW and all(now >= before for before, now in pairwise(window))
-    return bool(ranks.total(stalled))  # on GPUs, the ranks' losses may differ in the last digit
+        return bool(ranks.total(stalled))  # on GPUs, the ranks' losses may differ in the last digit
 
-
-def fetch(values: list[Any]) -> None:
-    """Make numbers of the tensors at the end of the list. They were put there as they are, so that no step waited."""
-    for place in reversed(range(len(values))):
-        if not isinstance(values[place], Tensor):
-            break
-        values[place] = values[place].item()
+    def save(self, **others: list[Any]) -> None:
+        self.fetch()
+        losses = self.lists.get("val_loss", [])
+        totals = {"val_loss": losses, "best_val_loss": sorted(losses)[:1], "train_step": list(range(self.run.step))}
+        pickles.save(Path(self.run.args.output_dir, "train_stats.p"), self.lists | others | totals)
 
 
 def save(run: Run, name: str, step: int) -> None:
@@ -88,11 +99,6 @@ def resume(run: Run, path: str) -> dict[str, Any]:
         return saved
     run.continue_from(saved | {"step": saved.get("updates", saved["step"]), "path": path})
     return {}
-
-
-def save_stats(run: Run, stats: dict[str, list[Any]]) -> None:
-    path = Path(run.args.output_dir, "train_stats.p")
-    pickles.save(path, stats | {"train_step": list(range(run.step))})
 
 
 def save_config(run: Run, flags: Mapping[str, str]) -> None:

@@ -24,6 +24,8 @@ CUDA_ANSWERS = {
     "is_bf16_supported": True,
     "is_current_stream_capturing": False,
     "manual_seed_all": None,
+    "get_rng_state": None,
+    "set_rng_state": None,
 }
 
 

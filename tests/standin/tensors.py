@@ -70,7 +70,7 @@ class _Creating(TorchDispatchMode):
     """Also catches calls such as torch.zeros(3, device="cuda"), which are given no tensor."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        return dispatch(operator, args, kwargs or {})
+        return dispatch(operator, args, kwargs or {}) if types or kwargs else operator(*args)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from common import checkpoint, cli, stop
+from common import checkpoint, cli, migration, stop
 from common.errors import InputError
 from common.hardware import CPU, select_hardware
 from common.tables import predictions
@@ -77,7 +77,7 @@ def test_forcecuda_without_a_gpu_is_an_error():
 
 
 def test_no_flipped_bit_loads_as_other_content(tmp_path):
-    content = {"trainer": "t", "format_version": 2, "model": {"w": torch.arange(9.0)}}
+    content = {"trainer": "t", "format_version": migration.FORMAT_VERSION, "model": {"w": torch.arange(9.0)}}
     checkpoint.save(path := tmp_path / "c.pt", content)
     whole, caught = path.read_bytes(), 0
     for place in range(len(whole)):

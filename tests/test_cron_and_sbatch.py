@@ -15,7 +15,6 @@ import train_autoencoder
 import train_graph
 import train_textnas
 from benchmarks import gpu
-from common import sentences
 from tests.helpers import click_data, write
 from tests.launch import ROOT
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
@@ -29,7 +28,7 @@ def test_the_nightly_job(tmp_path):
 
     def night(name, lines):
         write(data, lines)
-        command = ["/bin/sh", "-c", f"NIGHT={name} {line} --num_epochs 2 --onnx false --threads 1"]
+        command = ["/bin/sh", "-c", f"NIGHT={name} {line} --num_epochs 2 --threads 1"]
         return subprocess.run(command, env={}, cwd="/", capture_output=True, text=True)
 
     first = night("first", rows)
@@ -61,7 +60,7 @@ def click_weights(flags):
 
 
 def text_draws(flags):
-    data = sentences.load(train_textnas.parse_flags(flags))
+    data = train_textnas.load_data(train_textnas.parse_flags(flags), None, {})
     return [set(part.texts.draws) for part in (data.train, data.valid)]
 
 

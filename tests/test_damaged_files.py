@@ -18,7 +18,6 @@ import train_gp
 import train_graph
 import train_textnas
 from common import clicks as clicks_face
-from common import sentences
 from common.errors import InputError
 from common.graphs.arrays import load_npz
 from common.regression.reading import read_table
@@ -65,7 +64,7 @@ def fields(flags):
 
 def texts(flags):
     args = train_textnas.parse_flags(flags)
-    sentences.load(args)
+    train_textnas.load_data(args, None, {})
     train_textnas.choose_architecture(args)
     if args.embedding_path:
         read_vectors(Path(args.embedding_path), {"a": 2, "b": 3}, False)

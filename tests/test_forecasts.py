@@ -1,0 +1,50 @@
+"""The GP on series and on categories."""
+
+import numpy as np
+import pytest
+
+import train_gp
+from common.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+
+def test_the_gp_learns_from_a_text_column_of_many_values():
+    random = np.random.default_rng(0)
+    towns = random.integers(0, 15, 130)
+    rows = {"name": [f"house {n}" for n in range(130)], "town": [f"t{n}" for n in towns], "price": towns % 4 + 0.5}
+    model = train_gp.load().fit({name: cells[:100] for name, cells in rows.items()})
+    assert model.predict(rows)["prediction"][100:] == pytest.approx(rows["price"][100:], abs=0.1)
+    with pytest.raises(InputError, match=r"town gives 250, one for each of its values.*--ignore"):
+        train_gp.load().fit({"town": [f"t{n // 2}" for n in range(500)], "price": range(500)})
+
+
+def series(kind, seed):
+    steps = np.random.default_rng(seed).normal(size=120)
+    months = np.arange(120)
+    if kind == "walk":
+        return steps.cumsum()
+    if kind == "growth":
+        return (steps + 1).cumsum()
+    return 5 * np.sin(2 * np.pi * months / 12) + (0.3 * steps).cumsum() + months**2 / 500
+
+
+@pytest.mark.parametrize("kind", ["walk", "growth", "seasons"])
+def test_forecasts_have_honest_intervals_and_do_not_lose_to_repeating(kind):
+    months = np.arange(120.0)[:, None]
+    covered, errors, repeating = [], [], []
+    for seed in range(6):
+        y = series(kind, seed)
+        answer = train_gp.load().fit(months[:96], y[:96]).predict(months[96:])
+        errors += list(y[96:] - answer["prediction"])
+        covered += list(abs(y[96:] - answer["prediction"]) <= 1.96 * answer["std"])
+        repeating += list(y[96:] - np.resize(y[84:96] if kind == "seasons" else y[95], 24))
+    assert np.mean(covered) >= 0.88
+    assert np.linalg.norm(errors) < (1.15 if kind == "walk" else 0.6) * np.linalg.norm(repeating)
+
+
+def test_a_series_on_two_days_of_the_week_with_another_input_is_forecast():
+    days = np.cumsum([3, 4] * 40)
+    rows = {"day": days, "offer": np.arange(80) % 3 == 0, "sales": series("growth", 0)[:80]}
+    answer = train_gp.load().fit({name: cells[:64] for name, cells in rows.items()}).predict(rows)
+    assert (abs(answer["prediction"] - rows["sales"]) < 1.96 * answer["std"])[64:].mean() > 0.85

@@ -1,0 +1,74 @@
+"""What a run gets from --init_from, and what it must not get credit for."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import train_ads_mlp
+import train_autoencoder
+import train_autofis
+import train_graph
+import train_textnas
+from tests.helpers import quick, runner, said, table, write
+from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+ratings = quick(train_autoencoder)
+mlp = quick(train_ads_mlp)
+texts = quick(train_textnas)
+molecules = quick(train_graph)
+
+
+def unpredictable_clicks(count):
+    """Each row has a user of its own and a random label, so only a model that has learnt the row can know it."""
+    labels = np.random.default_rng(0).integers(0, 2, count)
+    return ["label,user,site", *(f"{label},u{n},s{n % 3}" for n, label in enumerate(labels))]
+
+
+@pytest.mark.parametrize("script", [train_ads_mlp, train_autofis])
+@pytest.mark.parametrize("change", ["appended", "moved on", "shuffled"])
+def test_a_warm_start_gets_no_credit_for_clicks_that_it_has_learnt(script, change):
+    header, *rows = unpredictable_clicks(9400)  # so that some hundred rows are new, and chance stays below the limit
+    flags = "--categorical user --l2 0 --blend false --valid_fraction 0.3 --catch_up 5"
+    flags += " --epochs 3" if script is train_autofis else " --maxEpoch 2 --epochSize 18000"
+    runner(script)(f"--train_data {write('a.csv', [header, *rows[:9000]])} {flags}")
+    later = {"appended": rows, "moved on": rows[400:], "shuffled": np.random.default_rng(0).permutation(rows)}[change]
+    summary = runner(script)(
+        f"--train_data {write('a.csv', [header, *later])} {flags} --restart --init_from out/best.pt"
+    )
+    assert summary["valid"]["auc"] < 0.62
+    assert float(table("out/metrics.csv")[-1]["valid_auc"]) < 0.62
+
+
+def test_new_clicks_that_equal_old_ones_still_count_as_new(capsys):
+    def day(seed):
+        return ["label,site", *(f"{n % 2},s{n // 2}" for n in np.random.default_rng(seed).integers(0, 8, 1000))]
+
+    mlp(f"--train_data {write('a.csv', day(0))}")
+    mlp(f"--train_data {write('a.csv', day(1))} --restart --init_from out/best.pt")
+    assert "of 100 rows to hold out, 100 are new" in said(capsys)
+
+
+@pytest.mark.parametrize(
+    "run, rows",
+    [(ratings, rating_rows), (mlp, click_rows), (texts, sentence_rows), (molecules, molecule_rows)],
+    ids=["ratings", "clicks", "texts", "molecules"],
+)
+def test_a_warm_start_validates_on_new_rows_only_and_resumes_alike(run, rows, capsys):
+    header, *lines = rows(0)
+    run(f"--train_data {write('a.csv', [header, *lines[:100]])} --valid_fraction 0")
+    Path("out/best.pt").rename("start.pt")
+    warm = "--train_data a.csv --valid_fraction 0.3 --split_seed 1 --init_from start.pt"
+    assert run(f"{warm} --restart")["valid"] == {}
+    assert "the model is unchecked" in said(capsys)
+
+    run(f"--train_data {write('b.csv', [header, *lines[100:130]])} --init_from start.pt --restart --valid_fraction 0")
+    assert run(f"{warm.replace('start.pt', 'out/best.pt')} --restart")["valid"] == {}  # nor after a run in between
+
+    write("a.csv", [header, *lines])
+    unbroken = run(f"{warm} --restart")["valid"]
+    run(f"{warm} --restart --stop_after_steps 1", 75)
+    Path("start.pt").unlink()
+    assert run(warm.removesuffix("--init_from start.pt"))["valid"] == unbroken != {}
