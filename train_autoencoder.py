@@ -58,6 +58,7 @@ TUNED = {
     "hide_prob": "auto",
     "save_every": "auto",
     "tf32": True,
+    "split": "latest",  # each user's latest rows, or without a time column random ones
     "major": "auto",  # this flag and the next three come from ratings.add_flags
     "min_ratings": "auto",
     "counts": None,
@@ -488,7 +489,7 @@ def train(args: Namespace) -> None:
         if data.implicit:
             run.report("ndcg", "popularity", next_flags)
         else:
-            run.report("rmse", "mean rating; popularity", next_flags)
+            run.report("rmse", "biases; popularity", next_flags)
 
 
 def validate(run: Run, model: Autoencoder, recommender: ratings.Recommender, data: ratings.Data) -> dict[str, Any]:

@@ -135,7 +135,12 @@ class Parser(argparse.ArgumentParser):
         add("--split_seed", type=count, default=0, help="The seed of the random split.")
 
         add = self.group("batch jobs", affects="nothing")
-        add("--max_minutes", type=factor, default=0, help="Save and stop after this long. 0 means never.")
+        add(
+            "--max_minutes",
+            type=factor,
+            default=0,
+            help="Save and stop after this long, but not before the run has got further.",
+        )
         add("--stop_after_steps", type=count, default=0, help="Save and stop after N more steps. 0 means never.")
         add("--checkpoint_seconds", type=factor, default=300, help="Save this often. 0 means at every step.")
         add("--restart", **OFF, help="Move the folder's run into a subfolder, and start over.")
@@ -160,7 +165,7 @@ class Parser(argparse.ArgumentParser):
 
         A resume refuses another value for a flag that affects "training" or the "model". Predicting refuses one that
         affects the "model". A flag that affects "nothing" in the weights may differ from one start to the next.
-        So may one that affects "reading", but unless it is typed, that keeps the run's value.
+        So may one that affects "later", but unless it is typed, that keeps the run's value.
         """
         groups = {group.title: group for group in self._action_groups}
         group = groups.get(title) or self.add_argument_group(title)
@@ -310,7 +315,9 @@ def command(body: Callable[[Sequence[str] | None], None]) -> Callable[..., int]:
                     "out of memory|allocate memory|size calculation overflowed", str(error)
                 ):
                     raise
-                log.error("out of memory. Use a smaller batch or model, or give the job more")
+                log.error(
+                    "out of memory. Give the job more, or use a smaller batch or model; after training, --blend false"
+                )
                 return InputError.status
             finally:
                 log.reset()

@@ -26,38 +26,35 @@ class Judge(Protocol[Partner]):
     """What each kind of data tells `close` about the best network. A `part` is "valid" or "test"."""
 
     def fit_partner(self) -> Partner | None:
-        """On the training rows, with the share that validation prefers. None if the data is too large for one."""
+        """On the training rows, with the share that validation prefers. None if the data can have none."""
 
-    def scores(self, part: str, partner: Partner | None) -> Mapping[str, Scores]:
+    def scores(self, part: str, served: Mapping[str, Any]) -> Mapping[str, Scores]:
         """Those of the "blend" and the "baseline", and with a partner of the "network" and the "partner".
 
-        Empty without such rows.
+        `served` is what `complete` returns, or for validation just the "partner". Empty without such rows.
         """
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
-        """Once validation is over, learn from the held-out rows too. Returns what best.pt gains or has replaced.
-
-        If it keeps some of them back, the new `scores` on those are under "valid".
-        """
+        """Once validation is over, learn from the held-out rows too. Returns what best.pt gains or has replaced."""
 
 
 def close(run: Run, judge: Judge[Any], export: Callable[[], None] | None = None) -> None:
-    """Finish the run. A stop on the way leaves it unfinished, and all of this is done again on the resume.
+    """Finish the run. A stop on the way leaves it unfinished, and the resume goes on from there.
 
     `export` writes the script's own files, once `run.best_checkpoint()` is final.
     """
     run.save()  # since what follows can take minutes
-    partner = judge.fit_partner() if run.args.blend else None
-    valid = judge.scores("valid", partner)
-    final = judge.complete(partner)
-    valid = final.pop("valid", valid)
-    test = judge.scores("test", final.get("partner"))
+    partner = run.once("partner", judge.fit_partner) if run.args.blend else None
+    valid = run.once("validation scores", lambda: judge.scores("valid", {"partner": partner}))
+    final = run.once("final", lambda: judge.complete(partner))
+    test = run.once("test scores", lambda: judge.scores("test", final))
 
     parts: dict[str, Any] = {}
     if partner:
         parts = {name: {"valid": valid.get(name, {}), "test": test.get(name, {})} for name in ("network", "partner")}
         parts["partner_share"] = partner["share"]
     run.final = final | {"valid": dict(valid.get("blend", {}))}
+    run.pieces = {}
     run.save()
     if export:
         export()

@@ -20,6 +20,10 @@ from common.errors import InputError
 Model = TypeVar("Model", bound=nn.Module)
 M_TRIM_THRESHOLD = -1  # these two are from malloc.h
 M_MMAP_THRESHOLD = -3
+CGROUPS = "/sys/fs/cgroup"
+OWN_CGROUPS = "/proc/self/cgroup"
+USUAL_PERIOD = "100000"  # microseconds
+MEMORY_IN_USE = 600e6  # roughly, by torch, a small network and its data
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
 
 
@@ -87,7 +91,7 @@ class Hardware:
 
     def require_memory(self, size: float, what: str, remedy: str) -> None:
         """Refuse work of `size` bytes now, before the system kills it without a word."""
-        limit = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else _host_memory()
+        limit = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else host_memory()
         if size > limit:
             raise InputError(f"{what} needs about {size / 1e9:,.1f} GB, but there are {limit / 1e9:,.1f}. {remedy}")
 
@@ -157,17 +161,37 @@ def _allocated_cores() -> int:
         counts.append(len(os.sched_getaffinity(0)))
     with suppress(KeyError, ValueError):
         counts.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
-    with suppress(OSError, ValueError):  # a container's quota
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        counts.append(math.ceil(int(quota) / int(period)))
+    for text in _cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.max"):  # a container's quota
+        quota, period, *_ = *text.split(), USUAL_PERIOD  # version 1 has the period in another file
+        if quota.isdigit():
+            counts.append(math.ceil(int(quota) / int(period)))
     return max(1, min(counts) // sharing_ranks)
 
 
-def _host_memory() -> float:
+def spare_memory() -> float:
+    """The bytes that a partner may take. They follow from the job's limit alone, so that a resume fits the same one."""
+    return max(host_memory() - MEMORY_IN_USE, MEMORY_IN_USE / 4) / 2
+
+
+def _cgroup_files(controller: str, name_in_v1: str, name_in_v2: str) -> Iterator[str]:
+    """What a file says in this process's control group, and in each one above that."""
+    with suppress(OSError):
+        for line in Path(OWN_CGROUPS).read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and controller not in controllers.split(","):
+                continue
+            for level in (Path(group), *Path(group).parents):
+                path = Path(CGROUPS, controllers, level.relative_to("/"), name_in_v1 if controllers else name_in_v2)
+                with suppress(OSError):
+                    yield path.read_text()
+
+
+def host_memory() -> float:
     """The bytes that the machine, the container and the SLURM job all allow."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for limit in _cgroup_files("memory", "memory.limit_in_bytes", "memory.max"):
+        with suppress(ValueError):  # it may be "max"
+            limits.append(int(limit))
     with suppress(KeyError, ValueError):
         limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) << 20)
     with suppress(KeyError, ValueError):

@@ -1,6 +1,7 @@
 """Messages: whole flushed lines for files and pipes, and a progress line besides for a terminal."""
 
 import os
+import re
 import shutil
 import sys
 import time
@@ -15,6 +16,7 @@ from common import ranks, stop
 
 Item = TypeVar("Item")
 CLEAR_LINE = "\r\x1b[K"
+CONTROL_CHARACTER = re.compile("[\x00-\x08\n-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 _muted = ContextVar("muted", default=False)
 _silent = False
@@ -47,8 +49,9 @@ def copy_to(path: Path) -> None:
     _write_backlog()
 
 
-def info(message: str) -> None:
-    _say(message, None if _silent else sys.stdout)
+def info(*lines: str) -> None:
+    for line in lines:
+        _say(line, None if _silent else sys.stdout)
 
 
 def warn(message: str) -> None:
@@ -72,9 +75,8 @@ def fields(values: Mapping[str, object]) -> str:
     return " ".join(pairs)
 
 
-def scores(found: Mapping[str, object], rival: str, baseline: Mapping[str, object], title: str = "") -> None:
-    beside = f" | baseline ({rival}): {fields(baseline)}" if baseline else ""
-    info(f"{title}{fields(found)}{beside}")
+def scores(found: Mapping[str, object], rival: str, baseline: Mapping[str, object]) -> None:
+    info(f"{fields(found)} | baseline ({rival}): {fields(baseline)}")
 
 
 def counted(items: Sequence[Item], label: str, unit: str = "batches") -> Iterator[Item]:
@@ -117,6 +119,7 @@ def _say(line: str, stream: TextIO | None) -> None:
     global _progress_shown
     if _muted.get():
         return
+    line = CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], line)  # a label must not steer the terminal
     if _progress_shown:
         _print(CLEAR_LINE, sys.stderr)
         _progress_shown = False

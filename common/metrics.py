@@ -63,8 +63,8 @@ class Metrics:
         if self.board:
             self.board.close()
 
-    def plot(self, baseline: Mapping[str, float | None]) -> None:
-        """A panel for each of the first three quantities, with its train_ and valid_ columns and the baseline."""
+    def plot(self, baseline: Mapping[str, float | None], best_step: int) -> None:
+        """A panel for each of the first three quantities, with its train_ and valid_ columns and the best step."""
         if not (self.folder and self.rows and importlib.util.find_spec("matplotlib")):
             return
         from matplotlib.figure import Figure
@@ -85,7 +85,9 @@ class Metrics:
                 axes.plot(steps, values, ".-", color=colour, markevery=math.ceil(len(steps) / 50), label=name)
             level = baseline.get(quantity)
             if level is not None:
-                axes.axhline(level, color="grey", linestyle="--", label="baseline")
+                axes.set_ylim(axes.get_ylim())  # a baseline that is far off must not flatten the curves
+                axes.axhline(level, color="grey", linestyle="--", label=f"baseline, {level:.3g}")
+            axes.axvline(best_step, color="grey", linestyle=":", label="best step")
             axes.legend()
         with files.atomic(self.folder / "curves.png") as file:
             figure.savefig(file, format="png", dpi=120)
@@ -132,7 +134,7 @@ class StepTimer:
             return
         self.profiler = None
         profiler.stop()
-        log.info(profiler.key_averages().table(sort_by="cpu_time_total", row_limit=10))
+        log.info(*profiler.key_averages().table(sort_by="cpu_time_total", row_limit=10).splitlines())
         partial = self.trace.with_name(".trace.json.partial")
         with files.writing(self.trace):
             profiler.export_chrome_trace(str(partial))

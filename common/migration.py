@@ -3,11 +3,13 @@
 import csv
 from typing import Any
 
+import torch
+
 FORMAT_VERSION = 3
 RELEASE = "0.3.0"
 
 # Flags that runs of format 1 may lack, with the values that give their recipe.
-CLICK_FLAGS = {"peaks_apart": False, "catch_up": 0, "keep_back": 0.0, "usual_share": 0.5, "stack": False}
+CLICK_FLAGS = {"peaks_apart": False, "catch_up": 0, "usual_share": 0.5, "stack": False}
 NEWER_FLAGS: dict[str, dict[str, Any]] = {
     "train_autoencoder": {"counts": False, "sparse": True, "cosine": 0.0},
     "train_ads_mlp": CLICK_FLAGS,
@@ -96,6 +98,12 @@ def _upgrade_records(saved: dict[str, Any]) -> None:
         for name in RENAMED.keys() & record.keys():
             record[RENAMED[name]] = record.pop(name)
 
+    if "optimizers" in saved:
+        saved["pieces"] = {}
+    for partner in partners:
+        if "groups" in partner:  # of clicks
+            partner["counts"] = torch.ones_like(partner["effects"])
+            partner["count_slopes"] = torch.zeros(len(partner["groups"]))
     if trainer == "train_autofis":
         for own in filter(None, every_encoder):
             own.setdefault("pair_factor", 1)

@@ -24,7 +24,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -33,11 +33,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from common import checkpoint, cli, files, folder, log, migration, ranks, stop
-from common.errors import Diverged, Done, InputError, Stopped, require
+from common.errors import Diverged, Done, InputError, Stopped, WriteError, require
 from common.hardware import select_hardware
 from common.metrics import Metrics, StepTimer
 from common.order import Loaded
 from common.scores import HIGHER_IS_BETTER, NO_SCORES, Scores, is_better, report_scores
+
+Piece = TypeVar("Piece")
 
 
 class Run:
@@ -66,6 +68,7 @@ class Run:
         self._sums: dict[str, list[Any]] = {}  # of what was noted since then, and of its weights
         self.best: dict[str, Any] = {}  # model, step and valid
         self.final: dict[str, Any] = {}  # what the run's end adds to best.pt, or replaces in it
+        self.pieces: dict[str, Any] = {}  # what is done of the closing
         self.continue_from(None)
         trace = (self.folder or Path()) / "trace.json"
         self.timer = StepTimer(trace if args.profile and not ranks.rank() else None)
@@ -87,6 +90,8 @@ class Run:
                 self.restarts = folder.restarts(self.folder, self.args.restart)
                 self.continue_from(None if self.restarts else folder.last_checkpoint(self.folder, self.trainer))
             self.hardware = select_hardware(self.args)  # only now, since a resumed run has its own --seed and --amp
+            stop.hold_deadline(True)
+            cleanup.callback(stop.hold_deadline, False)
             self._cleanup = cleanup.pop_all()  # the lock is held until __exit__
         return self
 
@@ -116,11 +121,18 @@ class Run:
         self.earlier_settings = settings = start.get("settings", {})
         self.earlier_encoders = start.get("encoders", {})
         self.state["seen_rows"] = self.earlier_encoders.get("seen_rows")
+        if self.args.preset in ("tuned", "demo"):
+            self.state["memory"] = {name: start[name] for name in ("encoders", "partner") if name in start}
         if "preset" not in self.args.typed or settings.get("preset") == self.args.preset:
             cli.inherit(
                 self.args, {name: settings[name] for name in settings if self.args.affects.get(name) == "model"}
             )
         return start
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        """The "encoders" and any "partner" of a warm start, which adds to what they know. A resume has them too."""
+        return self.state.get("memory", {})
 
     def workspace(self) -> Path:
         """A place for caches: the run's folder, or a temporary one if it has none."""
@@ -168,6 +180,7 @@ class Run:
         self._progress = log.Progress("training", self.steps, "steps", self.step)
 
         is_own_run = self.resuming and not self.restarts  # and not one that `continue_from` has brought
+        is_own_run &= self._closes_alike()
         summary = folder.read_json(self.folder / "summary.json") if self.folder and is_own_run else {}
         self.finished = summary.get("status") == "finished" and summary.get("steps") == self.step == self.steps
         self.summary = summary if self.finished else {}
@@ -179,6 +192,10 @@ class Run:
         ranks.wait()
         self._cleanup.enter_context(stop.in_step())
         self._began = True
+
+    def _closes_alike(self) -> bool:
+        """--blend may be changed at any time. The run is then closed again."""
+        return self.earlier_settings.get("blend") == vars(self.args).get("blend")
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         if saved["step"] > self.steps:
@@ -197,7 +214,9 @@ class Run:
             raise InputError(f"{self.folder} holds a run of a model with other shapes. {folder.WAYS_OUT}") from error
         self.step = saved["step"]
         self.best = saved["best"]
-        self.final = saved["final"] if self.step == self.steps else {}
+        if self.step == self.steps and self._closes_alike():
+            self.final = saved["final"]
+            self.pieces = saved["pieces"]
         self.validated = saved["validated"]
         self._sums = saved["sums"]
         torch.set_rng_state(saved["random"])
@@ -242,6 +261,7 @@ class Run:
                 if self.step != min(self.stretch_end, self.steps):
                     raise self._miscounted()
                 self.validated = self.step
+                stop.hold_deadline(False)
             if self.validated == self.steps:
                 return
 
@@ -309,6 +329,7 @@ class Run:
         with self.timer.measuring(examples, steps), self.hardware.training_precision():
             yield
         self.seconds += self.timer.latest_seconds
+        stop.hold_deadline(False)
         if self.step == self._first_step:
             _check_first_update(self.model, self.optimizers)
 
@@ -388,6 +409,7 @@ class Run:
             "state": self.state,
             "best": self.best,
             "final": self.final,
+            "pieces": self.pieces,
             "validated": self.validated,
             "sums": self._finite_sums(),
             "metrics": self.metrics.rows,
@@ -402,6 +424,16 @@ class Run:
             checkpoint.save(self.folder / "checkpoint.pt", self.checkpoint(), keep_old_as=previous)
             checkpoint.save(self.folder / "best.pt", self.best_checkpoint())
         self._last_save = time.monotonic()
+
+    def once(self, name: str, compute: Callable[[], Piece]) -> Piece:
+        """A piece of the closing. Its result, of plain values, is saved with the run, and a resume goes on after it."""
+        if name not in self.pieces:
+            with torch.random.fork_rng([]):  # so that no piece depends on where a stop came
+                self.pieces[name] = compute()
+            stop.hold_deadline(False)
+            if time.monotonic() - self._last_save >= self.args.checkpoint_seconds:
+                self.save()
+        return self.pieces[name]
 
     def best_model(self) -> Any:
         """A copy in eval mode, so that a stop during the last evaluation still saves the latest weights."""
@@ -437,7 +469,7 @@ class Run:
             if isinstance(score, float):
                 self.require_finite(score, f"final {name}")
         self.timer.report_profile()
-        self.metrics.plot(baseline_valid)
+        self.metrics.plot(baseline_valid, self.best.get("step", self.step))
         baseline = baseline_test or baseline_valid
         found = {"valid": valid, "test": test, "baseline": baseline, "baseline_valid": baseline_valid}
         self._write_summary("finished", **found, **more)
@@ -486,6 +518,9 @@ class Run:
                 if self._has("checkpoint.pt"):
                     advice += " and --restart (the last good checkpoint is untouched)"
                 raise Diverged(f"training diverged: {error}. {advice}")
+            if self._began and not self.finished and error and not isinstance(error, Stopped):
+                with suppress(WriteError):
+                    self._write_summary("failed")
             if self._began and (error is None or isinstance(error, Stopped)):
                 ranks.wait()  # once a rank has ended, torchrun gives the others only seconds
             if isinstance(error, Stopped):

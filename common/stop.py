@@ -14,6 +14,7 @@ SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal
 
 _received: list[int] = []
 _deadline = math.inf
+_is_deadline_held = False
 _in_step = False
 
 
@@ -39,10 +40,20 @@ def on_signals() -> Iterator[None]:
         _deadline = math.inf
 
 
+def is_catching() -> bool:
+    return signal.getsignal(signal.SIGINT) is _note
+
+
 def after_minutes(minutes: float) -> None:
     """Ask for a stop that long from now; 0 means never."""
     global _deadline
     _deadline = time.monotonic() + 60 * minutes if minutes else math.inf
+
+
+def hold_deadline(is_held: bool) -> None:
+    """A run holds it until it has something new to save. So even under a short limit, every start gets further."""
+    global _is_deadline_held
+    _is_deadline_held = is_held
 
 
 @contextmanager
@@ -64,7 +75,7 @@ def check() -> None:
     cause = None
     if _received:
         cause = signal.Signals(_received[0]).name
-    elif time.monotonic() > _deadline:
+    elif time.monotonic() > _deadline and not _is_deadline_held:
         cause = "--max_minutes"
     due = ranks.total(bool(cause)) if _in_step else (cause and ranks.rank() == 0)
     if due:

@@ -9,8 +9,8 @@ import train_ads_mlp
 import train_autoencoder
 import train_autofis
 import train_graph
-from common.scores import auc
-from tests.helpers import column, load, quick, said, write
+from common.scores import auc, report_scores, with_errors
+from tests.helpers import column, load, quick, said, table, write
 from tests.trainers import click_rows, molecule_rows
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -22,12 +22,45 @@ molecules = quick(train_graph)
 
 
 @pytest.mark.parametrize("run", [mlp, autofis])
-def test_click_runs_report_the_served_models_validation_scores(run):
-    summary = run(f"--train_data {write('a.csv', click_rows(0))} --valid_fraction 0.4 --predict a.csv")
-    is_kept = load()["encoders"]["is_kept_back"].numpy()
-    labels = np.array(column("click", "a.csv"))[-160:][is_kept]
-    assert 30 < len(labels) < 70
-    assert auc(np.array(column())[-160:][is_kept], labels, 1 - labels) == pytest.approx(summary["valid"]["auc"])
+def test_click_runs_are_scored_on_all_held_out_rows_before_they_learn_them(run):
+    data = f"--train_data {write('a.csv', click_rows(0))} --valid_fraction 0.4 --predict a.csv --min_count 400"
+    summary = run(data)
+    labels = np.array(column("click", "a.csv"))[-160:]
+    assert summary["valid"]["rows"] == 160
+    run(f"{data} --catch_up 0 --restart")
+    assert auc(np.array(column())[-160:], labels, 1 - labels) == pytest.approx(summary["valid"]["auc"])
+
+
+def test_a_standard_error_is_that_of_the_textbook():
+    values = np.random.default_rng(0).normal(0, 3, 40_000)
+    found = with_errors(lambda rows: {"mean": values[rows].mean()}, len(values))
+    assert found == {"mean": values.mean(), "mean_se": pytest.approx(3 / 200, rel=0.3), "rows": 40_000}
+
+
+@pytest.mark.parametrize(("error", "warns"), [(0.2, False), (0.05, True)])
+def test_the_baseline_gets_a_warning_only_beyond_the_error(capsys, error, warns):
+    summary = {"valid": {"auc": 0.4, "auc_se": error}, "baseline_valid": {"auc": 0.5}, "test": {}, "baseline": {}}
+    report_scores(summary, "auc", True, "constant")
+    assert ("no better than the baseline" in said(capsys)) == warns
+
+
+def test_a_column_that_the_file_is_sorted_by_keeps_its_rank():
+    random = np.random.default_rng(0)
+    rows = [(n // 400, random.integers(2)) for n in range(2000)]
+    lines = [f"{random.random() < 0.1 + 0.7 * (a % 2) + 0.1 * b:d},a{a},b{b}" for a, b in rows]
+    mlp(f"--train_data {write('a.csv', ['label,a,b', *lines])}")
+    assert table("out/fields.csv")[0]["field"] == "a"
+
+
+def test_with_a_time_column_each_users_latest_ratings_are_held_out():
+    random = np.random.default_rng(0)
+    lines = [
+        f"u{u},i{i},{5 if t >= 18 else 1},{100 * u + t}"
+        for u in range(30)
+        for t, i in enumerate(random.permutation(20))
+    ]
+    ratings(f"--train_data {write('a.csv', ['user,item,rating,time', 'u0,undated,1,', *random.permutation(lines)])}")
+    assert load()["encoders"]["validated"][2].tolist() == [5] * 60
 
 
 def test_the_sparse_export_answers_as_predict_does():
@@ -44,7 +77,7 @@ def test_the_closing_lines_say_when_the_network_has_no_share(capsys):
     assert summary["partner_share"] == 1
     out = said(capsys)
     assert "an edit to it has no effect on the predictions" in out
-    assert "of which the partner is 100%: recall=" in out
+    assert "the partner alone (100% of that)" in out
 
 
 def test_an_unfinished_run_loads_with_a_warning():

@@ -46,7 +46,8 @@ def test_the_folder_is_as_documented(unbroken):
     summary, config = unbroken.summary(), json.loads((unbroken.out / "config.json").read_text())
     assert summary["status"] == "finished" and summary["seconds_per_step"] > 0 and summary["examples_per_second"] > 0
     for part in ("valid", "test", "baseline"):  # the closing lines give the same scores
-        assert f"{unbroken.trainer.metric}={summary[part][unbroken.trainer.metric]:.5g}" in unbroken.job.out
+        assert f"  {summary[part][unbroken.trainer.metric]:.4g} " in unbroken.job.out.replace("\n", " ")
+    assert summary["test"]["rows"] > 0 and summary["test"][f"{unbroken.trainer.metric}_se"] >= 0
     assert config["settings"]["preset"] == "tuned" and config["versions"]["torch"]
     assert bool(config["data"]) == unbroken.trainer.reads_files
     assert all(
@@ -61,8 +62,7 @@ def test_the_folder_is_as_documented(unbroken):
     scores = [float(cell) for row in rows if (cell := row[f"valid_{unbroken.trainer.metric}"])]
     best = max(scores) if unbroken.trainer.higher_is_better else min(scores)
     assert unbroken.load("checkpoint.pt")["best"]["valid"][unbroken.trainer.metric] == pytest.approx(best)
-    if "catch_up" not in config["settings"]:  # after which the network is another
-        assert summary.get("network", summary)["valid"][unbroken.trainer.metric] == pytest.approx(best)
+    assert summary.get("network", summary)["valid"][unbroken.trainer.metric] == pytest.approx(best)
 
 
 def test_stopping_and_resuming_changes_nothing(bench, unbroken):
@@ -85,9 +85,9 @@ def test_a_signal_saves_and_stops(bench, number):
     assert bench.load("checkpoint.pt")["step"] == bench.summary()["steps"] > 0
 
 
-def test_the_time_limit_also_stops_loading(bench, unbroken):
-    assert "before training" in bench.train("--max_minutes 1e-9").ends(75).out
-    assert bench.summary()["status"] == "stopped"
+def test_under_the_shortest_time_limit_a_run_still_gets_further(bench, unbroken):
+    bench.train("--max_minutes 1e-9").ends(75)
+    assert bench.summary()["status"] == "stopped" and bench.summary()["steps"] == 1
     bench.train().ends(0)
     assert bench.result() == unbroken.result()
 
@@ -150,12 +150,6 @@ def test_restart_moves_only_the_runs_files_after_reading_init_from(finished):
     assert torch.cosine_similarity(now.flatten(), start[name].flatten(), 0) > 0.9
     finished.train(flags, env={"SLURM_RESTART_COUNT": "1"}).ends(75)
     assert finished.summary()["steps"] == 2 and not (finished.out / "old-2").exists()
-
-
-def test_a_restart_that_was_stopped_while_loading_survives_a_requeue(finished):
-    finished.train("--restart --max_minutes 1e-9").ends(75)
-    finished.train("--restart --stop_after_steps 1", env={"SLURM_RESTART_COUNT": "1"}).ends(75)
-    assert finished.summary()["steps"] == 1
 
 
 def test_other_peoples_files_are_not_overwritten(bench):

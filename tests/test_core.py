@@ -65,7 +65,7 @@ def test_torchruns_ranks_share_the_jobs_cores(monkeypatch):
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "4", "SLURM_CPUS_PER_TASK": "16"})
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr("pathlib.Path.read_text", lambda _: "max 100000")  # no container's quota
+    monkeypatch.setattr("common.hardware.CGROUPS", "/nowhere")  # no container's quota
     select_hardware(parse("--forcecpu"))
     assert torch.get_num_threads() == 4
 

@@ -71,7 +71,7 @@ def test_a_misspelt_metric_is_named(edited, capsys):
 def test_a_run_needs_no_baseline(edited, capsys):
     script = edited(MINIMAL, ", baseline_valid=baselines[0], baseline_test=baselines[1]", "")
     assert runner(script)("--epochs 1")["baseline"] == {}
-    assert "valid: rmse=" in said(capsys)
+    assert "what --predict gives" in said(capsys)
 
 
 # ------------------------------------------------------------------------------------------------------------ loops

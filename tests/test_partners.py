@@ -14,6 +14,7 @@ import train_graph
 import train_textnas
 from common.clicks import partner
 from common.closing import SHARES, choose_share
+from common.ratings.graph_filter import Filter
 from common.ratings.matrix import Ratings
 from common.ratings.partner import Ease
 from common.scores import auc
@@ -71,7 +72,7 @@ def crossed_rows(seed, count=3000):
 def test_the_click_partner_finds_a_cross_and_is_part_of_the_stored_model(run, capsys):
     summary = run(f"--train_data {write('a.csv', crossed_rows(0))} --test_data {write('b.csv', crossed_rows(1))}")
     assert summary["partner"]["test"]["auc"] > 0.88
-    assert "test, the network alone" in said(capsys)
+    assert "the network alone" in said(capsys)
     run("--predict b.csv")
     labels = np.array(column("label", "b.csv"))
     assert auc(np.array(column()), labels, 1 - labels) == pytest.approx(summary["test"]["auc"], abs=1e-4)
@@ -164,11 +165,11 @@ def test_without_the_blend_the_network_stands_alone(run, rows):
     assert "partner" not in load()
 
 
-def test_a_large_log_gets_no_partner(monkeypatch, capsys):
-    command = f"--train_data {write('a.csv', click_rows(0))} --restart"
-    monkeypatch.setattr(partner, "MAX_CELLS", 10)
-    assert "partner" not in mlp(command)
-    assert "the partner is left out" in said(capsys)
+def test_of_a_large_log_the_partner_learns_a_sample(monkeypatch, capsys):
+    monkeypatch.setattr(partner, "MAX_CELLS", 100_000)
+    summary = mlp(f"--train_data {write('a.csv', crossed_rows(0))} --test_data {write('b.csv', crossed_rows(1))}")
+    assert "the partner learns from one row in" in said(capsys)
+    assert summary["partner"]["test"]["auc"] > 0.8
 
 
 @pytest.mark.parametrize("run", [mlp, autofis])
@@ -176,7 +177,7 @@ def test_a_drift_gets_a_warning_and_the_model_learns_the_latest_rows(run, capsys
     early = [f"{n % 10 == 0:d},old,s{n % 7}" for n in range(1800)]
     data = f"--train_data {write('a.csv', ['label,ad,site', *early, *(f'1,new,s{n % 7}' for n in range(200))])}"
     asked = f"--predict {write('new.csv', ['ad,site', 'new,s1'])} --blend false"
-    run(f"{data} {asked} --keep_back 0")
+    run(f"{data} {asked}")
     assert "the click rate drifts, from 10.0% in the earlier rows to 100.0%" in said(capsys)
     assert column()[0] > 0.5
     run(f"{data} {asked} --catch_up 0 --restart")
@@ -394,3 +395,37 @@ def test_ease_scores_a_known_user_as_it_would_a_new_one_with_those_items():
     ease = Ease(known, implicit=True)
     ease.solve(10)
     torch.testing.assert_close(ease._reconstruct(ease.x, np.arange(20)), ease._reconstruct(ease.x), atol=2e-3, rtol=0)
+
+
+def test_ease_inverts_in_blocks(monkeypatch):
+    monkeypatch.setattr("common.ratings.partner.BLOCK", 7)
+    x = (np.random.default_rng(0).random((60, 30)) < 0.3).astype(np.float32)
+    ease = Ease(Ratings.build(*x.nonzero(), x[x > 0], x.shape), implicit=True)
+    solved = ease.solve(10)
+    inputs = ease.x.dense()
+    expected = torch.linalg.inv(inputs.T @ inputs / solved["penalty"] + torch.eye(30))
+    assert torch.allclose(solved["inverse"].float(), expected, atol=5e-4)  # it is stored in float16
+
+
+def test_the_graph_filter_is_close_to_its_formula():
+    x = (np.random.default_rng(0).random((100, 30)) < 0.3).astype(np.float32)
+    known = Ratings.build(*x.nonzero(), x[x > 0], x.shape)
+    scales = x.sum(0) ** -0.3
+    r = x * scales * x.sum(1, keepdims=True) ** -0.3
+    g = 6 * r.T @ r / np.linalg.eigvalsh(r.T @ r)[-1]
+    expected = (x * scales) @ g @ np.linalg.inv(g + np.eye(30)) / scales
+    found = Filter(known, {"exponent": 0.3, "reach": 6})(known).exp().numpy()
+    assert np.corrcoef(expected.ravel(), found.ravel())[0, 1] > 0.995
+
+
+def test_many_interactions_get_the_filter_which_is_served_as_it_was_scored(monkeypatch, capsys):
+    monkeypatch.setattr("common.ratings.closing.MAX_IMPLICIT_SIDE", 10)
+    pairs = [f"u{user},i{item}" for user in range(100) for item in range(user % 10, 200, 10)]
+    train = write("a.csv", ["user,item", *(pair for n, pair in enumerate(pairs) if n % 7)])
+    summary = ratings(
+        f"--train_data {train} --test_data {write('b.csv', ['user,item', *pairs[::7]])} --cutoff 2 --lr 1e-9"
+    )
+    assert "partner: a graph filter" in said(capsys)
+    assert summary["test"]["ndcg"] > 0.95 and summary["test"]["recall"] < 0.8  # most users have three test items
+    ratings("--recommend 2")
+    assert np.mean([f"{row['user']},{row['item']}" in pairs for row in table("out/recommendations.csv")]) > 0.95

@@ -243,8 +243,8 @@ def test_a_warm_start_matches_words_and_classes():
     ):
         old = before["encoders"][ids].index(item)
         new = after["encoders"][ids].index(item)
-        assert old != new
         assert torch.equal(before["model"][name][old], after["model"][name][new])
+    assert "aardvark" in after["encoders"]["vocabulary"] and "first" in after["encoders"]["classes"]
 
 
 def test_sst_has_its_published_counts(real_data):

@@ -10,7 +10,7 @@ import train_autoencoder
 import train_autofis
 import train_graph
 import train_textnas
-from tests.helpers import quick, runner, said, table, write
+from tests.helpers import column, load, quick, runner, said, table, write
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -72,3 +72,60 @@ def test_a_warm_start_validates_on_new_rows_only_and_resumes_alike(run, rows, ca
     run(f"{warm} --restart --stop_after_steps 1", 75)
     Path("start.pt").unlink()
     assert run(warm.removesuffix("--init_from start.pt"))["valid"] == unbroken != {}
+
+
+def day_of_users(day, users=30):
+    """Each day has other users, of whom the odd ones click."""
+    return ["label,user,site", *(f"{n % 2},d{day}u{n % users},s{n % 7}" for n in range(600))]
+
+
+@pytest.mark.parametrize("script", [train_ads_mlp, train_autofis])
+@pytest.mark.parametrize("flags", ["", "--stack"])
+def test_nightly_click_runs_know_the_users_of_earlier_days(script, flags):
+    run = quick(script)
+    run(f"--train_data {write('a.csv', day_of_users(0))} {flags}")
+    for day in (1, 2):
+        run(f"--train_data {write('a.csv', day_of_users(day))} --restart --init_from out/best.pt")
+    run(f"--predict {write('b.csv', day_of_users(0))}")
+    chances = np.array(column())
+    assert chances[1::2].min() > chances[::2].max() + 0.2
+
+
+def test_a_night_trains_only_on_the_rows_that_are_new(capsys):
+    mlp(f"--train_data {write('a.csv', click_rows(0))}")
+    mlp(f"--train_data {write('a.csv', click_rows(0) + click_rows(1)[1:201])} --restart --init_from out/best.pt")
+    assert "rows: train=180 valid=20" in said(capsys)
+
+
+def test_a_nightly_autoencoder_does_not_recommend_what_users_had_yesterday():
+    header, *lines = rating_rows(0)
+    ratings(f"--train_data {write('a.csv', [header, *lines[::2]])}")
+    ratings(f"--train_data {write('b.csv', [header, *lines[1::2]])} --restart --init_from out/best.pt --recommend 5")
+    had = {(row["user"], row["item"]) for name in ("a.csv", "b.csv") for row in table(name)}
+    assert had.isdisjoint((row["user"], row["item"]) for row in table("out/recommendations.csv"))
+    assert len(load()["encoders"]["known"][2]) == len(had)
+
+
+def test_nightly_text_runs_keep_the_words_and_classes_of_earlier_days():
+    def day(*pairs):
+        return ["text,label", *(f"{word} number{n},{label}" for n in range(40) for word, label in pairs)]
+
+    texts(f"--train_data {write('a.csv', day(('apple', 'fruit'), ('spade', 'tool'), ('robin', 'bird')))}")
+    texts(
+        f"--train_data {write('a.csv', day(('cherry', 'fruit'), ('wrench', 'tool')))} --restart --init_from out/best.pt"
+    )
+    found = train_textnas.load("out").predict(["apple", "spade", "robin", "cherry", "wrench"])["prediction"]
+    assert list(found) == ["fruit", "tool", "bird", "fruit", "tool"]
+
+
+def test_a_nightly_molecule_run_keeps_the_molecules_of_earlier_days():
+    def day(end, shift):
+        return ["smiles,y", *(f"{'C' * n}{end},{shift + n / 20}" for n in range(1, 30))]
+
+    molecules(f"--train_data {write('a.csv', day('O', 10) + day('N', 0)[1:])}")
+    molecules(
+        f"--train_data {write('a.csv', day('Cl', 3) + day('Br', 5)[1:])} --restart --init_from out/best.pt --lr 1e-9"
+    )
+    answer = train_graph.load("out").predict(["CCCCCO", "CCCCCN", "CCCCCCl"])
+    assert answer["prediction"] == pytest.approx([10.25, 0.25, 3.25], abs=1)
+    assert min(answer["similarity"]) == 1

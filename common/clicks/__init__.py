@@ -72,10 +72,14 @@ def add_flags(parser: cli.Parser) -> None:
     add = parser.group("model", affects="model")
     add("--stack", **cli.OFF, help="Fit the partner first, and give the network its effects in place of embeddings.")
     add = parser.group("after training")
-    add("--blend", **cli.OFF, help="Also fit logistic regression on crossed fields, and predict with a blend of both.")
+    add(
+        "--blend",
+        **cli.OFF,
+        affects="later",
+        help="Also fit logistic regression on crossed fields, and predict with a blend of both.",
+    )
     add("--usual_share", type=cli.share, default=0.9, help="The partner's share, unless validation shows a better one.")
     add("--catch_up", type=cli.repeats(0), default=0, help="Under --split last, fine-tune for N epochs at the end.")
-    add("--keep_back", type=cli.fraction, default=0.3, help="The share of held-out rows that it leaves for scoring.")
     options.add_flags(parser.group)
 
 

@@ -31,7 +31,7 @@ class Data:
     train: Rows
     valid: Rows | None = None
     test: Rows | None = None
-    latest: Rows | None = None  # under --split last, most held-out rows and some of the others, to fine-tune on
+    latest: Rows | None = None  # under --split last, the held-out rows and some of the others, to fine-tune on
     drifts: bool = False  # whether the held-out rows' click rate is unlike the others'
     partner_loss: Any = 0  # under --stack, its validation log loss
 
@@ -53,7 +53,7 @@ class Data:
         if self.drifts:  # there is much to learn
             passes *= 3
         order = Order(len(self.latest), size, seed, shuffle=True, smallest=2)
-        log.info(f"fine-tuning: {passes} passes over {len(self.latest):,} rows, with most of the held-out ones")
+        log.info(f"fine-tuning: {passes} passes over {len(self.latest):,} rows, the held-out ones among them")
         steps = passes * order.per_pass
         for step in log.counted(range(steps), "fine-tuning", "steps"):
             yield 1 - step / steps, self.latest.batch(order(step), device)

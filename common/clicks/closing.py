@@ -1,6 +1,6 @@
 """What follows a click network's training: its blend with the partner, and the worth of each field."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from common.clicks.encoder import Encoder, Partner, field_names
 from common.clicks.rows import Arrays, Rows, as_rows
 from common.closing import SHARES, choose_share, outputs_by_part
 from common.run import Run
-from common.scores import Scores
+from common.scores import Scores, with_errors
 from common.tables import predictions
 
 SHUFFLED_ROWS = 20_000
@@ -53,11 +53,13 @@ class _Judge:
 
     def fit_partner(self) -> Partner | None:
         data = self.data
-        partner = data.encoder.get("partner")
-        if not partner and not 0 < data.train.arrays["ids"].size <= logistic.MAX_CELLS:
-            log.info(f"the partner is left out: it takes logs of 1 to {logistic.MAX_CELLS:,} rows times fields")
+        if not data.train.arrays["ids"].size:
+            log.info("the partner is left out, since the log has no fields")
             return None
-        partner = partner or logistic.choose_and_fit(logistic.in_memory(data.train))
+        earlier = logistic.remembered(self.run, data.encoder)
+        partner = data.encoder.get("partner") or logistic.choose_and_fit(
+            logistic.sample(data.train), earlier, self.run.once
+        )
         losses = np.zeros((len(SHARES), 0))
         if data.valid and not data.drifts:  # after a drift, validation says little of the fine-tuned models
             deep = scores.logits_of(self.model, data.valid)
@@ -65,39 +67,43 @@ class _Judge:
             losses = np.array([scores.ranking_losses(deep.lerp(shallow, share), data.valid.arrays) for share in SHARES])
         return partner | {"share": choose_share(losses, self.run.args.usual_share)}
 
-    def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
-        return self._scores_of(getattr(self.data, part), partner)
-
-    def _scores_of(self, rows: Rows | None, partner: Partner | None) -> dict[str, Scores]:
+    def scores(self, part: str, served: Mapping[str, Any]) -> dict[str, Scores]:
+        rows = getattr(self.data, part)
         if not rows:
             return {}
         encoder = self.data.encoder
-        logits = logits_by_part(self.model, encoder, partner, rows)
-        found = {name: scores.score(scores.table(own, rows.arrays), self.rate) for name, own in logits.items()}
+        self.model.load_state_dict(served.get("model") or self.run.best["model"])
+        logits = logits_by_part(self.model, encoder, served.get("partner"), rows)
+        tables = {name: scores.table(own, rows.arrays) for name, own in logits.items()}
+        found = {name: scores.score(table, self.rate) for name, table in tables.items()}
+        found["blend"] = with_errors(lambda chosen: scores.score(tables["blend"][:, chosen], self.rate), len(rows))
         return found | {"baseline": scores.baseline(rows.arrays, encoder, self.rate)}
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         data = self.data
         final: dict[str, Any] = {"partner": partner} if partner else {}
         if self.run.folder:
-            _write_fields(self.run.folder / "fields.csv", self.model, partner, data)
+            self.run.once("fields", partial(_write_fields, self.run.folder / "fields.csv", self.model, partner, data))
         if data.valid and data.latest and self.fine_tune:
-            self.fine_tune(self.model.train())
-            final["model"] = checkpoint.snapshot(self.model)
-            is_kept = data.encoder["is_kept_back"].numpy()
+            final["model"] = self.run.once("fine-tuning", self._fine_tuned)
+            self.model.load_state_dict(final["model"])
             if partner:
-                train = logistic.in_memory(data.train)
-                learnt = {name: np.concatenate([train[name], data.valid.arrays[name][~is_kept]]) for name in train}
-                final["partner"] = logistic.fit(learnt, partner) | {"share": partner["share"]}
+                held = as_rows(data.valid.take(np.flatnonzero(~data.encoder["is_kept_back"].numpy())))
+                learnt = logistic.sample(data.train, held)
+                earlier = logistic.remembered(self.run, data.encoder)
+                final["partner"] = logistic.fit(learnt, partner, earlier) | {"share": partner["share"]}
                 if "partner" in data.encoder:  # best.pt needs only one, also for the network alone
                     final["encoders"] = {**self.run.encoders, "partner": final["partner"] | {"share": 0.0}}
-            log.info(f"the final validation scores are on the {is_kept.sum():,} held-out rows that were kept back")
-            final["valid"] = self._scores_of(as_rows(data.valid.take(np.flatnonzero(is_kept))), final.get("partner"))
         return final
+
+    def _fine_tuned(self) -> dict[str, Tensor]:
+        assert self.fine_tune
+        self.fine_tune(self.model.train())
+        return checkpoint.snapshot(self.model)
 
 
 def _write_fields(path: Path, model: nn.Module, partner: Partner | None, data: Data) -> None:
-    """For each column, by how much the validation log loss rises when its values are shuffled among the rows."""
+    """For each column, by how much the validation log loss rises when it takes the values of random training rows."""
     if not data.valid:
         return
     random = np.random.default_rng(0)
@@ -105,7 +111,7 @@ def _write_fields(path: Path, model: nn.Module, partner: Partner | None, data: D
     size = int(np.clip(SHUFFLED_CELLS / max(len(columns), 1) ** 2, 20, SHUFFLED_ROWS))
     chosen = np.sort(random.permutation(len(data.valid))[:size])
     rows = data.valid.take(chosen)
-    others = data.valid.take(random.permutation(chosen))
+    others = data.train.take(random.integers(len(data.train), size=len(chosen)))  # the last rows may all be alike
 
     def loss(batch: Arrays) -> float:
         logits = logits_by_part(model, data.encoder, partner, as_rows(batch))["blend"]

@@ -56,6 +56,7 @@ CODE_VALUE = re.compile(r"0\d+|\d{16,}")  # a number would lose these digits
 WHOLE_NUMBER = re.compile(r"-?\d{1,15}(\.0)?")
 LIBSVM_ROLES = {"value": "numeric", "field": "categorical", "entries": "bag"}  # by the start of the column's name
 RECBOLE_ROLES = {"token": "categorical", "float": "numeric"}
+MAX_COLUMNS = 2000
 BAG_ROWS = 1 << 18
 SMALL_QUANTITY = 100
 
@@ -125,6 +126,10 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     table = _open(path, reading, (single | listed).values(), typed.libsvm)
     names = table.names
     layout = table.layout if isinstance(table, libsvm.Lines) else None
+    if len(names) > MAX_COLUMNS and not layout:
+        raise InputError(
+            f"{path} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. Leave some out of the file"
+        )
     chunks = table.chunks(names)
     chunk = next(chunks)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from common import files, log
 from common.clicks import columns
@@ -31,6 +32,7 @@ MAX_REPLAY_GAP = 10
 DRIFT_RATIO = 1.25
 LEAST_DISTINCT_SHARE = 0.9  # of a log whose rows can be told apart by their own cells
 SPAN_OF_REPEATS = 16
+FEW_NEW_ROWS = 100
 
 DEMO_FIELDS = ["site", "app", "device", "country", "browser", "banner", "advertiser", "weekday"]
 DEMO_PAIRS = [("site", "banner"), ("device", "advertiser"), ("country", "weekday")]
@@ -53,12 +55,13 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
     stored = _stored_schema(run, typed)
     paths = {"train": sources.train_data, "valid": sources.valid_data, "test": sources.test_data}
     with_times = sources.holds_out and sources.split == "last"
-    catches_up = with_times and args.catch_up > 0
+    fine_tunes = with_times and args.catch_up > 0
     encoding = {"min_count": args.min_count, "buckets": args.buckets, "peaks_apart": args.peaks_apart}
 
     def build(stores: dict[str, Store]) -> Encoder:
         schema = given or columns.choose_again(sources.train_data, reading, typed, stored)
-        vocabularies = [Vocabulary() for _ in schema["categorical"]]
+        earlier = _encoder_to_extend(run, schema)
+        vocabularies = list(map(Vocabulary, earlier["values"] if earlier else [()] * len(schema["categorical"])))
         day_first = reading.day_first
         if with_times and day_first is None and schema["time"] is not None:
             day_first = is_day_first(columns.read(sources.train_data, reading, schema), schema["time"])
@@ -70,16 +73,22 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
             raw.append(block)
 
         keys, span = _keys(raw, vocabularies, run.earlier_encoders.get("span"))
-        is_held = only_new(held_out(raw.open(), sources), keys, run.state.get("seen_rows"))
-        # By its key, a row that was kept back last night still is. Repeated rows may have few keys between them.
-        draws = keys % 1000 / 1000 if span == 1 else np.random.default_rng(0).random(len(keys))
-        is_unlearnt = is_held & (draws < args.keep_back) if catches_up else is_held
+        seen_rows = run.state.get("seen_rows")
+        is_used = _rows_to_use(keys, seen_rows if earlier and "partner" in run.memory else None)
+        is_held = only_new(held_out(raw.open(), sources, is_used), keys, seen_rows)
+        is_training = is_used & ~is_held
+        is_kept_back = np.full(is_held.sum(), not fine_tunes)
+        if run.resuming and len(run.earlier_encoders.get("is_kept_back", ())) == len(is_kept_back):
+            is_kept_back = run.earlier_encoders["is_kept_back"].numpy()
+        is_learnt = is_used.copy()
+        is_learnt[is_held] = ~is_kept_back
         fitted = fit(
-            ((block, ~is_held[numbers], ~is_unlearnt[numbers]) for numbers, block in raw.blocks()),
+            ((block, is_training[numbers], is_learnt[numbers]) for numbers, block in raw.blocks()),
             len(raw.open()),
             schema,
             vocabularies,
             logarithm=not given,
+            earlier=earlier,
             **encoding,
         )
         encoder = fitted.encoder
@@ -88,17 +97,17 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
             raise InputError(f"{sources.train_data}: {problem}")
         vocabularies.clear()  # they hold every rare value too
 
-        replay_every = min(len(raw.open()) // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
+        replay_every = min(is_used.sum() // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
         counts = np.zeros(sum(encoder["sizes"]), np.int64)
         for numbers, block in raw.blocks():
             held = is_held[numbers]
             block = transform(block, fitted)
-            np.add.at(counts, block["ids"][~held].ravel(), 1)
-            stores["train"].append(select(block, ~held))
+            np.add.at(counts, block["ids"][is_training[numbers]].ravel(), 1)
+            stores["train"].append(select(block, is_training[numbers]))
             stores["valid"].append(select(block, held))
-            if catches_up:
+            if fine_tunes:
                 is_replayed = held | (numbers % replay_every == 0)
-                stores["latest"].append(select(block, is_replayed & ~is_unlearnt[numbers]))
+                stores["latest"].append(select(block, is_replayed & is_learnt[numbers]))
         for part in ("valid", "test"):
             if paths[part]:
                 for block in _labelled(paths[part], reading, schema, encode(encoder)):
@@ -108,13 +117,13 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
                 check_overlap(PART_TITLES[part], stores[part], stores["train"])
         return encoder | {
             "counts": torch.from_numpy(counts),
-            "seen_rows": as_seen(keys[~is_unlearnt], run.state.get("seen_rows")),
+            "seen_rows": as_seen(keys[is_learnt], seen_rows),
             "span": span,
-            "is_kept_back": torch.from_numpy(is_unlearnt[is_held]),
+            "is_kept_back": torch.from_numpy(is_kept_back),
         }
 
     every_path = np.hstack([named for named in paths.values() if named])  # each is a path, or a list of them
-    settings = sources, reading, typed, encoding, catches_up, args.keep_back, args.init_from, given
+    settings = sources, reading, typed, encoding, fine_tunes, args.init_from, given
     data = cached(run, every_path, settings, build)
     if data.valid and with_times:
         data.drifts = _drifts(data.train, data.valid)
@@ -137,6 +146,24 @@ def _stored_schema(run: Run, typed: ColumnFlags) -> Schema | None:
     """That of a resumed run, or of the starting weights, unless a column flag has changed."""
     same_flags = all(run.earlier_settings.get(name) == value for name, value in asdict(typed).items())
     return run.earlier_encoders.get("schema") if same_flags else None
+
+
+def _encoder_to_extend(run: Run, schema: Schema) -> Encoder | None:
+    """A warm start's, if the columns have the same roles."""
+    earlier = run.memory.get("encoders", {})
+    before = earlier.get("schema")
+    is_alike = before and all(before[key] == schema[key] for key in ("names", "numeric", "categorical"))
+    return earlier if is_alike else None
+
+
+def _rows_to_use(keys: np.ndarray, learnt_before: Tensor | None) -> np.ndarray:
+    """A mask of the new rows, so that a night's cost follows those. If there are few, it is of all rows."""
+    is_new = ~np.isin(keys.astype(np.int32), () if learnt_before is None else learnt_before)
+    if is_new.sum() < FEW_NEW_ROWS:
+        return np.ones_like(is_new)
+    if not is_new.all():
+        log.info(f"leaving out {np.sum(~is_new):,} rows that the starting model has learnt")
+    return is_new
 
 
 def _keys(raw: Store, vocabularies: list[Vocabulary], span: int | None) -> tuple[np.ndarray, int]:
@@ -182,24 +209,27 @@ def _labelled(
         log.warn(f"{path}: skipped {skipped:,} rows without a label")
 
 
-def held_out(rows: Rows, sources: Sources) -> np.ndarray:
-    """A mask of the rows that are for validation."""
-    held = np.zeros(len(rows), bool)
-    wanted = min(round(sources.valid_fraction * len(rows)), len(rows) - 1)
+def held_out(rows: Rows, sources: Sources, is_used: Any = ...) -> np.ndarray:
+    """A mask of the rows that are for validation, among those that are used."""
+    count = len(rows.arrays["label"][is_used])
+    wanted = min(round(sources.valid_fraction * count), count - 1)
+    is_held = np.zeros(len(rows), bool)
     if not (sources.holds_out and wanted):
-        return held
+        return is_held
+    held = np.zeros(count, bool)
     if sources.split == "random":
-        held[1:] = np.random.default_rng(sources.split_seed).random(len(rows))[1:] < sources.valid_fraction
+        held[1:] = np.random.default_rng(sources.split_seed).random(count)[1:] < sources.valid_fraction
     elif "time" not in rows.arrays:
         held[-wanted:] = True
     else:
-        times = rows.arrays["time"]
-        sample = np.arange(0, len(rows), len(rows) // TIME_SAMPLE_ROWS + 1)
+        times = rows.arrays["time"][is_used]
+        sample = np.arange(0, count, count // TIME_SAMPLE_ROWS + 1)
         by_time = sample[np.argsort(times[sample], kind="stable")]
-        first_row = by_time[-max(1, wanted * len(sample) // len(rows))]
+        first_row = by_time[-max(1, wanted * len(sample) // count)]
         held = times > times[first_row]
         held[first_row:] |= times[first_row:] == times[first_row]
-    return held
+    is_held[is_used] = held
+    return is_held
 
 
 def write_demo(folder: Path) -> tuple[str, str]:

@@ -7,7 +7,7 @@ two table rows stand for an unknown (or rare) value and for a missing one.
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -38,11 +38,14 @@ class Plan(TypedDict):
 
     groups: list[Group]
     penalties: list[float]
+    codes: NotRequired[Tensor]  # after a warm start, the number that each table row has in the keys
 
 
 class Partner(Plan, Blending):
     keys: Tensor  # of the groups' combinations of values, sorted
     effects: Tensor  # what each of those adds to the logit
+    counts: Tensor  # how often training has had each
+    count_slopes: Tensor  # each group's factor on the logarithm of that
     mean_effects: Tensor  # of each group
     slopes: Tensor  # of the numbers' bent lines
     bias: float
@@ -86,10 +89,12 @@ def fit(
     buckets: int | None,
     logarithm: bool,
     peaks_apart: bool = False,
+    earlier: Encoder | None = None,
 ) -> Fitted:
     """`blocks` are the `rows` parsed rows, each block with a mask of those that are for training.
 
     A second mask adds the held-out rows that are learnt at the end. Their categories get table rows too.
+    An `earlier` encoder keeps its values, with which the vocabularies must begin, and its way with numbers.
     """
     tallies = [np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in vocabularies]
     origin: Any = None  # near the numbers, which keeps the sums of squares small
@@ -110,7 +115,9 @@ def fit(
     min_count = min_count or (1 if rows < SMALL_LOG else 2)
     values = []
     table_rows = []
-    for vocabulary, tally in zip(vocabularies, tallies, strict=True):
+    for field, (vocabulary, tally) in enumerate(zip(vocabularies, tallies, strict=True)):
+        if earlier:
+            tally[: len(earlier["values"][field])] = min_count
         common = np.flatnonzero(tally[:-1] >= min_count)
         ids = vocabulary.ids
         values.append([ids[code] for code in common.tolist()])
@@ -118,7 +125,9 @@ def fit(
     if buckets is None:
         buckets = int(np.clip(rows ** (1 / 3) / 4, 4, 64))
     edges = []
-    if buckets and logarithm:
+    if earlier:
+        edges = earlier["edges"]
+    elif buckets and logarithm:
         edges = [_edges(column[~np.isnan(column)], buckets, peaks_apart) for column in np.concatenate(samples).T]
     sizes = [FIRST_VALUE + len(own) for own in values]
     sizes += [FIRST_VALUE + len(own) + 1 for own in edges]
@@ -135,6 +144,9 @@ def fit(
         "edges": edges,
         "sizes": sizes,
     }
+    if earlier:
+        encoder |= {"mean": earlier["mean"], "deviation": earlier["deviation"]}
+        encoder["clicks"] = (clicks + earlier["clicks"]).tolist()
     return Fitted(encoder, table_rows)
 
 

@@ -2,36 +2,45 @@
 
 A group is one field, or a cross of two or three. Each combination of a group's values has a weight, and the group
 has one more for the logarithm of how often training has that combination. Numbers also enter as bent lines.
+A warm start fits a correction to the earlier partner, in which a weight moves the less, the more rows it has had.
 N rows, F fields, G groups.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import log, stop
-from common.clicks.encoder import Group, Partner, Plan
+from common import hardware, log, stop
+from common.clicks.encoder import Encoder, Group, Partner, Plan
 from common.clicks.rows import Arrays, Rows, select
 from common.clicks.scores import BATCH_ROWS, ranking_losses
+from common.run import Run
 
-MAX_CELLS = 8_000_000  # rows times columns, which takes a few minutes
+MAX_CELLS = 40_000_000  # rows times groups. Of a larger log, a sample is learnt
+BYTES_PER_CELL = 60
+MAX_KEYS = 10_000_000  # that warm starts may pile up
 FIELD_PENALTIES = [1.5, 6.0, 24.0, 60.0]
 USUAL_PENALTY = 24.0
 CROSS_PENALTIES = [4.0, 16.0, 64.0]
+USUAL_CROSS_PENALTY = 16.0
 SLOPE_PENALTY = 10.0
 BENDS = [-1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2]  # in standard deviations
 MAX_BENT_COLUMNS = 50
 CURVATURE = 0.1  # about that of a row's log loss. It scales the weights, so that few iterations are needed
+MOST_CURVATURE = 0.25  # that a row's log loss can have. Each earlier row holds a weight in place by this much
 ITERATIONS = 30
 LEAST_GAIN = 10  # of a cross. Chance seldom gives so much
 MAX_PAIRS = 40
 EXTENDED_PAIRS = 10  # the best pairs, to which a third field is tried
 MAX_TRIPLES = 20
+MAX_CROSSES = MAX_PAIRS + MAX_TRIPLES
 MAX_CROSSED_FIELDS = 60
 SCREENED_ROWS = 50_000
 FEW_ROWS = 100
@@ -49,8 +58,32 @@ def in_memory(rows: Rows, every: int = 1) -> Arrays:
     return {name: np.array(rows.arrays[name][::every]) for name in names}
 
 
-def _keys(ids: np.ndarray, groups: Sequence[Group]) -> np.ndarray:
+def sample(*parts: Rows) -> Arrays:
+    """The parts' rows, evenly thinned out to as many as time and the job's memory allow."""
+    most_cells = min(MAX_CELLS, hardware.spare_memory() / BYTES_PER_CELL)
+    every = math.ceil(sum(map(len, parts)) * (parts[0].arrays["ids"].shape[1] + MAX_CROSSES) / most_cells)
+    if every > 1:
+        log.info(f"the partner learns from one row in {every}")
+    thinned = [in_memory(part, every) for part in parts]
+    return {name: np.concatenate([own[name] for own in thinned]) for name in thinned[0]}
+
+
+def remembered(run: Run, encoder: Encoder) -> Partner | None:
+    """A warm start's partner, for the table rows of an `encoder` that has added values to its own."""
+    partner = run.memory.get("partner")
+    before = run.memory.get("encoders", {})
+    if not partner or (before["mean"], before["edges"]) != (encoder["mean"], encoder["edges"]):
+        return None
+    added = np.subtract(encoder["sizes"], before["sizes"])
+    codes = np.asarray(partner.get("codes", np.arange(sum(before["sizes"]))))
+    codes = np.insert(codes, np.cumsum(before["sizes"]).repeat(added), len(codes) + np.arange(added.sum()))
+    return partner | {"codes": torch.from_numpy(codes)}
+
+
+def _keys(ids: np.ndarray, groups: Sequence[Group], codes: Tensor | None = None) -> np.ndarray:
     """(N, G): a hash of each combination. Fields share no ids, so groups share no keys."""
+    if codes is not None:
+        ids = codes.numpy()[ids]
     keys = np.zeros((len(groups), len(ids)), np.int64)
     for own, group in zip(keys, groups, strict=True):
         for field in group:
@@ -67,7 +100,7 @@ def _bent(rows: Arrays) -> np.ndarray:
 def _effects(partner: Partner, rows: Arrays) -> tuple[np.ndarray, np.ndarray]:
     """(N, G) of the groups, and the (N,) logits. A combination that training did not have adds nothing."""
     known = partner["keys"].numpy()
-    keys = _keys(rows["ids"], partner["groups"])
+    keys = _keys(rows["ids"], partner["groups"], partner.get("codes"))
     places = np.searchsorted(known, keys).clip(max=len(known) - 1)
     effects = partner["effects"].numpy()[places] * (known[places] == keys)
     lines = (_bent(rows) * partner["slopes"].numpy()).sum(1)
@@ -96,42 +129,80 @@ def hints(partner: Partner, rows: Arrays) -> np.ndarray:
     return np.column_stack([effects[:, :fields], of_crosses, logits / 2]).astype(np.float32)
 
 
-def unseen_hints(rows: Arrays, plan: Plan) -> np.ndarray:
+def unseen_hints(rows: Arrays, plan: Plan, earlier: Partner | None) -> np.ndarray:
     """The `hints` for training rows, each from a partner that has not learnt that row (Wolpert 1992)."""
     folds = np.random.default_rng(1).permutation(len(rows["ids"])) % FOLDS
     found = np.zeros((len(folds), 2 * rows["ids"].shape[1] + 1), np.float32)
     for fold in range(FOLDS):
-        partner = fit(select(rows, folds != fold), plan)
+        partner = fit(select(rows, folds != fold), plan, earlier)
         found[folds == fold] = hints(partner, select(rows, folds == fold))
     return found
 
 
-def fit(rows: Arrays, plan: Plan) -> Partner:
+def fit(rows: Arrays, plan: Plan, earlier: Partner | None = None) -> Partner:
+    """With an `earlier` partner, the plan's groups must begin with its own."""
     stop.check()
     groups = plan["groups"]
-    keys = _keys(rows["ids"], groups)
+    keys = _keys(rows["ids"], groups, earlier["codes"] if earlier else None)
     known, inverse, repeats = np.unique(keys, return_inverse=True, return_counts=True)
     places = torch.from_numpy(inverse.reshape(keys.shape))  # (N, G)
     counts = torch.from_numpy(repeats).float()
     group_of = np.zeros(len(known), int)
     group_of[places.numpy()] = np.arange(len(groups))
+    penalties = torch.tensor(plan["penalties"])[group_of]
+
+    totals = counts
+    offsets = torch.zeros(len(places))
+    if earlier:
+        old_places = np.searchsorted(earlier["keys"], known).clip(max=len(earlier["keys"]) - 1)
+        is_old = torch.from_numpy(earlier["keys"].numpy()[old_places] == known)
+        old_counts = earlier["counts"][old_places] * is_old
+        old_slopes = F.pad(earlier["count_slopes"], (0, len(groups) - len(earlier["groups"])))
+        totals = counts + old_counts
+        rises = old_slopes[group_of] * (totals.log() - old_counts.log1p())
+        offsets = partner_logits(earlier, rows) + rises[places].sum(1)
+        penalties = penalties + MOST_CURVATURE * old_counts
 
     # log(count) is log1p of the count among the other rows, which is what a new row will meet.
-    numbers = torch.cat([counts.log()[places], torch.from_numpy(_bent(rows))], 1)
+    numbers = torch.cat([totals.log()[places], torch.from_numpy(_bent(rows))], 1)
     centre = numbers.mean(0)
-    penalties = torch.tensor(plan["penalties"])[group_of]
-    weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers - centre, rows)
+    inertia = float(earlier["counts"].sum()) / len(earlier["groups"]) / len(places) if earlier else 0.0
+    weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers - centre, rows, offsets, inertia)
     of_counts, of_lines = slopes.tensor_split([len(groups)])
-    effects = weights + of_counts[group_of] * counts.log1p()
-    return Partner(
+    effects = weights + of_counts[group_of] * totals.log1p()
+    if earlier:
+        effects += earlier["effects"][old_places] * is_old + old_slopes[group_of] * (
+            totals.log1p() - old_counts.log1p()
+        )
+    partner = Partner(
         groups=groups,
         penalties=plan["penalties"],
         keys=torch.from_numpy(known),
         effects=effects,
+        counts=totals,
+        count_slopes=of_counts.clone(),
         mean_effects=effects[places].mean(0),
         slopes=of_lines.clone(),
         bias=float(bias - centre @ slopes),
     )
+    return _on_top_of(earlier, partner) if earlier else partner
+
+
+def _on_top_of(earlier: Partner, own: Partner) -> Partner:
+    """Add the earlier slopes, and the combinations that the new rows lack. Past MAX_KEYS, the rarest are forgotten."""
+    keys, firsts = np.unique(torch.cat([own["keys"], earlier["keys"]]), return_index=True)
+    counts = torch.cat([own["counts"], earlier["counts"]])[firsts]
+    effects = torch.cat([own["effects"], earlier["effects"]])[firsts]
+    kept = counts.topk(min(len(counts), MAX_KEYS)).indices.sort().values
+    own["count_slopes"][: len(earlier["groups"])] += earlier["count_slopes"]
+    return own | {
+        "codes": earlier["codes"],
+        "keys": torch.from_numpy(keys)[kept],
+        "effects": effects[kept],
+        "counts": counts[kept],
+        "slopes": own["slopes"] + earlier["slopes"],
+        "bias": own["bias"] + earlier["bias"],
+    }
 
 
 def _logistic_regression(
@@ -140,13 +211,18 @@ def _logistic_regression(
     penalties: Tensor,
     numbers: Tensor,
     rows: Arrays,
+    offsets: Tensor,
+    inertia: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights of the combinations, the slopes of the numbers, and the bias."""
+    """The weights of the combinations, the slopes of the numbers, and the bias, which all add to the `offsets`.
+
+    The slopes are held back as if by earlier rows like these, `inertia` times as many.
+    """
     labels = torch.from_numpy(rows["label"])
     row_weights = torch.from_numpy(rows["weight"] / max(rows["weight"].mean(), 1e-30))
     scales = (penalties + CURVATURE * counts).rsqrt()
     values, vectors = torch.linalg.eigh(CURVATURE * numbers.double().T @ numbers.double())
-    whitening = (vectors * (values + SLOPE_PENALTY).rsqrt()).float()
+    whitening = (vectors * ((1 + inertia) * values + SLOPE_PENALTY).rsqrt()).float()
     bias_scale = 1 / math.sqrt(CURVATURE * len(labels))
     free = [torch.zeros(size) for size in (len(counts), numbers.shape[1], ())]
     optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=8, line_search_fn="strong_wolfe")
@@ -157,28 +233,38 @@ def _logistic_regression(
 
     def closure() -> Tensor:
         """Without autograd: on a machine with a GPU, no hogwild worker can be forked after a backward pass."""
+        stop.check()
         weights, slopes, bias = unscaled()
-        logits = weights.index_select(0, entries).view_as(places).sum(1) + numbers @ slopes + bias
+        lines = numbers @ slopes
+        logits = weights.index_select(0, entries).view_as(places).sum(1) + lines + bias + offsets
+        pulls = inertia * CURVATURE * lines
         errors = row_weights * (logits.sigmoid() - labels)
         of_weights = (penalties * weights).index_add_(0, entries, errors[:, None].expand_as(places).flatten())
         free[0].grad = scales * of_weights
-        free[1].grad = (errors @ numbers + SLOPE_PENALTY * slopes) @ whitening
+        free[1].grad = ((errors + pulls) @ numbers + SLOPE_PENALTY * slopes) @ whitening
         free[2].grad = bias_scale * errors.sum()
         loss = F.binary_cross_entropy_with_logits(logits, labels, row_weights, reduction="sum")
-        return loss + (penalties @ weights.square() + SLOPE_PENALTY * slopes @ slopes) / 2
+        return loss + (penalties @ weights.square() + SLOPE_PENALTY * slopes @ slopes + pulls @ lines) / 2
 
     optimizer.step(closure)
     return unscaled()
 
 
-def choose_and_fit(rows: Arrays) -> Partner:
+Once = Callable[[str, Callable[[], Any]], Any]  # `Run.once`
+
+
+def choose_and_fit(rows: Arrays, earlier: Partner | None, once: Once = lambda _, compute: compute()) -> Partner:
     fields = rows["ids"].shape[1]
-    partner = fit(rows, _choose_plan(rows) if len(rows["ids"]) >= FEW_ROWS else _additive_plan(fields, USUAL_PENALTY))
+    if len(rows["ids"]) < FEW_ROWS:
+        plan = earlier or _additive_plan(fields, USUAL_PENALTY)
+    else:
+        plan = _extended_plan(rows, earlier) if earlier else _choose_plan(rows, once)
+    partner = fit(rows, plan, earlier)
     log.info(f"partner: logistic regression on the fields and {len(partner['groups']) - fields} crosses of them")
     return partner
 
 
-def _choose_plan(rows: Arrays) -> Plan:
+def _choose_plan(rows: Arrays, once: Once) -> Plan:
     """The fields' penalty, and then that of the crosses, or none.
 
     A random part of the rows decides, which is larger than the validation data and has not drifted.
@@ -186,17 +272,34 @@ def _choose_plan(rows: Arrays) -> Plan:
     is_held = np.random.default_rng(0).random(len(rows["ids"])) < HELD_SHARE
     train = select(rows, ~is_held)
     valid = select(rows, is_held)
+    fields = rows["ids"].shape[1]
 
-    def loss(partner: Partner) -> float:
-        return ranking_losses(partner_logits(partner, valid), valid).sum()
+    @cache
+    def loss(of_fields: float, of_crosses: float = 0) -> float:
+        def compute() -> float:
+            return float(ranking_losses(partner_logits(fit(train, plan(of_fields, of_crosses)), valid), valid).sum())
 
-    trials = {penalty: fit(train, _additive_plan(rows["ids"].shape[1], penalty)) for penalty in FIELD_PENALTIES}
-    best = additive = min(trials.values(), key=loss)
-    crosses = _promising_crosses(train, trials[USUAL_PENALTY])
-    for penalty in CROSS_PENALTIES if crosses else []:
-        plan = Plan(groups=additive["groups"] + crosses, penalties=additive["penalties"] + [penalty] * len(crosses))
-        best = min(best, fit(train, plan), key=loss)
-    return best
+        return once(f"penalties {of_fields} and {of_crosses}", compute)
+
+    def plan(of_fields: float, of_crosses: float) -> Plan:
+        return _with_crosses(_additive_plan(fields, of_fields), crosses if of_crosses else [], of_crosses)
+
+    crosses = once("crosses", lambda: _promising_crosses(train, fit(train, _additive_plan(fields, USUAL_PENALTY))))
+    of_fields = min(FIELD_PENALTIES, key=lambda penalty: loss(penalty, 0))
+    of_crosses = min([0, *CROSS_PENALTIES] if crosses else [0], key=lambda penalty: loss(of_fields, penalty))
+    return plan(of_fields, of_crosses)
+
+
+def _with_crosses(plan: Plan, crosses: list[Group], penalty: float) -> Plan:
+    return Plan(groups=plan["groups"] + crosses, penalties=plan["penalties"] + [penalty] * len(crosses))
+
+
+def _extended_plan(rows: Arrays, earlier: Partner) -> Plan:
+    """The earlier plan, and the pairs on which it errs the most. A night's rows are too few to prove a pair's worth."""
+    fields = rows["ids"].shape[1]
+    pairs = [pair for pair in combinations(range(min(fields, MAX_CROSSED_FIELDS)), 2) if pair not in earlier["groups"]]
+    best = np.argsort(-_gains(rows, earlier, pairs), kind="stable")[: fields + MAX_CROSSES - len(earlier["groups"])]
+    return _with_crosses(earlier, [pairs[place] for place in best], USUAL_CROSS_PENALTY)
 
 
 def _gains(rows: Arrays, additive: Partner, groups: Sequence[Group]) -> np.ndarray:
@@ -206,6 +309,7 @@ def _gains(rows: Arrays, additive: Partner, groups: Sequence[Group]) -> np.ndarr
     errors = rows["label"] - chances
     gains = []
     for group in groups:
+        stop.check()
         _, cells = np.unique(_keys(rows["ids"], [group])[:, 0], return_inverse=True)
         agreement = np.bincount(cells, errors) ** 2 - np.bincount(cells, errors**2)
         gains.append((agreement / (np.bincount(cells, chances * (1 - chances)) + 3)).sum())
@@ -216,7 +320,6 @@ def _promising_crosses(train: Arrays, additive: Partner) -> list[Group]:
     fields = range(min(train["ids"].shape[1], MAX_CROSSED_FIELDS))
 
     def best(groups: Sequence[Group], most: int) -> list[Group]:
-        stop.check()
         gains = _gains(train, additive, groups)
         return [groups[place] for place in np.argsort(-gains, kind="stable")[:most] if gains[place] > LEAST_GAIN]
 

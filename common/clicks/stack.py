@@ -36,9 +36,12 @@ def _fit_once(data: Data, run: Run) -> dict[str, Any]:
     path = run.workspace() / "cache/hints.pt"
     with suppress(InputError):
         return checkpoint.load(path, "clicks")
-    partner = logistic.choose_and_fit(logistic.in_memory(data.train))
+    earlier = logistic.remembered(run, data.encoder)
+    partner = logistic.choose_and_fit(logistic.sample(data.train), earlier)
     learnt_from = {name: rows for name in ("train", "latest") if (rows := getattr(data, name))}
-    hints = {name: logistic.unseen_hints(logistic.in_memory(rows), partner) for name, rows in learnt_from.items()}
+    hints = {
+        name: logistic.unseen_hints(logistic.in_memory(rows), partner, earlier) for name, rows in learnt_from.items()
+    }
     fitted = {"partner": partner, "hints": {name: torch.from_numpy(own) for name, own in hints.items()}}
     checkpoint.save(path, fitted | {"trainer": "clicks", "format_version": migration.FORMAT_VERSION})
     return fitted

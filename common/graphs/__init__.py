@@ -83,7 +83,12 @@ def add_flags(parser: cli.Parser) -> None:
         help="The number of graphs that are scored at a time.",
     )
     add = parser.group("after training")
-    add("--blend", **cli.OFF, help="Also fit a kernel model on fingerprints, and predict with a blend of both.")
+    add(
+        "--blend",
+        **cli.OFF,
+        affects="later",
+        help="Also fit a kernel model on fingerprints, and predict with a blend of both.",
+    )
     add("--trust", **cli.OFF, help="Give predictions their similarity to the training data, and numbers a deviation.")
 
 

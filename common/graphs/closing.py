@@ -1,5 +1,6 @@
 """Judging a graph network: its scores, its blend with the partner, and how far to trust its predictions."""
 
+from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -13,7 +14,7 @@ from common.graphs.batches import Encoded
 from common.graphs.encoder import decode
 from common.graphs.partner import Library, Partner
 from common.run import Run
-from common.scores import auc
+from common.scores import auc, with_errors
 from common.tables import predictions
 
 Scores = dict[str, float]
@@ -66,16 +67,16 @@ def score_target(predicted: np.ndarray, labels: np.ndarray) -> Scores:
     return scores
 
 
-def score(outputs: Tensor, data: Encoded) -> tuple[Scores, dict[str, Scores]]:
+def score(outputs: Tensor, data: Encoded, rows: Any = ...) -> tuple[Scores, dict[str, Scores]]:
     """The scores over all labels that are there, and each target's. The overall AUC is the mean of the targets'."""
-    predicted = decode(outputs, data.encoder)
-    labels = data.graphs.labels
-    known = ~np.isnan(labels) & (data.graphs.num_nodes > 0)[:, None]
+    predicted = decode(outputs[rows], data.encoder)
+    labels = data.graphs.labels[rows]
+    known = ~np.isnan(labels) & (data.graphs.num_nodes[rows] > 0)[:, None]
     by_target = {}
     for p, target in enumerate(data.encoder["header"]["targets"]):
-        rows = known[:, p]
-        if rows.any():
-            by_target[target] = {"labels": int(rows.sum()), **score_target(predicted[rows, p], labels[rows, p])}
+        own = known[:, p]
+        if own.any():
+            by_target[target] = {"labels": int(own.sum()), **score_target(predicted[own, p], labels[own, p])}
     overall = score_target(predicted[known], labels[known]) if by_target else {}
     overall.pop("auc", None)
     areas = [scores["auc"] for scores in by_target.values() if "auc" in scores]
@@ -119,15 +120,11 @@ class _Judge:
         self.parts = {part: data[name] for part, name in names.items() if name in data}
         model = run.best_model()
         self.deep = {part: outputs_of(model, own) for part, own in self.parts.items()}
-        self.trust: Trust | None = None  # `complete` fits it
 
     def fit_partner(self) -> Partner | None:
         train = self.train
-        if len(train) > ridge.MAX_GRAPHS:
-            log.info(f"the partner is left out: it takes up to {ridge.MAX_GRAPHS:,} graphs")
-            return None
         log.info("partner: kernel ridge regression on fingerprints and descriptors")
-        partner = ridge.fit(train.graphs, train.targets, train.encoder)
+        partner = ridge.fit(train.graphs, train.targets, train.encoder, self.run.memory)
         if "valid" not in self.parts:
             return partner | {"share": 0.5}
         deep = self.deep["valid"]
@@ -140,14 +137,19 @@ class _Judge:
     def _losses(self, outputs: Tensor) -> np.ndarray:
         return ridge.label_losses(outputs, self.parts["valid"].targets, self.train.encoder).numpy()
 
-    def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
+    def scores(self, part: str, served: Mapping[str, Any]) -> dict[str, Scores]:
+        """The last part that the user has is also reported by target."""
         if part not in self.parts:
             return {}
         data = self.parts[part]
-        outputs = by_part(self.deep[part], partner, data)
+        outputs = by_part(self.deep[part], served.get("partner"), data)
         found = {name: score(own, data)[0] for name, own in outputs.items()}
-        if self.trust and "scales" in self.trust:  # which are fitted once the validation graphs have been scored
-            margins = Z_95 * np.array(self.trust["scales"]) - _relative_errors(outputs["blend"], data, self.trust)
+        found["blend"] = with_errors(lambda rows: score(outputs["blend"], data, rows)[0], len(data))
+        if part == list(self.parts)[-1]:
+            self._write_targets(score(outputs["blend"], data)[1])
+        if "scales" in served.get("trust", {}):
+            trust = served["trust"]
+            margins = Z_95 * np.array(trust["scales"]) - _relative_errors(outputs["blend"], data, trust)
             margins = margins[~np.isnan(margins)]
             if len(margins):
                 found["blend"]["coverage"] = float(np.mean(margins >= 0))
@@ -157,20 +159,20 @@ class _Judge:
         args = self.run.args
         train = self.train
         valid = self.parts.get("valid")
+        trust = None
         if args.trust and len(train) > MAX_TRUSTED_GRAPHS:
             log.info(f"predictions get no similarity or deviation: those take up to {MAX_TRUSTED_GRAPHS:,} graphs")
         elif args.trust:
-            self.trust = self._fit_trust(partner)
-        if valid and "test" not in self.parts:
-            self._write_targets("valid", partner)
+            trust = self._fit_trust(partner)
         if partner and valid and args.valid_fraction and not args.valid_data:
             every_graph = train.graphs.joined(valid.graphs)
-            partner = partner | ridge.fit(every_graph, torch.cat([train.targets, valid.targets]), train.encoder)
-            if self.trust:
-                self.trust["library"] = partner["library"]
-        if "test" in self.parts:
-            self._write_targets("test", partner)
-        return {name: value for name, value in {"partner": partner, "trust": self.trust}.items() if value}
+            every_target = torch.cat([train.targets, valid.targets])
+            partner = partner | ridge.fit(every_graph, every_target, train.encoder, self.run.memory)
+            if trust:  # a warm start's partner knows more graphs, and that of a large set fewer
+                trust["library"] = max(
+                    partner["library"], ridge.library_of(every_graph), key=lambda own: len(own["sizes"])
+                )
+        return {name: value for name, value in {"partner": partner, "trust": trust}.items() if value}
 
     def _fit_trust(self, partner: Partner | None) -> Trust:
         trust = Trust(library=ridge.library_of(self.train.graphs))
@@ -186,9 +188,7 @@ class _Judge:
             errors = np.vstack([errors, gain * sizes / strangeness(similarity)[:, None]])
         return trust | {"scales": list(map(_conformal_scale, errors.T))}
 
-    def _write_targets(self, part: str, partner: Partner | None) -> None:
-        data = self.parts[part]
-        _, by_target = score(by_part(self.deep[part], partner, data)["blend"], data)
+    def _write_targets(self, by_target: dict[str, Scores]) -> None:
         log_targets(by_target)
         rows = [{"target": target, **scores} for target, scores in by_target.items()]
         if rows:

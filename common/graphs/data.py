@@ -20,7 +20,7 @@ from common.errors import InputError
 from common.graphs import arrays, records
 from common.graphs.arrays import Graph, Graphs, Header, stable_hash
 from common.graphs.batches import Encoded
-from common.graphs.encoder import Classes, choose_classes, fit_encoder
+from common.graphs.encoder import Classes, Encoder, carried_over, choose_classes, fit_encoder
 from common.graphs.molecules import SUFFIXES, read_smiles
 from common.graphs.targets import GraphOptions, find_targets
 from common.run import Run
@@ -49,6 +49,7 @@ class Loaded:
     parts: dict[str, Graphs]  # "training", and any "validation" and "test"
     classes: Classes
     seen_rows: Tensor | None  # the keys of the graphs that the starting weights have learnt from
+    earlier: Encoder | None  # a warm start's
 
 
 def load(args: Namespace, run: Run | None, read: Read, others: Mapping[str, Graphs]) -> Loaded:
@@ -84,7 +85,8 @@ def load(args: Namespace, run: Run | None, read: Read, others: Mapping[str, Grap
     train = parts["training"]
     is_other = args.features != train.header.get("features")
     cli.warn_unused(args, "features", is_other, "here: it applies only when molecules are converted for a new model")
-    return Loaded(parts, choose_classes(train, args.task, earlier), run.state.get("seen_rows") if run else None)
+    seen_rows, remembered = (run.state.get("seen_rows"), run.memory.get("encoders")) if run else (None, None)
+    return Loaded(parts, choose_classes(train, args.task, earlier), seen_rows, remembered)
 
 
 def split_and_encode(loaded: Loaded, args: Namespace) -> dict[str, Encoded]:
@@ -107,6 +109,7 @@ def split_and_encode(loaded: Loaded, args: Namespace) -> dict[str, Encoded]:
     log.info(f"classifying {targets} into {', '.join(classes[0][:20])}" if classes else f"regression on {targets}")
     seen_rows = as_seen(parts["training"].keys, loaded.seen_rows)
     encoder = fit_encoder(parts["training"], classes, args.num_atom, args.standardise, seen_rows)
+    encoder = carried_over(encoder, loaded.earlier)
     return {name: Encoded(graphs, encoder, args) for name, graphs in parts.items()}
 
 

@@ -119,6 +119,26 @@ def fit_encoder(train: Graphs, classes: Classes, num_atom: int, standardise: boo
     )
 
 
+def carried_over(encoder: Encoder, earlier: Encoder | None) -> Encoder:
+    """For a warm start on the same task, with the scales that its weights and its partner were made for."""
+    if not earlier or not is_same_task(encoder, earlier):
+        return encoder
+    return encoder | {
+        "seen": sorted({*encoder["seen"], *earlier["seen"]}),
+        "feature_mean": earlier["feature_mean"],
+        "feature_scale": earlier["feature_scale"],
+        "mean": earlier["mean"],
+        "deviation": earlier["deviation"],
+    }
+
+
+def is_same_task(one: Encoder, other: Encoder) -> bool:
+    def task(own: Encoder) -> list[object]:
+        return [own["header"]["targets"], own["classes"], own["node_kinds"], len(own["feature_mean"])]
+
+    return task(one) == task(other)
+
+
 def _class_logits(labels: np.ma.MaskedArray, classes: int) -> np.ndarray:
     """The outputs that predict the shares of the classes. Half a graph is added to each class."""
     counts = [np.bincount(column.compressed().astype(int), minlength=classes) for column in labels.T]

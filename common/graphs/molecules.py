@@ -15,6 +15,7 @@ from common import log
 from common.errors import require
 from common.graphs.arrays import BONDS, ELEMENTS, MAX_NODES, Graph, Graphs, Header
 from common.graphs.targets import ID_NAMES, GraphOptions, choose_targets, read_labels
+from common.shielded import shielded
 from common.tables.cells import Chunk
 from common.tables.columns import ID_NAME, Roles, name_key
 from common.tables.table import SUFFIXES as TABLE_SUFFIXES
@@ -176,7 +177,9 @@ def read_smiles(path: Path | Frame, options: GraphOptions, header: Header) -> Gr
     chunks = list(table.chunks(columns["names"], [smiles], optional, synonyms={smiles: ["smiles"]}))
     targets = {name: (chunks, column) for name, column in columns["targets"].items()}
     labels = read_labels(targets, sum(map(len, chunks)), header)  # first, since it is quick and may fail
-    graphs = Graphs.of(_molecules(chunks, columns, header), header)
+    converted = shielded(_molecules(chunks, columns, header))
+    counting = log.counted(range(len(labels)), "converting", "molecules")
+    graphs = Graphs.of((graph for _, graph in zip(counting, converted, strict=True)), header)
     graphs.labels = labels
     return graphs
 
@@ -241,7 +244,7 @@ def _molecules(chunks: Sequence[Chunk], columns: Columns, header: Header) -> Ite
                 usual_name = "smiles" if column == smiles else "name"
                 shown[columns["names"][column] or usual_name] = chunk.texts(column)
         shown |= chunk.carried()
-        for row, cell in enumerate(log.counted(chunk.texts(smiles), "converting", "molecules")):
+        for row, cell in enumerate(chunk.texts(smiles)):
             ids = {name: cells[row] for name, cells in shown.items()}
             if SPACE_INSIDE.match(cell):  # RDKit would read only what is before it
                 yield Graph(ids, note="the SMILES has a space in it")

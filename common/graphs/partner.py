@@ -6,26 +6,28 @@ method (Rogers and Hahn 2010), and is known by a hash, so no RDKit is needed. On
 different ones. N graphs, P outputs.
 """
 
-from collections.abc import Iterator
-from typing import NotRequired, TypedDict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import stop
+from common import hardware, log, stop
 from common.closing import Blending
 from common.graphs.arrays import Graphs
-from common.graphs.encoder import Encoder
+from common.graphs.encoder import Encoder, is_same_task
+from common.kernels.ranges import ranges
 
-MAX_GRAPHS = 8000  # whose kernel matrix and its factor take 1 GB
+MAX_GRAPHS = 8000  # of more, a sample is learnt
+BYTES_PER_PAIR = 24  # of graphs: the kernel matrix, its factor, and what they are made from
 TUNING_GRAPHS = 1500
 MIXES = [0.1, 0.5, 0.9]  # the fingerprints' share
 RIDGES = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
 RADIUS = 2
 WHOLE_FEATURES = 23  # the first of an atom's `rich` features, which are whole numbers and do not look beyond it
-BLOCK_CELLS = 1 << 24
+BLOCK_CELLS = 1 << 22
 
 
 class Library(TypedDict):
@@ -46,9 +48,24 @@ class Kernel(TypedDict):
 class Partner(Kernel, Blending):
     weights: Tensor
     bias: Tensor
+    learnt: NotRequired[list[Tensor]]  # for a warm start, the last three parts of its Examples
     # For regression, the errors on a sample of the training graphs when each is left out, and their similarity to
     # the nearest other one.
     left_out: NotRequired[tuple[Tensor, Tensor]]
+
+
+class Examples(NamedTuple):
+    """All that the partner needs of some graphs."""
+
+    keys: np.ndarray  # of their substructures, one graph after another
+    sizes: np.ndarray  # of the fingerprints
+    names: np.ndarray  # a hash of each graph
+    descriptors: np.ndarray
+    targets: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        starts = self.sizes.cumsum() - self.sizes
+        return Examples(self.keys[ranges(starts[rows], self.sizes[rows])], *(part[rows] for part in self[1:]))
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
@@ -57,7 +74,7 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 
 
 def _fingerprints(graphs: Graphs) -> tuple[np.ndarray, np.ndarray]:
-    """Each substructure's graph, in rising order, and its key."""
+    """The keys of the substructures, one graph after another, and how many each graph has."""
     colours = _mixed(graphs.nodes)
     if graphs.header.get("features") in ("rich", "stereo"):
         for column in graphs.features[:, :WHOLE_FEATURES].T:
@@ -78,38 +95,46 @@ def _fingerprints(graphs: Graphs) -> tuple[np.ndarray, np.ndarray]:
     numbers = np.arange(len(keys))
     is_first = (np.diff(keys, prepend=0) != 0) | (np.diff(owners, prepend=-1) != 0)
     earlier_copies = numbers - np.maximum.accumulate(numbers * is_first)
-    return owners, keys + earlier_copies
+    return keys + earlier_copies, graphs.num_nodes * len(by_radius)
 
 
-def library_of(graphs: Graphs) -> Library:
-    known, places = np.unique(_fingerprints(graphs)[1], return_inverse=True)
-    sizes = graphs.num_nodes * (RADIUS + 1)  # a node has a substructure of each radius
+def _library(keys: np.ndarray, sizes: np.ndarray) -> Library:
+    known, places = np.unique(keys, return_inverse=True)
     return {"keys": torch.tensor(known), "places": torch.tensor(places).int(), "sizes": torch.tensor(sizes).int()}
 
 
-def _similarities(graphs: Graphs, library: Library) -> Iterator[tuple[Graphs, Tensor]]:
-    """A block of graphs at a time, and for each of them and of the library's, the share of substructures in common."""
-    known = library["keys"].numpy()
-    sizes = library["sizes"]
-    starts = sizes.cumsum(0, dtype=torch.int32) - sizes
-    size = max(1, BLOCK_CELLS // max(len(known), len(sizes)))
-    for first in range(0, len(graphs), size):
+def library_of(graphs: Graphs) -> Library:
+    return _library(*_fingerprints(graphs))
+
+
+def _blocks(count: int, library: Library) -> Iterator[np.ndarray]:
+    """The numbers of as many graphs at a time as can be compared with the library's."""
+    size = max(1, BLOCK_CELLS // max(len(library["keys"]), len(library["sizes"])))
+    for first in range(0, count, size):
         stop.check()
-        block = graphs[first : first + size]
-        owners, keys = _fingerprints(block)
-        places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-        found = known[places] == keys
-        has_key = torch.zeros(len(known), len(block))
-        has_key[places[found], owners[found]] = 1
-        shared = F.embedding_bag(library["places"], has_key, starts, mode="sum").T
-        either = torch.from_numpy(block.num_nodes)[:, None] * (RADIUS + 1) + sizes - shared
-        yield block, shared / either
+        yield np.arange(first, min(first + size, count))
 
 
-def nearest_similarity(graphs: Graphs, library: Library, skip: int = 0) -> np.ndarray:
-    """For the library's own graphs, `skip` the nearest one."""
-    nearest = min(skip + 1, len(library["sizes"]))
-    return np.concatenate([tanimoto.topk(nearest).values[:, -1] for _, tanimoto in _similarities(graphs, library)])
+def _similarities(keys: np.ndarray, sizes: np.ndarray, library: Library) -> Tensor:
+    """For each of these fingerprints and of the library's, the share of substructures in common."""
+    known = library["keys"].numpy()
+    starts = library["sizes"].cumsum(0, dtype=torch.int32) - library["sizes"]
+    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    found = known[places] == keys
+    has_key = torch.zeros(len(known), len(sizes))
+    has_key[places[found], np.arange(len(sizes)).repeat(sizes)[found]] = 1
+    shared = F.embedding_bag(library["places"], has_key, starts, mode="sum").T
+    return shared / (torch.from_numpy(sizes)[:, None] + library["sizes"] - shared)
+
+
+def _all_similarities(examples: Examples, library: Library) -> Tensor:
+    blocks = map(examples.take, _blocks(len(examples.sizes), library))
+    return torch.cat([_similarities(block.keys, block.sizes, library) for block in blocks])
+
+
+def nearest_similarity(graphs: Graphs, library: Library) -> np.ndarray:
+    blocks = (graphs[rows] for rows in _blocks(len(graphs), library))
+    return np.concatenate([_similarities(*_fingerprints(block), library).amax(1) for block in blocks])
 
 
 def label_losses(outputs: Tensor, targets: Tensor, encoder: Encoder) -> Tensor:
@@ -150,55 +175,88 @@ def _gaussian(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a.double(), b.double()).square_().mul_(-0.5).exp_()
 
 
-def _kernel(kernel: Kernel, graphs: Graphs, encoder: Encoder) -> Iterator[Tensor]:
-    """Its rows for these graphs, in blocks."""
-    for block, tanimoto in _similarities(graphs, kernel["library"]):
-        gaussian = _gaussian(_descriptors(block, encoder) * kernel["scales"], kernel["descriptors"])
-        yield gaussian.lerp_(tanimoto.double(), kernel["mix"])
+def _kernel(kernel: Kernel, examples: Examples) -> Tensor:
+    """Its rows for these graphs."""
+    tanimoto = _similarities(examples.keys, examples.sizes, kernel["library"])
+    gaussian = _gaussian(torch.from_numpy(examples.descriptors) * kernel["scales"], kernel["descriptors"])
+    return gaussian.lerp_(tanimoto.double(), kernel["mix"])
+
+
+def _examples(graphs: Graphs, targets: np.ndarray, encoder: Encoder) -> Examples:
+    return Examples(*_fingerprints(graphs), graphs.keys, _descriptors(graphs, encoder).numpy(), targets)
 
 
 def partner_outputs(partner: Partner, graphs: Graphs, encoder: Encoder) -> Tensor:
     """(N, P), in the network's units."""
-    sums = torch.cat([rows @ partner["weights"] for rows in _kernel(partner, graphs, encoder)])
+    blocks = (
+        _examples(graphs[rows], graphs.labels[rows], encoder) for rows in _blocks(len(graphs), partner["library"])
+    )
+    sums = torch.cat([_kernel(partner, block) @ partner["weights"] for block in blocks])
     return (sums + partner["bias"]).float()
 
 
-def fit(graphs: Graphs, targets: Tensor, encoder: Encoder) -> Partner:
+def _to_learn(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Mapping[str, Any]) -> Examples:
+    """These graphs and the others that a warm start has learnt, or as many as time and the job's memory allow."""
+    most = min(MAX_GRAPHS, int((hardware.spare_memory() / BYTES_PER_PAIR) ** 0.5))
+
+    def sample(count: int) -> np.ndarray:
+        return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+    rows = sample(len(graphs))
+    examples = _examples(graphs[rows], targets[rows].numpy(), encoder)
+    earlier = memory.get("partner", {})
+    if "learnt" in earlier and is_same_task(encoder, memory["encoders"]):
+        library = earlier["library"]
+        old = Examples(*map(np.asarray, [library["keys"][library["places"]], library["sizes"], *earlier["learnt"]]))
+        old = old.take(np.flatnonzero(~np.isin(old.names, graphs.keys)))
+        examples = Examples(*map(np.concatenate, zip(examples, old, strict=True)))
+    if len(examples.sizes) >= most:
+        log.info(f"the partner learns from a sample of {most:,} graphs")
+    return examples.take(sample(len(examples.sizes)))
+
+
+def fit(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Mapping[str, Any]) -> Partner:
     """The kernel and the ridge are chosen on a sample, by the errors that are made when each graph is left out."""
+    examples = _to_learn(graphs, targets, encoder, memory)
+    targets = torch.from_numpy(examples.targets)
     wanted = targets.double()
     outputs = len(encoder["trivial"])
     if outputs > targets.shape[1]:
         wanted = F.one_hot(targets[:, 0].long(), outputs).double()
     means = wanted.nanmean(0).nan_to_num()
     wanted = (wanted - means).nan_to_num()  # a missing label counts as the mean
-    descriptors = _descriptors(graphs, encoder)
+    descriptors = torch.from_numpy(examples.descriptors)
     scales = _scales(descriptors, wanted)
     descriptors = (descriptors * scales).float()
 
-    sample = np.random.default_rng(0).permutation(len(graphs))[:TUNING_GRAPHS]
-    errors = _left_out_errors(graphs[sample], descriptors[sample], wanted[sample])
+    sample = np.random.default_rng(0).permutation(len(targets))[:TUNING_GRAPHS]
+    errors = _left_out_errors(examples.take(sample), descriptors[sample], wanted[sample])
     mix, ridge = min(errors, key=lambda choice: float(errors[choice].square().sum()))
     slopes, bias = torch.ones(()), means
     if encoder["classes"]:
         slopes, bias = _to_logits(wanted[sample] - errors[mix, ridge], targets[sample], encoder)
 
-    kernel = Kernel(library=library_of(graphs), descriptors=descriptors, scales=scales, mix=mix)
-    matrix = torch.cat(list(_kernel(kernel, graphs, encoder)))
+    library = _library(examples.keys, examples.sizes)
+    kernel = Kernel(library=library, descriptors=descriptors, scales=scales, mix=mix)
+    matrix = wanted.new_empty(len(targets), len(targets))
+    for rows in _blocks(len(targets), library):
+        matrix[rows] = _kernel(kernel, examples.take(rows))
     matrix.diagonal().add_(ridge)
     factor = torch.linalg.cholesky(matrix)
     weights = torch.cholesky_solve(wanted, factor)
-    partner = Partner(**kernel, weights=weights * slopes, bias=bias)
+    partner = Partner(**kernel, weights=weights * slopes, bias=bias, learnt=list(map(torch.from_numpy, examples[2:])))
     if not encoder["classes"]:
-        unit_vectors = torch.from_numpy(np.arange(len(graphs))[:, None] == sample).double()
+        unit_vectors = torch.from_numpy(np.arange(len(targets))[:, None] == sample).double()
         precisions = torch.linalg.solve_triangular(factor, unit_vectors, upper=False).square().sum(0)
         sizes = (weights[sample] / precisions[:, None]).abs().masked_fill(targets[sample].isnan(), np.nan)
-        partner["left_out"] = sizes, torch.from_numpy(nearest_similarity(graphs[sample], kernel["library"], skip=1))
+        nearest_two = _all_similarities(examples.take(sample), library).topk(min(2, len(targets))).values
+        partner["left_out"] = sizes, nearest_two[:, -1].clone()  # the nearest one is the graph itself
     return partner
 
 
-def _left_out_errors(graphs: Graphs, descriptors: Tensor, wanted: Tensor) -> dict[tuple[float, float], Tensor]:
+def _left_out_errors(examples: Examples, descriptors: Tensor, wanted: Tensor) -> dict[tuple[float, float], Tensor]:
     """(N, P) for each mix and ridge. One eigendecomposition serves all ridges."""
-    tanimoto = torch.cat([rows for _, rows in _similarities(graphs, library_of(graphs))]).double()
+    tanimoto = _all_similarities(examples, _library(examples.keys, examples.sizes)).double()
     gaussian = _gaussian(descriptors, descriptors)
     errors = {}
     for mix in MIXES:

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import log
+from common import log, stop
 from common.errors import InputError
 from common.graphs.arrays import Graph, Graphs, Header
 from common.graphs.molecules import chemistry, molecule_graph, without_rdkits_log
 from common.graphs.targets import ID_NAMES, GraphOptions, choose_targets, read_labels
+from common.shielded import shielded
 from common.tables.cells import Chunk
 from common.tables.columns import name_key
 from common.tables.text import TextFile
@@ -66,6 +67,12 @@ def graphs_of_records(path: Path, records: Iterable[Record], options: GraphOptio
 
 
 def sdf_records(file: TextFile, header: Header) -> Iterator[Record]:
+    for record in shielded(_sdf_records(file, header)):
+        stop.check()
+        yield record
+
+
+def _sdf_records(file: TextFile, header: Header) -> Iterator[Record]:
     """The properties are read here, so that a record which RDKit rejects keeps its name and place."""
     block: list[str] = []
     first_line = 1

@@ -62,16 +62,17 @@ def add_flags(parser: cli.Parser) -> None:
     add("--user_column", metavar="COLUMN", help="The column of user ids.")
     add("--item_column", metavar="COLUMN", help="The column of item ids.")
     add("--rating_column", metavar="COLUMN", help="The column of ratings. With `none`, rows are only interactions.")
-    add("--time_column", metavar="COLUMN", help="The column that --split last sorts by. `none` keeps the file's order.")
+    add("--time_column", metavar="COLUMN", help="The column by which each user's latest rows are held out, or `none`.")
     add = parser.group(title)
     add("--counts", **cli.OFF, help="Whether the ratings are counts, such as plays. `tuned` guesses it unless given.")
 
     add = parser.group("machine and reports", affects="nothing")
+    add("--cutoff", type=cli.positive, default=10, affects="later", help="Recall and NDCG are over the first N items.")
     add("--onnx", **cli.OFF, help="Write the network as model.onnx. It needs onnx and onnxscript.")
 
     add = parser.group("model")
     add("--major", affects="model", choices=["user", "item"], default="user", help="What one input vector stands for.")
-    add("--blend", **cli.OFF, help="Also fit EASE, a linear model, and predict with a blend of both.")
+    add("--blend", **cli.OFF, affects="later", help="Also fit a linear model, and predict with a blend of both.")
     options.add_flags(parser.group)
 
 

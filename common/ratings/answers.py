@@ -102,8 +102,9 @@ class RatingModel(serving.Model):
             truth = lines.ratings[scored]
             guesses = np.rint(values[scored]) if self.args.round else values[scored]
             if scored.any():
-                baseline = {"rmse": rmse(self.recommender.biases.mean, truth)}
-                log.scores(rating_scores(guesses, seen[scored], truth), "mean rating", baseline)
+                trivial = self.recommender.fallback(lines.users[scored], lines.items[scored])
+                baseline = {"rmse": rmse(self.recommender.clip(trivial), truth)}
+                log.scores(rating_scores(guesses, seen[scored], truth), "biases", baseline)
         return values, seen
 
     def _predictions(self, source: Source, reading: ReadOptions) -> Iterator[Block]:

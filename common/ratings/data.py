@@ -4,7 +4,7 @@ import hashlib
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -93,14 +93,14 @@ def load(args: Namespace, run: Run | None = None) -> Data:
     """The data that the flags name, or without any, the demo's. Call it after `run.starting_weights`."""
     reader = Reader(args, pick(ReadOptions, args))
     holds_out = args.valid_fraction and not args.valid_data
-    splits_last = holds_out and args.split == "last"
+    by_time = holds_out and args.split != "random"
     source = args.train_data or "demo"
     if args.train_data:
         users = Vocabulary()
         items = Vocabulary()
         table = reader.open(source)
         schema = reader.choose_columns(table)
-        lines = reader.read(table, schema, users, items, is_training=True, with_times=splits_last)
+        lines = reader.read(table, schema, users, items, is_training=True, with_times=by_time)
         lines = usable(lines, source, implicit=schema["rating"] is None)
         has_counts = args.counts
         if has_counts is None and run and run.earlier_encoders:  # their weights were made for one reading
@@ -123,16 +123,31 @@ def load(args: Namespace, run: Run | None = None) -> Data:
         log.info("every rating is 1, so the rows count as interactions")
     implicit = schema["implicit"] = implicit or "count_scale" in schema
 
+    earlier = _earlier_lines(run.memory.get("encoders") if run else None, implicit, users, items)
     shape = len(users.ids), len(items.ids)
-    held = _held_last(lines, shape, args.valid_fraction) if splits_last else None
+    held = _held_last(lines, shape, args.valid_fraction) if by_time and args.split == "last" else None
     known = _to_ratings(lines, shape, source, schema)
+    times = None
+    if args.split == "latest" and lines.times is not None:
+        times = Ratings.build(lines.users, lines.items, lines.times, shape).values
     del lines  # before the split needs its memory
+    if earlier:
+        pairs = np.append(earlier.users, known.rows()), np.append(earlier.items, known.columns)
+
+        def joined(old: Any, own: np.ndarray) -> Ratings:
+            return Ratings.build(*pairs, np.append(np.full(len(earlier.users), old, own.dtype), own), shape)
+
+        held = None if held is None else joined(False, held).values
+        times = None if times is None else joined(np.nan, times).values
+        known = joined(earlier.ratings, known.values)
     data = Data(users.ids.copy(), items.ids.copy(), schema, known=known, train=known)  # other files add new ids
     if run and run.earlier_encoders:  # so that an id keeps its weights and its hash when 3 has become 3.0
         data.seen_rows = run.state.get("seen_rows")
         for side, ids in (("users", data.users), ("items", data.items)):
             ids[:] = map(Vocabulary(run.earlier_encoders[side], grow=False).spelling, ids)
-    if holds_out and not splits_last:
+    if times is not None:
+        held = _held_latest(known, times, data.keys(known, args.split_seed), args.valid_fraction)
+    elif holds_out and held is None:
         held = data.keys(known, args.split_seed) < args.valid_fraction * 2.0**64
     if held is not None and data.seen_rows is not None:
         held = only_new(held, data.keys(known), data.seen_rows)
@@ -159,6 +174,15 @@ def load(args: Namespace, run: Run | None = None) -> Data:
     kind = "interactions" if implicit else "ratings"
     log.info(f"{len(data.users):,} users, {len(data.items):,} items; {kind}: {log.fields(sizes)}")
     return data
+
+
+def _earlier_lines(encoders: Encoders | None, implicit: bool, users: Vocabulary, items: Vocabulary) -> Lines | None:
+    """All that a warm start knows, if that is of the same kind. The vocabularies gain its ids."""
+    if not encoders or encoders["schema"]["implicit"] != implicit:
+        return None
+    starts, columns, values = (array.numpy() for array in encoders["known"])
+    rows = users.numbers(encoders["users"]).repeat(np.diff(starts))
+    return Lines(rows, items.numbers(encoders["items"])[columns], values)
 
 
 def _to_ratings(lines: Lines, shape: tuple[int, int], source: object, schema: Schema) -> Ratings:
@@ -190,6 +214,21 @@ def _held_last(lines: Lines, shape: tuple[int, int], fraction: float) -> np.ndar
     first_held = len(order) - round(fraction * len(order))
     held = np.zeros(len(order), bool)
     held[order[first_held:]] = True
+    return held
+
+
+def _held_latest(known: Ratings, times: np.ndarray, keys: np.ndarray, fraction: float) -> np.ndarray:
+    """For each pair, whether it is among its user's latest. The `keys` break ties, and round each user's share."""
+    held = np.zeros(len(times), bool)
+    for first, piece in known.pieces():
+        entries = known.starts[first] + np.arange(len(piece.values))
+        users = piece.rows()
+        latest_first = entries[np.lexsort((keys[entries], -times[entries], users))]  # NaN sorts last
+        is_dated = ~np.isnan(times[entries])
+        shares = fraction * np.bincount(users, is_dated)[users]
+        ranks = np.arange(len(users)) - piece.starts[users]
+        draws = keys[entries][piece.starts[users]] % 1000 / 1000
+        held[latest_first] = ranks + 1 <= shares + draws
     return held
 
 

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import stop
+from common import hardware, stop
 from common.closing import Blending
 from common.ratings.matrix import Biases, Ratings, in_batches
 
 MAX_SIDE = 15_000  # users or items, whichever are fewer. The inverse then takes 450 MB in best.pt
 MAX_PRODUCTS = 3e11  # ratings times that side
+BYTES_PER_ENTRY = 16  # of the inverse, with the Gram matrix and the best trial's
+BLOCK = 2048
 ITEM_EXPONENT = 0.15  # interactions are scaled down by these powers of their item's and their user's count
 USER_EXPONENT = 0.15
 FLOOR = 0.02  # of a user's best score, below which the logarithm flattens
@@ -33,10 +35,32 @@ class Partner(Blending):
 
 def fits(ratings: Ratings) -> bool:
     side = min(ratings.shape)
-    return side <= MAX_SIDE and side * len(ratings.values) <= MAX_PRODUCTS
+    has_memory = BYTES_PER_ENTRY * side**2 <= 2 * hardware.spare_memory()
+    return side <= MAX_SIDE and side * len(ratings.values) <= MAX_PRODUCTS and has_memory
 
 
-def _times(sparse: Ratings, dense: Tensor) -> Tensor:
+def as_logits(scores: Tensor, item_scales: np.ndarray) -> Tensor:
+    """Of interactions, from scores for scaled inputs, which it overwrites."""
+    scores = scores.clamp_(min=0).div_(torch.from_numpy(item_scales).float())
+    return scores.add_(FLOOR * scores.amax(1, keepdim=True) + 1e-12).log_()
+
+
+def _invert(matrix: Tensor) -> Tensor:
+    """In place, by Gauss-Jordan steps on blocks, between which a signal is obeyed. It must be positive definite."""
+    blocks = [slice(first, first + BLOCK) for first in range(0, len(matrix), BLOCK)]
+    for pivot in blocks:
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix[pivot, pivot]))
+        matrix[pivot] = inverse @ matrix[pivot]
+        matrix[pivot, pivot] = inverse
+        for other in (block for block in blocks if block != pivot):
+            stop.check()
+            factors = matrix[other, pivot].clone()
+            matrix[other, pivot] = 0
+            matrix[other].addmm_(factors, matrix[pivot], alpha=-1)
+    return matrix
+
+
+def sparse_times(sparse: Ratings, dense: Tensor) -> Tensor:
     starts, columns, values = map(torch.from_numpy, sparse.arrays())
     return F.embedding_bag(columns.long(), dense, starts[:-1], mode="sum", per_sample_weights=values)
 
@@ -72,7 +96,7 @@ class Ease:
         height, width = side.shape
         gram = torch.empty(height, height)
         for rows in in_batches(np.arange(height), width, "fitting the partner"):
-            gram[rows] = _times(side, side.take(rows).dense().T.contiguous()).T
+            gram[rows] = sparse_times(side, side.take(rows).dense().T.contiguous()).T
         return gram
 
     def solve(self, strength: float) -> Partner:
@@ -80,14 +104,14 @@ class Ease:
         penalty = strength * max(float(np.square(self.x.values).mean()), 1e-6)
         matrix = self._gram / penalty
         matrix.diagonal().add_(1)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix)).T.half().contiguous()  # its entries are up to 1
-        self.inverse = inverse.float()
+        inverse = _invert(matrix).half()  # its entries are up to 1
+        self.inverse = matrix.copy_(inverse)
         diagonal = self.inverse.diagonal()
         if self.by_users:
             leverages = []
             for items in in_batches(np.arange(self.x.shape[1]), len(inverse), "fitting the partner"):
                 own = self.transposed.take(items)
-                products = _times(own, self.inverse)[own.index()].numpy() * own.values
+                products = sparse_times(own, self.inverse)[own.index()].numpy() * own.values
                 leverages.append(np.bincount(own.rows(), products, len(items)))
             diagonal = torch.from_numpy(1 - np.concatenate(leverages) / penalty).float()
         diagonal = diagonal.clamp(min=1e-3)
@@ -99,14 +123,14 @@ class Ease:
     def _reconstruct(self, x: Ratings, users: np.ndarray | None = None) -> Tensor:
         dense = x.dense()  # (B, I)
         if self.by_users and users is not None and (users >= 0).all():  # for rows of X, the inverse has the answer
-            leftover = _times(self.transposed, self.inverse[users].T.contiguous()).T
+            leftover = sparse_times(self.transposed, self.inverse[users].T.contiguous()).T
         elif self.by_users:
-            overlaps = _times(self.x, dense.T.contiguous())  # (U, B)
+            overlaps = sparse_times(self.x, dense.T.contiguous())  # (U, B)
             near = overlaps.any(1)  # for one user, most others share no item
             weights = (self.inverse[near].T @ overlaps[near]) if near.float().mean() < 0.3 else self.inverse @ overlaps
-            leftover = dense - _times(self.transposed, weights).T / self.stored["penalty"]
+            leftover = dense - sparse_times(self.transposed, weights).T / self.stored["penalty"]
         else:
-            leftover = _times(x, self.inverse)
+            leftover = sparse_times(x, self.inverse)
         return dense.addcdiv_(leftover, self.stored["diagonal"], value=-1)
 
     def baseline(self, profiles: Ratings) -> Tensor:
@@ -118,5 +142,4 @@ class Ease:
         scores = self._reconstruct(self._inputs(profiles), users)
         if not self.implicit:
             return self.baseline(profiles) + self.stored["gain"] * self.biases.spread * scores
-        scores = scores.clamp_(min=0).div_(torch.from_numpy(self.item_scales).float())
-        return scores.add_(FLOOR * scores.amax(1, keepdim=True) + 1e-12).log_()
+        return as_logits(scores, self.item_scales)

@@ -70,6 +70,7 @@ class Reader:
     def __init__(self, args: Namespace, options: ReadOptions) -> None:
         self.options = options
         self.typed = {role: getattr(args, f"{role}_column") for role in ROLES}
+        self.needs_every_time = args.split == "last"
         self.as_upstream = args.preset == "upstream"  # it reads only .txt files, and ignores all after the third column
 
     def open(self, path: Source, schema: Schema | None = None) -> Table:
@@ -149,7 +150,7 @@ class Reader:
                 chunk.refuse(abs(values) > MAX_RATING, schema["rating"], limit)
                 ratings.frombytes(values.astype(np.float32).tobytes())
             if with_times and schema["time"] in chunk.places:
-                times.frombytes(chunk.times(schema["time"], day_first).tobytes())
+                times.frombytes(chunk.times(schema["time"], day_first, not self.needs_every_time).tobytes())
             if carried is not None:
                 for name, own in chunk.carried().items():
                     carried.setdefault(name, []).extend(own)

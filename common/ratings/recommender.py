@@ -18,8 +18,9 @@ from torch import Tensor
 from common import shortcut, stop
 from common.hardware import Hardware, to_device
 from common.ratings.data import Encoders
+from common.ratings.graph_filter import Filter
 from common.ratings.matrix import Biases, Ratings, in_batches
-from common.ratings.partner import Ease, Partner
+from common.ratings.partner import Ease
 
 CHECKED_VECTORS = 16
 
@@ -94,7 +95,7 @@ def _at_pairs(
 
 
 class Blend(NamedTuple):
-    partner: Ease
+    partner: Ease | Filter
     share: float
     damping: float
 
@@ -108,6 +109,7 @@ class Recommender:
         self.blend: Blend | None = None
         self.by_user = args.major == "user"
         self.min_ratings = args.min_ratings
+        self.cutoff = args.cutoff
         self.known = known
         self.vectors = known if self.by_user else known.transposed()
         self.is_trained = encoders["is_trained"].numpy()
@@ -128,11 +130,11 @@ class Recommender:
             vars(other).pop(of_the_model, None)
         return other
 
-    def blended_with(self, partner: Partner | None) -> "Recommender":
+    def blended_with(self, partner: Any) -> "Recommender":
         if not partner:
             return self
-        ease = Ease(self.known, self.implicit, partner)
-        return self.using(self.model, Blend(ease, partner["share"], partner["damping"]))
+        linear = Ease(self.known, self.implicit, partner) if "inverse" in partner else Filter(self.known, partner)
+        return self.using(self.model, Blend(linear, partner["share"], partner["damping"]))
 
     def clip(self, values: Any) -> Any:
         """To the range of the training ratings. Upstream's network is left unclipped, as it is there."""
@@ -196,7 +198,7 @@ class Recommender:
             y = torch.where(is_trained, self._network_outputs(users, profiles).lerp(y, blend.share), y)
         if blend and self.implicit:
             y = self.damped(y, blend.damping)
-            # EASE says nothing of a user without items.
+            # The partner says nothing of a user without items.
             y[profiles.counts() == 0] = torch.from_numpy(self.item_counts).float().log1p()
         return y.log_softmax(1) if self.implicit and not only_to_rank else y
 

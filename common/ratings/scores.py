@@ -8,8 +8,8 @@ import torch
 
 from common.ratings.matrix import Ratings, in_batches
 from common.ratings.recommender import Recommender, evenly
+from common.scores import with_errors
 
-TOP = 10  # recall and NDCG are taken over this many recommendations
 VALIDATION_USERS = 5000  # ranking all items is costly, so validation does it for a sample
 Scores = dict[str, Any]
 
@@ -41,18 +41,26 @@ def ranking_scores(
     if not validated:
         users = evenly(users, VALIDATION_USERS)
     popularity = torch.from_numpy(recommender.popularity).float()
-    totals = np.zeros((len(weights), 2))
+    by_user = np.zeros((len(weights), 2, known.shape[0]))
     for batch in in_batches(users, known.shape[1], "ranking"):
         profiles = known.take(batch)
         left_out = [profiles, validated.take(batch)] if validated else [profiles]
         outputs = recommender.all_items(batch, profiles, only_to_rank=True)
         choices = recommender.choices(profiles)
-        for total, weight in zip(totals, weights, strict=True):
+        for own, weight in zip(by_user, weights, strict=True):
             scores = popularity.repeat(len(batch), 1) if weight is None else outputs + weight * choices
-            best = recommender.best_items(scores, left_out, TOP)
-            total += np.sum(recall_and_ndcg(best.numpy(), liked.take(batch)), 1)
-    means = (totals / len(users)).tolist() if len(users) else [[None, None]] * len(totals)
-    return [{"recall": recall, "ndcg": ndcg} for recall, ndcg in means]
+            best = recommender.best_items(scores, left_out, recommender.cutoff)
+            own[:, batch] = recall_and_ndcg(best.numpy(), liked.take(batch))
+    return [_means(*own[:, users]) for own in by_user]
+
+
+def _means(recall: np.ndarray, ndcg: np.ndarray) -> Scores:
+    """With their standard errors, and the number of users that they are over."""
+    found = with_errors(
+        lambda rows: {"recall": float(recall[rows].mean()), "ndcg": float(ndcg[rows].mean())}, len(ndcg)
+    )
+    found.pop("rows", None)
+    return {"recall": None, "ndcg": None} | found | {"users": len(ndcg)}
 
 
 def recall_and_ndcg(best: np.ndarray, wanted: Ratings) -> tuple[np.ndarray, np.ndarray]:
@@ -60,10 +68,10 @@ def recall_and_ndcg(best: np.ndarray, wanted: Ratings) -> tuple[np.ndarray, np.n
     is_wanted = np.zeros((users, items + 1), bool)  # the spare column is item -1
     is_wanted[wanted.rows(), wanted.columns] = True
     hits = np.take_along_axis(is_wanted, best, 1)
-    discounts = 1 / np.log2(np.arange(TOP) + 2)
-    ideal = discounts.cumsum()[np.minimum(wanted.counts(), TOP) - 1]
+    discounts = 1 / np.log2(np.arange(best.shape[1]) + 2)
+    ideal = discounts.cumsum()[np.minimum(wanted.counts(), len(discounts)) - 1]
     recall = hits.sum(1) / wanted.counts()
-    ndcg = hits @ discounts[: hits.shape[1]] / ideal
+    ndcg = hits @ discounts / ideal
     return recall, ndcg
 
 
@@ -77,7 +85,8 @@ def evaluate(recommender: Recommender, valid: Ratings | None) -> tuple[Scores, f
     if not valid:
         return {}, 1.0
     if recommender.implicit:
-        return ranking_scores(recommender, valid, [0])[0], 1.0
+        scores = ranking_scores(recommender, valid, [0])[0]
+        return {name: scores[name] for name in ("recall", "ndcg")}, 1.0
     predicted, seen = recommender.predict(valid.rows(), valid.columns)
     gain = 1.0
     if recommender.model.centred:

@@ -14,9 +14,9 @@ import numpy as np
 from common import cli
 from common.regression.answers import NETWORK, Fitter, fit_table, predictor
 from common.regression.process import LOG_2_PI, X_SCALE, Kernel, nmll
-from common.regression.sets import SEEDS, Data, Sets, evaluate, pieces, varied_sets
+from common.regression.sets import SEEDS, Data, Sets, evaluate, pieces, scores_by_set, varied_sets
 from common.run import Run
-from common.scores import Scores
+from common.scores import Scores, with_errors
 from common.tables import options, predictions
 
 __all__ = [
@@ -98,11 +98,17 @@ def headline(scores: Scores) -> Scores:
 
 def close(run: Run, data: Data, demo_table: Path | None) -> None:
     """Finish the run. It has no partner, since that is fitted to each table."""
-    scores = evaluate(run.best_model(), data.test, run.args.free_scale)
+    valid = _closing_scores(run, data.dev)
+    test = _closing_scores(run, data.test)
     run.save()
     if demo_table:
         _write_demo_table(demo_table)
-    run.finish(run.best["valid"], headline(scores), _baseline(data.dev), _baseline(data.test))
+    run.finish(valid, test, _baseline(data.dev), _baseline(data.test))
+
+
+def _closing_scores(run: Run, sets: Sets) -> Scores:
+    by_set = headline(scores_by_set(run.best_model(), sets, run.args.free_scale))
+    return with_errors(lambda rows: {name: values[rows].mean().item() for name, values in by_set.items()}, len(sets))
 
 
 def _baseline(sets: Sets) -> Scores:

@@ -136,8 +136,8 @@ def is_win(found: Tensor, reference: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, sets: Sets, free_scale: bool) -> dict[str, float]:
-    """Means over the sets, with the model put in eval mode.
+def scores_by_set(model: nn.Module, sets: Sets, free_scale: bool) -> dict[str, Tensor]:
+    """Each is (sets,), with the model put in eval mode.
 
     `nmll` is under the predicted kernel, `orig` under the generating one, and `reference` under the optimised one if
     there is one, else again the generating one. `wins` is against the reference, and `orig_wins` against `orig`. Names
@@ -145,7 +145,7 @@ def evaluate(model: nn.Module, sets: Sets, free_scale: bool) -> dict[str, float]
     """
     model.eval()
     device = next(model.parameters()).device
-    sums: dict[str, float] = defaultdict(float)
+    parts = defaultdict(list)
     for piece in log.counted(list(pieces(sets, device)), "scoring"):
         points = piece.get("points")
         kernel = Kernel(**model(piece["X"], piece["f"], piece["columns"], points))
@@ -161,5 +161,10 @@ def evaluate(model: nn.Module, sets: Sets, free_scale: bool) -> dict[str, float]
                 "orig_wins": is_win(found, generating),
             }
             for name, values in by_set.items():
-                sums[name + ending] += float(values.double().sum())
-    return {name: total / len(sets) for name, total in sums.items()}
+                parts[name + ending].append(values.double())
+    return {name: torch.cat(own).cpu() for name, own in parts.items()}
+
+
+def evaluate(model: nn.Module, sets: Sets, free_scale: bool) -> dict[str, float]:
+    """The means of `scores_by_set`."""
+    return {name: values.mean().item() for name, values in scores_by_set(model, sets, free_scale).items()}

@@ -81,7 +81,12 @@ def add_flags(parser: cli.Parser) -> None:
         help="The data that gives the vocabulary. `all` adds the words of the validation and test data.",
     )
     add("--distinct", **cli.OFF, help="Train only once an epoch on a text that is repeated with the same label.")
-    add("--blend", **cli.OFF, help="Also fit a linear model on n-grams, and predict with the best blend of the two.")
+    add(
+        "--blend",
+        **cli.OFF,
+        affects="later",
+        help="Also fit a linear model on n-grams, and predict with the best blend of the two.",
+    )
     add = parser.group("upstream's other flags")
     add("--class_num", type=cli.positive, help="The number of classes, for labels from 0. It is counted otherwise.")
     add("--train_ratio", type=cli.share, default=1.0, help="The chance that a training example is kept.")

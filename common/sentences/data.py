@@ -55,6 +55,7 @@ class Corpus:
     valid: Texts
     test: Texts
     seen_rows: Tensor | None  # the keys of the texts that the starting weights have learnt from
+    known_pieces: list[str]  # their vocabulary, which a warm start keeps
 
     def training_texts(self, args: Namespace) -> Texts:
         """Those of an epoch, given --distinct and --max_input_length."""
@@ -78,11 +79,14 @@ def load(args: Namespace, run: Run | None = None) -> Corpus:
         demo_train, demo_test = write_demo(Path(args.output_dir))
         sources = replace(sources, train_data=demo_train, test_data=demo_test)
     seen_rows = None
+    earlier = {}
     if run:
         refuse_changed_file(run, "embedding_path")
         seen_rows = run.state.get("seen_rows")
+        earlier = run.memory.get("encoders", {})
     schema: reading.Schema = {}
-    return Corpus(schema, *_read_parts(args, sources, schema, seen_rows), seen_rows)
+    parts = _read_parts(args, sources, schema, seen_rows, earlier.get("classes", []))
+    return Corpus(schema, *parts, seen_rows, earlier.get("vocabulary", []))
 
 
 def encode(corpus: Corpus, args: Namespace, device: torch.device = CPU.device, earlier: Encoders | None = None) -> Data:
@@ -94,6 +98,7 @@ def encode(corpus: Corpus, args: Namespace, device: torch.device = CPU.device, e
     if args.vocabulary_from == "all":
         words += valid.word_counts() + test.word_counts()
     vocabulary = build_vocabulary(words, args.min_count, args.subwords)
+    vocabulary = list(dict.fromkeys(corpus.known_pieces + vocabulary))
     log.info(f"vocabulary={len(vocabulary)}")
 
     classes = corpus.schema["classes"]
@@ -132,7 +137,7 @@ def encode(corpus: Corpus, args: Namespace, device: torch.device = CPU.device, e
 
 
 def _read_parts(
-    args: Namespace, sources: Sources, schema: reading.Schema, seen_rows: Tensor | None
+    args: Namespace, sources: Sources, schema: reading.Schema, seen_rows: Tensor | None, earlier_classes: list[str]
 ) -> tuple[Texts, Texts, Texts]:
     def read_part(path: str, phrases: bool = True, keep_neutral: bool = False) -> Texts:
         sentences = reading.read(path, args, pick(ReadOptions, args), schema)
@@ -149,6 +154,8 @@ def _read_parts(
 
     train = read_part(sources.train_data, keep_neutral=args.graded)
     schema["classes"] = _choose_classes(train, args)
+    if not set(earlier_classes).isdisjoint(schema["classes"]):  # the same task, of which a day may lack some classes
+        schema["classes"] = list(dict.fromkeys(earlier_classes + schema["classes"]))
     if args.valid_data:
         valid = read_part(args.valid_data)
         _check_overlap("validation", valid, train)

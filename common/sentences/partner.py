@@ -1,27 +1,31 @@
 """The shallow partner of TextNAS: logistic regression on TF-IDF of words, pairs of words and character n-grams.
 
 A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too, and on few
-texts the logits are averaged with those of kernel ridge regression on these means.
+texts the logits are averaged with those of kernel ridge regression on these means. A warm start is
+drawn to the earlier weights, where a cold one is drawn to 0.
 N texts, W distinct words, F features, C classes.
 """
 
+import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import stop
+from common import hardware, log, stop
 from common.closing import Blending
 from common.kernels.ranges import ranges
 from common.sentences.encoding import Encoded
 from common.sentences.texts import ngrams
 
-MAX_TOKENS = 6_000_000  # which take a few minutes
+MAX_TOKENS = 6_000_000  # which take a few minutes. Of more, a sample is learnt
+BYTES_PER_TOKEN = 250
+BYTES_PER_WEIGHT = 80  # with L-BFGS's history
 MAX_WEIGHTS = 10_000_000  # features times classes
 MAX_FEATURES = 500_000
 GRAM_SIZES = (2, 3, 4, 5)
@@ -96,11 +100,11 @@ def _counted(lengths: list[int] | np.ndarray, columns: np.ndarray) -> Bags:
     return Bags(len(lengths), cells // width, distinct[cells % width], 1 + np.log(counts))
 
 
-def _count(parts: Sequence[Encoded]) -> Counted:
-    """The parts are of one file, so they share its words and tokens."""
+def _count(parts: Sequence[Encoded], every: int = 1) -> Counted:
+    """Of one text in `every`. The parts are of one file, so they share its words and tokens."""
     words = parts[0].texts.words
-    starts = np.concatenate([part.texts.starts for part in parts])
-    lengths = np.concatenate([part.texts.lengths for part in parts])
+    starts = np.concatenate([part.texts.starts for part in parts])[::every]
+    lengths = np.concatenate([part.texts.lengths for part in parts])[::every]
     places = ranges(starts, lengths)
     tokens = parts[0].texts.tokens[places].astype(np.int64)
 
@@ -122,13 +126,13 @@ def _mean_vectors(texts: Encoded) -> Tensor:
     return F.embedding_bag(every_token, texts.vectors, torch.from_numpy(texts.vector_starts)).float()
 
 
-def _choose_features(counted: Counted, classes: int) -> Features:
+def _choose_features(counted: Counted, most: int) -> Features:
     """The commonest of those that occur twice, with their inverse document frequencies."""
     terms, words, grams = counted
     texts_of_word = np.bincount(words.columns, minlength=grams.size)
     keys, numbers = np.unique(np.concatenate([terms.columns, grams.columns]), return_inverse=True)
     texts = np.bincount(numbers, np.concatenate([np.ones(len(terms.rows)), texts_of_word[grams.rows]]))
-    most = min(MAX_FEATURES, MAX_WEIGHTS // classes, max(1, (texts > 1).sum()))
+    most = min(most, max(1, (texts > 1).sum()))
     kept = np.sort(np.argsort(-texts, kind="stable")[:most])
     rarity = 1 + np.log((1 + terms.size) / (1 + texts[kept].clip(max=terms.size)))
     return {"keys": torch.from_numpy(keys[kept]), "rarity": torch.from_numpy(rarity).float()}
@@ -183,34 +187,85 @@ def partner_logits(partner: Partner, texts: Encoded) -> Tensor:
     return (logits + torch.cat([_kernel(block, partner) @ partner["votes"] for block in means.split(1024)])) / 2
 
 
-def fit(parts: Sequence[Encoded]) -> Partner:
-    """Learn from the texts of all these parts of one file."""
+def _remembered(memory: Mapping[str, Any], classes: Sequence[str], width: int) -> Partner | None:
+    """A warm start's partner, if it is for the same task, with weights of 0 for any further classes."""
+    partner = memory.get("partner")
+    before = memory["encoders"]["classes"] if partner else []
+    if not partner or before != classes[: len(before)] or len(partner["centre"]) != width:
+        return None
+    by_class = partner.keys() & {"weights", "slopes", "bias", "votes"}
+    return partner | {name: F.pad(partner[name], (0, len(classes) - len(before))) for name in by_class}
+
+
+def _extended(earlier: Partner, features: Features, most: int) -> Partner:
+    """With those of the features that are new to it, as far as there is room."""
+    new = np.flatnonzero(~np.isin(features["keys"], earlier["keys"]))
+    new = new[features["rarity"].numpy()[new].argsort(kind="stable")][: max(0, most - len(earlier["keys"]))]
+    keys, order = torch.cat([earlier["keys"], features["keys"][new]]).sort()
+    rarity = torch.cat([earlier["rarity"], features["rarity"][new]])[order]
+    return earlier | {"keys": keys, "rarity": rarity, "weights": F.pad(earlier["weights"], (0, 0, 0, len(new)))[order]}
+
+
+def fit(parts: Sequence[Encoded], memory: Mapping[str, Any]) -> Partner:
+    """Learn from the texts of all these parts of one file. `memory` is the run's."""
     classes = len(parts[0].classes)
-    counted = _count(parts)
-    means = torch.cat([_mean_vectors(part) for part in parts])
-    targets = torch.cat([part.targets() for part in parts])
-    features = _choose_features(counted, classes)
+    spare_bytes = hardware.spare_memory()
+    tokens = sum(part.texts.lengths.sum() for part in parts)
+    every = math.ceil(tokens / min(MAX_TOKENS, spare_bytes / BYTES_PER_TOKEN))
+    if every > 1:
+        log.info(f"the partner learns from one text in {every}")
+    counted = _count(parts, every)
+    means = torch.cat([_mean_vectors(part) for part in parts])[::every]
+    targets = torch.cat([part.targets() for part in parts])[::every]
+    most_features = min(MAX_FEATURES, int(min(MAX_WEIGHTS, spare_bytes / BYTES_PER_WEIGHT)) // classes)
+    features = _choose_features(counted, most_features)
     features["rarity"] *= _telling(_weighted(counted, features), targets, len(features["keys"]))
-    inputs = _weighted(counted, features)
-    weights = torch.zeros(len(features["keys"]), classes, requires_grad=True)
-    slopes = torch.zeros(means.shape[1], classes, requires_grad=True)
-    bias = torch.zeros(classes, requires_grad=True)
-    partner = Partner(**features, weights=weights, centre=means.mean(0), slopes=slopes, bias=bias)
-    free = [weights, slopes, bias]
+
+    if earlier := _remembered(memory, parts[0].classes, means.shape[1]):
+        start = _extended(earlier, features, most_features)
+    else:
+        weights = torch.zeros(len(features["keys"]), classes)
+        slopes = torch.zeros(means.shape[1], classes)
+        start = Partner(**features, weights=weights, centre=means.mean(0), slopes=slopes, bias=torch.zeros(classes))
+    partner = _logistic_regression(start, _weighted(counted, start), means, targets)
+    if means.shape[1]:
+        partner = _with_anchors(partner, means, targets)
+    return partner
+
+
+def _logistic_regression(start: Partner, inputs: Counted, means: Tensor, targets: Tensor) -> Partner:
+    """The penalty is on the distance from the weights of the `start`."""
+    free = weights, slopes, bias = [
+        own.clone().requires_grad_() for own in (start["weights"], start["slopes"], start["bias"])
+    ]
+    partner = start | {"weights": weights, "slopes": slopes, "bias": bias}
     optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=5, line_search_fn="strong_wolfe")
+
+    is_absent = (targets.sum(0) == 0) & start["weights"].any(0)  # a class that only earlier days had must not fade
+    handicaps = torch.where(is_absent, -1e4, 0)
 
     def closure() -> Tensor:
         stop.check()
-        loss = F.cross_entropy(_logits(inputs, means, partner), targets, reduction="sum")
-        loss = loss + PENALTY / (2 * classes) * (weights.square().sum() + slopes.square().sum())
+        distance = F.mse_loss(weights, start["weights"], reduction="sum") + (slopes - start["slopes"]).square().sum()
+        loss = F.cross_entropy(_logits(inputs, means, partner) + handicaps, targets, reduction="sum")
+        loss = loss + PENALTY / (2 * len(bias)) * distance
         optimizer.zero_grad()
         loss.backward()
         return loss
 
     optimizer.step(closure)
-    if means.shape[1] and len(means) <= MAX_ANCHORS:
-        partner["anchors"] = F.normalize(means - partner["centre"])
-        matrix = _kernel(means, partner) + RIDGE * torch.eye(len(means))
-        to_logits = 1.5 + 2 * np.log(classes)  # the lead that a sure answer needs grows with the classes
-        partner["votes"] = torch.linalg.solve(matrix, to_logits * targets)
-    return partner | {"weights": weights.detach(), "slopes": slopes.detach(), "bias": bias.detach()}
+    return start | {"weights": weights.detach(), "slopes": slopes.detach(), "bias": bias.detach()}
+
+
+def _with_anchors(partner: Partner, means: Tensor, targets: Tensor) -> Partner:
+    """The texts join any earlier anchors, with votes that make up for those ones' errors. Too many get no kernel."""
+    anchors = partner.pop("anchors", means[:0])
+    votes = partner.pop("votes", targets[:0])
+    if len(anchors) + len(means) > min(MAX_ANCHORS, (hardware.spare_memory() / 12) ** 0.5):
+        return partner
+    directions = F.normalize(means - partner["centre"])
+    to_logits = 1.5 + 2 * np.log(targets.shape[1])  # the lead that a sure answer needs grows with the classes
+    errors = to_logits * targets - _kernel(means, partner | {"anchors": anchors}) @ votes
+    matrix = _kernel(means, partner | {"anchors": directions}) + RIDGE * torch.eye(len(means))
+    own_votes = torch.linalg.solve(matrix, errors)
+    return partner | {"anchors": torch.cat([anchors, directions]), "votes": torch.cat([votes, own_votes])}

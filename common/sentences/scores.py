@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from common import closing, log
 from common.closing import SHARES, outputs_by_part
 from common.run import Run
-from common.scores import Scores, first_as_good_as_best
+from common.scores import Scores, first_as_good_as_best, with_errors
 from common.sentences.data import CLASSES_SHOWN, Data
 from common.sentences.encoding import UNSEEN_LABEL, Encoded
-from common.sentences.partner import MAX_TOKENS, Partner, fit, partner_logits
+from common.sentences.partner import Partner, fit, partner_logits
 from common.tables import predictions
 
 CONFUSIONS_SHOWN = 5
@@ -118,11 +118,8 @@ class _Judge:
 
     def fit_partner(self) -> Partner | None:
         data = self.data
-        if data.train.texts.lengths.sum() > MAX_TOKENS:
-            log.info(f"the partner is left out: it takes up to {MAX_TOKENS:,} tokens")
-            return None
         log.info("partner: logistic regression on words, pairs of words and character n-grams")
-        partner = fit([data.train])
+        partner = fit([data.train], self.run.memory)
         deep = self.logits(data.valid)["blend"]
         shallow = partner_logits(partner, data.valid)
         for_network, for_partner = calibration = [self._calibration(deep), self._calibration(shallow)]
@@ -136,18 +133,19 @@ class _Judge:
     def _losses(self, logits: Tensor) -> np.ndarray:
         return F.cross_entropy(logits, self.data.valid.labels, ignore_index=UNSEEN_LABEL, reduction="none").numpy()
 
-    def scores(self, part: str, partner: Partner | None) -> dict[str, Scores]:
+    def scores(self, part: str, served: Mapping[str, Any]) -> dict[str, Scores]:
         """The last part that the user has is also reported by class."""
         texts = getattr(self.data, part)
-        logits = self.logits(texts, partner=partner)
+        logits = self.logits(texts, partner=served.get("partner"))
         if texts and texts is (self.data.test or self.data.valid):
             log.info(f"by class, on the {part} data:")
             table = report_classes(logits["blend"], texts.labels, texts.classes)
             predictions.write(self.run.workspace() / "classes.csv", [table])
         found = {name: score(own, texts.labels) for name, own in logits.items()}
+        found["blend"] = with_errors(lambda rows: score(logits["blend"][rows], texts.labels[rows]), len(texts))
         return found | {"baseline": baseline(texts.labels, self.data.encoders["counts"])}
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         if partner and self.data.valid and not self.run.args.valid_data:
-            partner = partner | fit([self.data.train, self.data.valid])
+            partner = partner | fit([self.data.train, self.data.valid], self.run.memory)
         return {"partner": partner} if partner else {}

@@ -137,13 +137,13 @@ class Chunk:
                     raise self.cell_error(column, text, f"{problem}. Say which with --decimal . or --decimal ,")
         return decimal
 
-    def times(self, column: int, day_first: bool | None = None) -> np.ndarray:
-        """Numbers as they are, or dates as seconds. None may be missing."""
+    def times(self, column: int, day_first: bool | None = None, may_be_missing: bool = False) -> np.ndarray:
+        """Numbers as they are, or dates as seconds."""
         with suppress(InputError):
             numbers = self.numbers(column)
-            if not np.isnan(numbers).any():
+            if may_be_missing or not np.isnan(numbers).any():
                 return numbers
-        return self.dates(column, day_first, "or set --time_column none", may_be_missing=False)
+        return self.dates(column, day_first, "or set --time_column none", may_be_missing)
 
     def dates(self, column: int, day_first: bool | None, remedy: str, may_be_missing: bool = True) -> np.ndarray:
         """Seconds, NaN where missing. `day_first` comes from `is_day_first`."""

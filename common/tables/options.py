@@ -62,7 +62,7 @@ def add_flags(group: Callable[..., Callable[..., object]]) -> None:
     add("--decimal", choices=[".", ","], metavar="MARK", help="The decimal mark, a point or a comma.")
     add("--day_first", **cli.GUESSED, help="Whether 01/02/2024 is the first of February. If false, it is in January.")
     add("--sheet", metavar="NAME", help="The sheet to read, in a workbook that has several with data.")
-    add = group("reading tables (the layout is guessed unless given)", affects="reading")
+    add = group("reading tables (the layout is guessed unless given)", affects="later")
     add("--encoding", type=_encoding, help="A code page, such as cp1252 or gbk. Without one, text must be Unicode.")
 
 

@@ -77,7 +77,7 @@ def load_trained(args: Namespace, trainer: str, script: str, train_with: str = "
     if not args.checkpoint or path.is_dir():
         if not (path / "best.pt").exists():
             command = f"{cli.program(trainer)} {train_with} --output_dir {shlex.quote(str(path))}"
-            raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one:\n  {command}")
+            raise InputError(f"no trained model in {path}. Name one with --checkpoint, or train one: {command}")
         path /= "best.pt"
     content = checkpoint.load(path, trainer)
     log.info(f"model: {path}, from step {content['step']}" if "step" in content else f"model: {path}")

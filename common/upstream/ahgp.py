@@ -344,7 +344,7 @@ class Reports:
         if valid:
             self.statistics.add(run.step, {theirs: valid[ours] for theirs, ours in VALIDATION_STATS.items()})
             if self.args.display_iter:
-                log.info(f"{RULE}\nAvg. Validation {scores_line(valid)}\n{RULE}")
+                log.info(RULE, f"Avg. Validation {scores_line(valid)}", RULE)
                 log.info(f"Current Best Validation Loss = {run.best['valid']['nmll']:.4f}")
             if self.args.patience == 0 and self.statistics.has_stalled():
                 run.end_early()

@@ -36,7 +36,7 @@ class Parser(UpstreamParser):
     reporting_flags = ("snapshots", "summary_frequency")
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any]) -> None:
-        super().__init__(trainer, doc, presets, ALIASES)
+        super().__init__(trainer, doc, presets, ALIASES, ("random", "latest", "last"))
         add = self.group("upstream's outputs and other modes", affects="nothing")
         add("--snapshots", **cli.ON, help="Write model.epoch_N at each validation.")
         add("--summary_frequency", type=cli.count, default=100, help="Log the norms every N batches. 0 means never.")

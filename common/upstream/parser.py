@@ -19,7 +19,7 @@ class UpstreamParser(cli.Parser):
 
     def __init__(self, trainer: str, doc: str | None, presets: Mapping[str, Any], *others: Any) -> None:
         super().__init__(trainer, doc, presets, *others)
-        add = self.group("machine and reports", affects="reading")
+        add = self.group("machine and reports", affects="later")
         add("--upstream_reports", **cli.OFF, help="Write upstream's log lines and files too, as its presets do.")
 
     def apply_preset(self, args: Namespace, implied: str | None = None) -> None:
