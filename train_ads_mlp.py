@@ -4,7 +4,7 @@
 of He et al. 2014, Practical Lessons from Predicting Clicks on Ads at Facebook.
 
 The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, a
-logistic regression is fitted after the network. The predictions blend the two, and both end by learning from most of
+logistic regression is fitted after the network. The predictions blend the two, and both end by learning from
 the held-out rows. To get the network alone and as its curves show it, add --blend false --catch_up 0.
 
   python train_ads_mlp.py                           # a demo on a generated log

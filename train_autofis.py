@@ -4,7 +4,7 @@ Stage 0 searches: each pair has a gate, which the gRDA optimizer drives to exact
 trains a fresh model on the pairs that are left. Liu et al., KDD 2020, arXiv:2003.11235; "upstream" is PaddleRec's.
 
 The data is a raw click log: a table with a label, numbers and categories, or libsvm lines. On your own data, a
-logistic regression is fitted after the network. The predictions blend the two, and both end by learning from most of
+logistic regression is fitted after the network. The predictions blend the two, and both end by learning from
 the held-out rows. To get the network alone and as its curves show it, add --blend false --catch_up 0.
 
   python train_autofis.py                           # a demo on a generated log
