@@ -56,6 +56,7 @@ TUNED = {
     "weight_decay": "auto",
     "drop_prob": "auto",
     "hide_prob": "auto",
+    "negatives": "auto",
     "save_every": "auto",
     "tf32": True,
     "split": "latest",  # each user's latest rows, or without a time column random ones
@@ -110,6 +111,7 @@ def build_parser() -> deep_recommender.Parser:
     )
     add("--weight_decay", type=cli.factor, default=0.0, help="The weight decay, which adamw decouples.")
     add("--drop_prob", type=cli.fraction, default=0.0, help="The dropout rate between encoder and decoder.")
+    add("--negatives", type=cli.count, default=0, help="On a CPU, sample N items for the softmax. 0 means all.")
     add("--hide_prob", type=cli.fraction, default=0.0, help="The share of ratings to hide from the input and predict.")
     add(
         "--aug_step",
@@ -146,6 +148,7 @@ def size_to_data(args: Namespace, data: ratings.Data) -> None:
     largest_batch = np.clip(2**24 // width, 32, 1024)
     batch_size = int(np.clip(math.ceil(vectors / 24), 4, largest_batch))
     cli.settle(args, hidden_layers=[hidden], batch_size=batch_size)
+    cli.settle(args, negatives=2000 if implicit and items > 20_000 else 0)
 
     per_epoch = math.ceil(vectors / args.batch_size)
     if implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
@@ -389,7 +392,10 @@ def train_step(
         is_hidden = (torch.rand(len(batch.values)) < args.hide_prob).numpy()
         given = batch.where(~is_hidden)
         wanted = batch.where(is_hidden)
-    outputs, everything = ratings.forward(model, hardware, given, wanted, keep_all=args.aug_step > 0)
+    if args.negatives and model.implicit and ratings.is_sparse(model):
+        outputs = everything = ratings.sampled_softmax(model, given, wanted, args.negatives)
+    else:
+        outputs, everything = ratings.forward(model, hardware, given, wanted, keep_all=args.aug_step > 0)
     targets = to_device(wanted.values, hardware.device)
     loss = compute_loss(outputs, targets, model.implicit) / max(ranks.total(len(targets)), 1)
     update(model, optimizer, loss)

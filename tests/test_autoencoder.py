@@ -480,3 +480,15 @@ def test_movielens_reaches_its_figure_and_never_trains_on_with_nan(real_data, ca
     assert summary["test"]["rmse"] < 0.825 and summary["test"]["ndcg"] > 1.3 * summary["baseline"]["ndcg"]
     run(f"--train_data {train_path} --preset paper --hidden_layers 128 --lr 5 --restart", 3)
     assert "lower learning rate" in capsys.readouterr().err
+
+
+def test_the_sampled_softmax_estimates_the_whole_one():
+    x = (np.random.default_rng(0).random((8, 3000)) < 0.005).astype(np.float32)
+    batch = ratings.Ratings.build(*x.nonzero(), x[x > 0], x.shape)
+    is_hidden = np.arange(len(batch.values)) % 2 == 0
+    given, wanted = batch.where(~is_hidden), batch.where(is_hidden)
+    torch.manual_seed(0)
+    model = trainer.Autoencoder(3000, [16], "none", constrained=True, cosine=3.0, implicit=True, sparse=True)
+    whole, _ = ratings.forward(model, CPU, given, wanted)
+    assert torch.allclose(ratings.sampled_softmax(model, given, wanted, 3000), whole, atol=1e-5)
+    assert torch.allclose(ratings.sampled_softmax(model, given, wanted, 1000), whole, atol=0.1)

@@ -25,7 +25,7 @@ def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor 
         raise NotImplementedError("a sparse input cannot have a gradient")
     matrix = weight if transposed else weight.T  # (inputs, outputs)
     if at is not None:
-        return _WideLinear.apply(x, weight, transposed, at) if at.is_sparse_csr else x @ matrix.T[at].T
+        return _WideLinear.apply(x, weight, transposed, at) if at.is_sparse_csr else x @ matrix.T.index_select(0, at).T
     if x.is_sparse_csr or (hasattr(weight, "kept_gradient") and not torch.is_autocast_enabled("cpu")):
         return _WideLinear.apply(x, weight, transposed, None)
     return x @ matrix

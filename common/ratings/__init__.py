@@ -18,7 +18,7 @@ from common.ratings.closing import close
 from common.ratings.data import Data, Encoders, load
 from common.ratings.export import export
 from common.ratings.matrix import Ratings
-from common.ratings.recommender import Recommender, forward, takes_sparse_batches
+from common.ratings.recommender import Recommender, forward, is_sparse, sampled_softmax, takes_sparse_batches
 from common.ratings.scores import evaluate
 from common.tables import options, predictions, serving
 from common.tables.text import TextFile
@@ -34,8 +34,10 @@ __all__ = [
     "evaluate",
     "export",
     "forward",
+    "is_sparse",
     "load",
     "predictor",
+    "sampled_softmax",
     "takes_sparse_batches",
     "train_or_predict",
 ]

@@ -169,7 +169,9 @@ class _Judge:
             judged["network"] = network
         found = {}
         for name, recommender in judged.items():
-            found["baseline"], *ranked = ranking_scores(recommender, held, [None, *weights], validated)
+            ranked = ranking_scores(recommender, held, [*weights, None] if name == "blend" else weights, validated)
+            if name == "blend":
+                found["baseline"] = ranked.pop()
             found[name] = max(ranked, key=lambda own: own["ndcg"] or 0) | {"rows": len(held.values)}
             if not recommender.implicit:
                 found[name] = _rating_scores(recommender, held) | found[name]

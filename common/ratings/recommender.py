@@ -56,18 +56,40 @@ def forward(
     return y.flatten().index_select(0, wanted.places(y.device)), y.detach()
 
 
+def sampled_softmax(model: Any, given: Ratings, wanted: Ratings, negatives: int) -> Tensor:
+    """Estimates of `forward`'s log-probabilities, from the outputs for only some items (Jean et al. 2015).
+
+    Those are the batch's wanted items, and a random number of `negatives` that stand for all the others.
+    """
+    picked = np.unique(wanted.columns)
+    others = np.delete(np.arange(given.shape[1]), picked)
+    drawn = others[torch.randperm(len(others))[:negatives].numpy()]
+    columns = np.append(picked, drawn)  # C
+    place_of = np.full(given.shape[1], -1)
+    place_of[columns] = np.arange(len(columns))
+
+    shifts = torch.zeros(given.shape[0], len(columns))
+    shifts[:, len(picked) :] = math.log(max(len(others) / negatives, 1))
+    if wanted is not given:  # what the user is known to have need not compete
+        known = given.where(place_of[given.columns] >= 0)
+        shifts[known.rows(), place_of[known.columns]] = -1e4
+    y = (model(*inputs(model, given), torch.from_numpy(columns)) + shifts).log_softmax(1)  # (B, C)
+    entries = wanted.rows() * np.int64(len(columns)) + place_of[wanted.columns]
+    return y.flatten().index_select(0, torch.from_numpy(entries))
+
+
 def takes_sparse_batches(model: Any, vectors: Ratings) -> bool:
     """Whether the model, in its present mode, gives from sparse batches what it gives from dense ones."""
     if not is_sparse(model):
         return False
     given = vectors.take(evenly(np.flatnonzero(vectors.counts()), CHECKED_VECTORS))
     parts = given, given.rated()
-    at = [] if model.implicit else [given.sparse()]
-    entries = ... if model.implicit else given.index()
+    some_items = torch.arange(0, vectors.shape[1], 2)
+    at, entries = (some_items, (..., some_items)) if model.implicit else (given.sparse(), given.index())
     return shortcut.agrees(
         "--sparse",
         model,
-        quick=lambda: model(*map(Ratings.sparse, parts), *at),
+        quick=lambda: model(*map(Ratings.sparse, parts), at),
         plain=lambda: model(*map(Ratings.dense, parts))[entries],
     )
 
