@@ -148,7 +148,7 @@ def size_to_data(args: Namespace, data: ratings.Data) -> None:
     largest_batch = np.clip(2**24 // width, 32, 1024)
     batch_size = int(np.clip(math.ceil(vectors / 24), 4, largest_batch))
     cli.settle(args, hidden_layers=[hidden], batch_size=batch_size)
-    cli.settle(args, negatives=2000 if implicit and items > 20_000 else 0)
+    cli.settle(args, negatives=8000 if implicit and items > 20_000 else 0)
 
     per_epoch = math.ceil(vectors / args.batch_size)
     if implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
