@@ -45,7 +45,7 @@ def _takes_ease(data: Data) -> bool:
 
 
 class _Trial(NamedTuple):
-    losses: np.ndarray
+    loss: float
     partner: Any
     outputs: list[Tensor]  # for each batch of users
 
@@ -105,7 +105,7 @@ class _Tuning:
                 base = self._at_held(bases)
                 partner["gain"] = gain = ease.biases.gain(self._at_held(outputs) - base, self.ratings - base)
                 outputs = [own.lerp(output, gain) for own, output in zip(bases, outputs, strict=True)]
-            return _Trial(self._losses(outputs), partner, outputs)
+            return _Trial(self._losses(outputs).sum(), partner, outputs)
 
         return _walk(attempt(likely_strength), "strength", STRENGTHS.tolist(), attempt)
 
@@ -113,22 +113,18 @@ class _Tuning:
         def attempt(exponent: float) -> _Trial:
             settings = Settings(exponent=exponent, reach=REACHES[exponent], damping=0.0)
             outputs = list(map(Filter(self.data.train, settings), self.profiles))
-            losses = min((self._losses(outputs, damping) for damping in DAMPINGS[:-1]), key=np.sum)
-            return _Trial(losses, settings, outputs)
+            return _Trial(self._losses(outputs).sum(), settings, outputs)
 
-        return _walk(attempt(USUAL_FILTER["exponent"]), "exponent", list(REACHES), attempt, errors=1)
+        return _walk(attempt(USUAL_FILTER["exponent"]), "exponent", list(REACHES), attempt)
 
 
-def _walk(
-    best: _Trial, setting: str, scale: Sequence[float], attempt: Callable[[float], _Trial], errors: int = 0
-) -> _Trial:
-    """Go up the setting's scale while that gains more than so many standard `errors`, or else down."""
+def _walk(best: _Trial, setting: str, scale: Sequence[float], attempt: Callable[[float], _Trial]) -> _Trial:
+    """Go up the setting's scale while that helps, or else down."""
     start = best.partner[setting]
     place = scale.index(start)
     for further in (scale[place + 1 :], scale[:place][::-1]):
         for trial in map(attempt, further):
-            gains = best.losses - trial.losses
-            if gains.sum() <= errors * np.linalg.norm(gains):
+            if trial.loss >= best.loss:
                 break
             best = trial
         if best.partner[setting] != start:
