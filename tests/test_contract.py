@@ -89,7 +89,9 @@ def test_under_the_shortest_time_limit_a_run_still_gets_further(bench, unbroken)
     bench.train("--max_minutes 1e-9").ends(75)
     bench.train("--max_minutes 1e-9").ends(75)
     assert bench.summary()["status"] == "stopped"
-    assert bench.summary()["steps"] + (bench.load("checkpoint.pt")["validated"] == 0) == 2  # some validate before a step
+    assert (
+        bench.summary()["steps"] + (bench.load("checkpoint.pt")["validated"] == 0) == 2
+    )  # some validate before a step
     bench.train().ends(0)
     assert bench.result() == unbroken.result()
 
