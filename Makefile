@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST = CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --quiet --numprocesses 3 --dist worksteal
-SLOW = contract cron_and_sbatch docs edits faults flags kernels models nodes python ranks releases sample_files standin
+SLOW = contract cron_and_sbatch docs edits faults flags kernels models nodes partners python ranks reading_guesses \
+	releases sample_files standin unattended warm_starts
 
 .PHONY: demo test quick gpu faults slurm peers network
 
@@ -15,7 +16,7 @@ test: .venv/test.installed
 	$(BIN)/mypy
 	$(PYTEST)
 
-# For use while working. It omits the suites that start many processes, or go through every flag, model or file.
+# For use while working. It omits the slowest suites.
 quick: .venv/test.installed
 	$(BIN)/ruff check .
 	$(PYTEST) $(SLOW:%=--ignore tests/test_%.py) -k "not 5000_rows"
