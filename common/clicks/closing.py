@@ -56,10 +56,10 @@ class _Judge:
         if not data.train.arrays["ids"].size:
             log.info("the partner is left out, since the log has no fields")
             return None
-        earlier = logistic.remembered(self.run, data.encoder)
-        partner = data.encoder.get("partner") or logistic.choose_and_fit(
-            logistic.sample(data.train), earlier, self.run.once
-        )
+        partner = data.encoder.get("partner")  # under --stack it has been fitted already
+        if not partner:
+            earlier = logistic.remembered(self.run, data.encoder)
+            partner = logistic.choose_and_fit(logistic.sample(data.train), earlier, self.run.once)
         losses = np.zeros((len(SHARES), 0))
         if data.valid and not data.drifts:  # after a drift, validation says little of the fine-tuned models
             deep = scores.logits_of(self.model, data.valid)
@@ -75,7 +75,7 @@ class _Judge:
         self.model.load_state_dict(served.get("model") or self.run.best["model"])
         logits = logits_by_part(self.model, encoder, served.get("partner"), rows)
         tables = {name: scores.table(own, rows.arrays) for name, own in logits.items()}
-        found = {name: scores.score(table, self.rate) for name, table in tables.items()}
+        found = {name: scores.score(table, self.rate) for name, table in tables.items() if name != "blend"}
         found["blend"] = with_errors(lambda chosen: scores.score(tables["blend"][:, chosen], self.rate), len(rows))
         return found | {"baseline": scores.baseline(rows.arrays, encoder, self.rate)}
 

@@ -153,11 +153,13 @@ def fit(rows: Arrays, plan: Plan, earlier: Partner | None = None) -> Partner:
 
     totals = counts
     offsets = torch.zeros(len(places))
+    old_rows = 0.0
     if earlier:
         old_places = np.searchsorted(earlier["keys"], known).clip(max=len(earlier["keys"]) - 1)
         is_old = torch.from_numpy(earlier["keys"].numpy()[old_places] == known)
         old_counts = earlier["counts"][old_places] * is_old
         old_slopes = F.pad(earlier["count_slopes"], (0, len(groups) - len(earlier["groups"])))
+        old_rows = float(earlier["counts"].sum()) / len(earlier["groups"])  # a row counts once in each group
         totals = counts + old_counts
         rises = old_slopes[group_of] * (totals.log() - old_counts.log1p())
         offsets = partner_logits(earlier, rows) + rises[places].sum(1)
@@ -166,14 +168,14 @@ def fit(rows: Arrays, plan: Plan, earlier: Partner | None = None) -> Partner:
     # log(count) is log1p of the count among the other rows, which is what a new row will meet.
     numbers = torch.cat([totals.log()[places], torch.from_numpy(_bent(rows))], 1)
     centre = numbers.mean(0)
-    inertia = float(earlier["counts"].sum()) / len(earlier["groups"]) / len(places) if earlier else 0.0
+    inertia = old_rows / len(places)
     weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers - centre, rows, offsets, inertia)
     of_counts, of_lines = slopes.tensor_split([len(groups)])
     effects = weights + of_counts[group_of] * totals.log1p()
     if earlier:
-        effects += earlier["effects"][old_places] * is_old + old_slopes[group_of] * (
-            totals.log1p() - old_counts.log1p()
-        )
+        old_effects = earlier["effects"][old_places] * is_old
+        growth = totals.log1p() - old_counts.log1p()
+        effects += old_effects + old_slopes[group_of] * growth
     partner = Partner(
         groups=groups,
         penalties=plan["penalties"],

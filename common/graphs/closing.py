@@ -143,7 +143,7 @@ class _Judge:
             return {}
         data = self.parts[part]
         outputs = by_part(self.deep[part], served.get("partner"), data)
-        found = {name: score(own, data)[0] for name, own in outputs.items()}
+        found = {name: score(own, data)[0] for name, own in outputs.items() if name != "blend"}
         found["blend"] = with_errors(lambda rows: score(outputs["blend"], data, rows)[0], len(data))
         if part == list(self.parts)[-1]:
             self._write_targets(score(outputs["blend"], data)[1])
@@ -169,9 +169,8 @@ class _Judge:
             every_target = torch.cat([train.targets, valid.targets])
             partner = partner | ridge.fit(every_graph, every_target, train.encoder, self.run.memory)
             if trust:  # a warm start's partner knows more graphs, and that of a large set fewer
-                trust["library"] = max(
-                    partner["library"], ridge.library_of(every_graph), key=lambda own: len(own["sizes"])
-                )
+                libraries = partner["library"], ridge.library_of(every_graph)
+                trust["library"] = max(libraries, key=lambda own: len(own["sizes"]))
         return {name: value for name, value in {"partner": partner, "trust": trust}.items() if value}
 
     def _fit_trust(self, partner: Partner | None) -> Trust:

@@ -125,7 +125,7 @@ def load(args: Namespace, run: Run | None = None) -> Data:
 
     earlier = _earlier_lines(run.memory.get("encoders") if run else None, implicit, users, items)
     shape = len(users.ids), len(items.ids)
-    held = _held_last(lines, shape, args.valid_fraction) if by_time and args.split == "last" else None
+    held = _held_last(lines, shape, args.valid_fraction) if holds_out and args.split == "last" else None
     known = _to_ratings(lines, shape, source, schema)
     times = None
     if args.split == "latest" and lines.times is not None:
