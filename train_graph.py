@@ -133,7 +133,7 @@ def build_parser() -> lanczos_network.Parser:
     add("--lr_decay", type=cli.factor, default=0.1, help="The factor by which `steps` lowers the rate.")
     add("--lr_decay_steps", type=distances, default=[10000], help="The epochs at which `steps` lowers the rate.")
     add("--shuffle", **cli.ON, help="Take the graphs in random order.")
-    add("--bucket", **cli.ON, help="When shuffling, batch graphs of similar size, which spares padding.")
+    add("--bucket", **cli.OFF, help="When shuffling, batch graphs of similar size, which spares padding.")
     add("--keep", choices=["best", "last"], default="best", help="Keep the weights that validate best, or the last.")
     add("--valid_epoch", type=cli.positive, default=1, help="The number of epochs between validations.")
     add(
