@@ -1,17 +1,29 @@
 """Saving tensors, and loading them without trusting the file."""
 
+import copy
 import pickle
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 
 from common import files, migration
 from common.errors import InputError
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+Encoders = TypeVar("Encoders")
+Partner = TypeVar("Partner")
+
+
+class Memory(TypedDict, Generic[Encoders, Partner], total=False):
+    """What a warm start takes over from a checkpoint besides the weights, and adds to."""
+
+    encoders: Encoders
+    partner: Partner
 
 
 class Damaged(InputError):
@@ -22,6 +34,13 @@ def snapshot(model: torch.nn.Module) -> dict[str, Tensor]:
     """A copy of the model's state, on the CPU."""
     state = model.state_dict().items()
     return {name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, tensor in state}
+
+
+def copy_of(model: Model) -> Model:
+    """deepcopy alone refuses a model that has kept a tensor of its last step."""
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    leftovers = [value for value in attributes if isinstance(value, Tensor) and value.grad_fn]
+    return copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in leftovers})
 
 
 def save(path: Path, content: Mapping[str, Any], keep_old_as: Path | None = None) -> None:

@@ -160,6 +160,15 @@ def is_edit(code: str, earlier_code: str) -> bool:
     return code != earlier_code and earlier_code.startswith(f"{migration.RELEASE} ")
 
 
+def check_code(folder: Path, code: str, earlier_code: str, allow_edits: bool) -> None:
+    if code == earlier_code:
+        return
+    change = f"THE CODE HAS CHANGED since the run in {folder} began, so its results are not this code's"
+    if is_edit(code, earlier_code) and not allow_edits:
+        raise InputError(f"{change}. {WAYS_OUT}. To go on with it all the same, add --allow_edits")
+    log.warn(f"{change}. See --restart")
+
+
 def refuse_changes(
     folder: Path, saved: Mapping[str, Any], args: Namespace, data: Mapping[str, str], may_change: Sequence[str]
 ) -> None:

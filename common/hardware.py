@@ -22,7 +22,6 @@ M_TRIM_THRESHOLD = -1  # these two are from malloc.h
 M_MMAP_THRESHOLD = -3
 CGROUPS = "/sys/fs/cgroup"
 OWN_CGROUPS = "/proc/self/cgroup"
-USUAL_PERIOD = "100000"  # microseconds
 MEMORY_IN_USE = 600e6  # roughly, by torch, a small network and its data
 BYTES_PER_WEIGHT = 20  # 4 each for the weight, its gradient, two optimizer states and the best model's copy
 
@@ -161,11 +160,12 @@ def _allocated_cores() -> int:
         counts.append(len(os.sched_getaffinity(0)))
     with suppress(KeyError, ValueError):
         counts.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
-    for text in _cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.max"):  # a container's quota
-        quota, period, *_ = *text.split(), USUAL_PERIOD  # version 1 has the period in another file
-        if quota.isdigit():
-            counts.append(math.ceil(int(quota) / int(period)))
-    return max(1, min(counts) // sharing_ranks)
+    quotas = _cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.max")  # a container's; version 2 has both in one file
+    periods = _cgroup_files("cpu", "cpu.cfs_period_us", "cpu.max")
+    for quota, period in zip(quotas, periods, strict=False):
+        with suppress(ValueError):  # no quota is "max", or -1
+            counts.append(math.ceil(int(quota.split()[0]) / int(period.split()[-1])))
+    return max(1, min(count for count in counts if count > 0) // sharing_ranks)
 
 
 def spare_memory() -> float:

@@ -15,7 +15,6 @@ the run's state only after the last call that can be interrupted, such as scorin
 Under torchrun, rank 0 sets up first, builds any cache, and saves. The other ranks then resume from that checkpoint.
 """
 
-import copy
 import itertools
 import shlex
 import tempfile
@@ -32,7 +31,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from common import checkpoint, cli, files, folder, log, migration, ranks, stop
+from common import checkpoint, cli, edits, files, folder, log, migration, ranks, stop
 from common.errors import Diverged, Done, InputError, Stopped, WriteError, require
 from common.hardware import select_hardware
 from common.metrics import Metrics, StepTimer
@@ -130,8 +129,8 @@ class Run:
         return start
 
     @property
-    def memory(self) -> dict[str, Any]:
-        """The "encoders" and any "partner" of a warm start, which adds to what they know. A resume has them too."""
+    def memory(self) -> checkpoint.Memory[Any, Any]:
+        """Empty except after a warm start, or a resume of one."""
         return self.state.get("memory", {})
 
     def workspace(self) -> Path:
@@ -173,6 +172,7 @@ class Run:
         self.metrics = Metrics(own_folder, list(columns), self._saved["metrics"] if self._saved else [])
         if self.folder and self._saved:
             folder.refuse_changes(self.folder, self._saved, self.args, data, may_change)
+            folder.check_code(self.folder, self.code, self._saved["code"], self.args.allow_edits)
             self._restore(self._saved)
             self._saved = None
         self._first_step = self.step
@@ -200,12 +200,7 @@ class Run:
     def _restore(self, saved: Mapping[str, Any]) -> None:
         if saved["step"] > self.steps:
             raise InputError(f"{self.folder} holds a run that is already past this many epochs. {folder.WAYS_OUT}")
-        if saved["code"] != self.code:
-            change = f"THE CODE HAS CHANGED since the run in {self.folder} began, so its results are not this code's"
-            if folder.is_edit(self.code, saved["code"]) and not self.args.allow_edits:
-                raise InputError(f"{change}. {folder.WAYS_OUT}. To go on with it all the same, add --allow_edits")
-            log.warn(f"{change}. See --restart")
-            self.config["code"] = saved["code"]
+        self.config["code"] = saved["code"]
         try:
             self.model.load_state_dict(saved["model"])
             for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
@@ -331,7 +326,7 @@ class Run:
         self.seconds += self.timer.latest_seconds
         stop.hold_deadline(False)
         if self.step == self._first_step:
-            _check_first_update(self.model, self.optimizers)
+            edits.check_first_update(self.model, self.optimizers)
 
     def note(self, weight: float = 1, /, **values: Any) -> None:
         """Add a step's values, such as its loss, to the weighted `means`. These survive a resume.
@@ -437,9 +432,7 @@ class Run:
 
     def best_model(self) -> Any:
         """A copy in eval mode, so that a stop during the last evaluation still saves the latest weights."""
-        attributes = [value for module in self.model.modules() for value in vars(module).values()]
-        leftovers = [value for value in attributes if isinstance(value, torch.Tensor) and value.grad_fn]  # of a step
-        best = copy.deepcopy(self.model, {id(tensor): tensor.detach() for tensor in leftovers})
+        best = checkpoint.copy_of(self.model)
         if self.best:
             best.load_state_dict(self.best["model"])
         return best.eval()
@@ -542,15 +535,3 @@ class Run:
 
     def _has(self, name: str) -> bool:
         return self.folder is not None and (self.folder / name).exists()
-
-
-def _check_first_update(model: torch.nn.Module, optimizers: Sequence[Optimizer | LRScheduler]) -> None:
-    """Look for two slips in an edit that would not show otherwise."""
-    groups = [group for own in optimizers if isinstance(own, Optimizer) for group in own.param_groups]
-    is_scheduled = any("initial_lr" in group for group in groups)  # a scheduler leaves this mark
-    if is_scheduled and not any(isinstance(own, LRScheduler) for own in optimizers):
-        raise InputError("a resume would start the scheduler again. Give run.begin the list [optimizer, scheduler]")
-    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad and weight.numel()}
-    unused = [name for name, weight in trainable.items() if weight.grad is None]
-    if 0 < len(unused) < len(trainable):  # if none has a gradient, the loop has cleared them
-        log.warn(f"these parameters got no gradient, so they do not learn: {', '.join(unused[:8])}")

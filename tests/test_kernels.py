@@ -14,8 +14,8 @@ from common.hardware import cpu_info
 from common.kernels import linear
 from common.kernels.compressed import Compressed
 from common.kernels.dropout import dropout
+from common.kernels.indices import ranges
 from common.kernels.linear import LargeLinear
-from common.kernels.ranges import ranges
 from common.kernels.rows import RowAdagrad, RowAdam
 from common.kernels.wide_linear import backward_into_kept, wide_linear, wide_optimizer
 from tests.helpers import runner, table, write

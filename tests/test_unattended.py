@@ -102,6 +102,27 @@ def test_the_limit_of_a_control_group_above_the_job_counts(monkeypatch, membersh
     assert hardware.host_memory() == 123_000_000
 
 
+@pytest.mark.parametrize(
+    "membership, files, threads",
+    [
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "50000"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+    ],
+)
+def test_the_threads_follow_a_containers_quota(monkeypatch, membership, files, threads):
+    Path("cpu").mkdir()
+    for name, content in files.items():
+        write(name, [content])
+    monkeypatch.setattr(hardware, "CGROUPS", ".")
+    monkeypatch.setattr(hardware, "OWN_CGROUPS", write("membership", [membership]))
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert hardware._allocated_cores() == threads
+
+
 def test_a_restart_that_was_stopped_while_loading_survives_a_requeue(monkeypatch, capsys):
     data = f"--train_data {write('a.csv', click_rows(0))}"
     mlp(data)

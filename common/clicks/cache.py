@@ -16,6 +16,7 @@ from common import checkpoint, files, folder, log, migration, ranks, stop
 from common.clicks.encoder import Encoder, field_names, prior_logit, row_ids
 from common.clicks.rows import Arrays, Batch, Order, Rows, Store
 from common.errors import InputError
+from common.kernels.indices import look_up
 from common.run import Run
 from common.tables.checks import warn_of_overlap
 from common.tables.text import stamps
@@ -167,9 +168,8 @@ def check_overlap(part: str, other: Store, train: Store) -> None:
     wanted, places = np.unique(np.concatenate([theirs, ours]), return_inverse=True)
     counts = np.zeros(len(wanted), np.int64)
     for _, block in train.blocks():
-        hashes = row_hashes(block)
-        nearest = np.searchsorted(wanted, hashes).clip(max=len(wanted) - 1)
-        counts += np.bincount(nearest[wanted[nearest] == hashes], minlength=len(wanted))
+        matches, is_match = look_up(wanted, row_hashes(block))
+        counts += np.bincount(matches[is_match], minlength=len(wanted))
     shared = int(np.count_nonzero(counts[places[: len(theirs)]]))
     by_chance = np.mean(counts[places[len(theirs) :]] > 1)
     deviation = np.sqrt(by_chance * (1 - by_chance) * (1 / len(theirs) + 2 / len(ours)))

@@ -39,14 +39,21 @@ def close(
     export: Callable[[Any], None] | None = None,
 ) -> None:
     """Finish the run. `fine_tune` trains the best model on the latest rows, and `export` then writes files of it."""
-    judge = _Judge(run, run.best_model(), data, fine_tune, rate)
-    closing.close(run, judge, export and partial(export, judge.model))
+    judge = _Judge(run, data, fine_tune, rate)
+    closing.close(run, judge, (lambda: export(_network(run, run.final))) if export else None)
+
+
+def _network(run: Run, served: Mapping[str, Any]) -> nn.Module:
+    """A copy with the weights that are served: the fine-tuned ones, or else the best."""
+    model = run.best_model()
+    if "model" in served:
+        model.load_state_dict(served["model"])
+    return model
 
 
 @dataclass(frozen=True)
 class _Judge:
     run: Run
-    model: nn.Module
     data: Data
     fine_tune: Callable[[Any], None] | None
     rate: float
@@ -62,7 +69,7 @@ class _Judge:
             partner = logistic.choose_and_fit(logistic.sample(data.train), earlier, self.run.once)
         losses = np.zeros((len(SHARES), 0))
         if data.valid and not data.drifts:  # after a drift, validation says little of the fine-tuned models
-            deep = scores.logits_of(self.model, data.valid)
+            deep = scores.logits_of(self.run.best_model(), data.valid)
             shallow = logistic.partner_logits(partner, data.valid.arrays)
             losses = np.array([scores.ranking_losses(deep.lerp(shallow, share), data.valid.arrays) for share in SHARES])
         return partner | {"share": choose_share(losses, self.run.args.usual_share)}
@@ -72,8 +79,7 @@ class _Judge:
         if not rows:
             return {}
         encoder = self.data.encoder
-        self.model.load_state_dict(served.get("model") or self.run.best["model"])
-        logits = logits_by_part(self.model, encoder, served.get("partner"), rows)
+        logits = logits_by_part(_network(self.run, served), encoder, served.get("partner"), rows)
         tables = {name: scores.table(own, rows.arrays) for name, own in logits.items()}
         found = {name: scores.score(table, self.rate) for name, table in tables.items() if name != "blend"}
         found["blend"] = with_errors(lambda chosen: scores.score(tables["blend"][:, chosen], self.rate), len(rows))
@@ -83,10 +89,10 @@ class _Judge:
         data = self.data
         final: dict[str, Any] = {"partner": partner} if partner else {}
         if self.run.folder:
-            self.run.once("fields", partial(_write_fields, self.run.folder / "fields.csv", self.model, partner, data))
+            path = self.run.folder / "fields.csv"
+            self.run.once("fields", lambda: _write_fields(path, self.run.best_model(), partner, data))
         if data.valid and data.latest and self.fine_tune:
             final["model"] = self.run.once("fine-tuning", self._fine_tuned)
-            self.model.load_state_dict(final["model"])
             if partner:
                 held = as_rows(data.valid.take(np.flatnonzero(~data.encoder["is_kept_back"].numpy())))
                 learnt = logistic.sample(data.train, held)
@@ -98,8 +104,9 @@ class _Judge:
 
     def _fine_tuned(self) -> dict[str, Tensor]:
         assert self.fine_tune
-        self.fine_tune(self.model.train())
-        return checkpoint.snapshot(self.model)
+        model = self.run.best_model().train()
+        self.fine_tune(model)
+        return checkpoint.snapshot(model)
 
 
 def _write_fields(path: Path, model: nn.Module, partner: Partner | None, data: Data) -> None:

@@ -150,7 +150,7 @@ def _stored_schema(run: Run, typed: ColumnFlags) -> Schema | None:
 
 def _encoder_to_extend(run: Run, schema: Schema) -> Encoder | None:
     """A warm start's, if the columns have the same roles."""
-    earlier = run.memory.get("encoders", {})
+    earlier: Any = run.memory.get("encoders", {})
     before = earlier.get("schema")
     is_alike = before and all(before[key] == schema[key] for key in ("names", "numeric", "categorical"))
     return earlier if is_alike else None

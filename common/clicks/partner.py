@@ -8,7 +8,7 @@ N rows, F fields, G groups.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -21,6 +21,7 @@ from common import hardware, log, stop
 from common.clicks.encoder import Encoder, Group, Partner, Plan
 from common.clicks.rows import Arrays, Rows, select
 from common.clicks.scores import BATCH_ROWS, ranking_losses
+from common.kernels.indices import look_up
 from common.run import Run
 
 MAX_CELLS = 40_000_000  # rows times groups. Of a larger log, a sample is learnt
@@ -71,7 +72,7 @@ def sample(*parts: Rows) -> Arrays:
 def remembered(run: Run, encoder: Encoder) -> Partner | None:
     """A warm start's partner, for the table rows of an `encoder` that has added values to its own."""
     partner = run.memory.get("partner")
-    before = run.memory.get("encoders", {})
+    before: Any = run.memory.get("encoders", {})
     if not partner or (before["mean"], before["edges"]) != (encoder["mean"], encoder["edges"]):
         return None
     added = np.subtract(encoder["sizes"], before["sizes"])
@@ -99,10 +100,8 @@ def _bent(rows: Arrays) -> np.ndarray:
 
 def _effects(partner: Partner, rows: Arrays) -> tuple[np.ndarray, np.ndarray]:
     """(N, G) of the groups, and the (N,) logits. A combination that training did not have adds nothing."""
-    known = partner["keys"].numpy()
-    keys = _keys(rows["ids"], partner["groups"], partner.get("codes"))
-    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-    effects = partner["effects"].numpy()[places] * (known[places] == keys)
+    places, is_known = look_up(partner["keys"], _keys(rows["ids"], partner["groups"], partner.get("codes")))
+    effects = partner["effects"].numpy()[places] * is_known
     lines = (_bent(rows) * partner["slopes"].numpy()).sum(1)
     return effects, effects.sum(1, dtype=np.float64) + lines + partner["bias"]
 
@@ -155,8 +154,7 @@ def fit(rows: Arrays, plan: Plan, earlier: Partner | None = None) -> Partner:
     offsets = torch.zeros(len(places))
     old_rows = 0.0
     if earlier:
-        old_places = np.searchsorted(earlier["keys"], known).clip(max=len(earlier["keys"]) - 1)
-        is_old = torch.from_numpy(earlier["keys"].numpy()[old_places] == known)
+        old_places, is_old = map(torch.from_numpy, look_up(earlier["keys"], known))
         old_counts = earlier["counts"][old_places] * is_old
         old_slopes = F.pad(earlier["count_slopes"], (0, len(groups) - len(earlier["groups"])))
         old_rows = float(earlier["counts"].sum()) / len(earlier["groups"])  # a row counts once in each group
@@ -276,20 +274,18 @@ def _choose_plan(rows: Arrays, once: Once) -> Plan:
     valid = select(rows, is_held)
     fields = rows["ids"].shape[1]
 
-    @cache
-    def loss(of_fields: float, of_crosses: float = 0) -> float:
-        def compute() -> float:
-            return float(ranking_losses(partner_logits(fit(train, plan(of_fields, of_crosses)), valid), valid).sum())
+    def best_of(plans: list[Plan], name: str) -> Plan:
+        losses = [once(f"{name} {number}", partial(_loss, plan, train, valid)) for number, plan in enumerate(plans)]
+        return plans[np.argmin(losses)]
 
-        return once(f"penalties {of_fields} and {of_crosses}", compute)
+    additive = best_of([_additive_plan(fields, penalty) for penalty in FIELD_PENALTIES], "fields' penalty")
+    crosses = once("crosses", partial(_promising_crosses, train))
+    crossed = [_with_crosses(additive, crosses, penalty) for penalty in CROSS_PENALTIES]
+    return best_of([additive, *crossed], "crosses' penalty") if crosses else additive
 
-    def plan(of_fields: float, of_crosses: float) -> Plan:
-        return _with_crosses(_additive_plan(fields, of_fields), crosses if of_crosses else [], of_crosses)
 
-    crosses = once("crosses", lambda: _promising_crosses(train, fit(train, _additive_plan(fields, USUAL_PENALTY))))
-    of_fields = min(FIELD_PENALTIES, key=lambda penalty: loss(penalty, 0))
-    of_crosses = min([0, *CROSS_PENALTIES] if crosses else [0], key=lambda penalty: loss(of_fields, penalty))
-    return plan(of_fields, of_crosses)
+def _loss(plan: Plan, train: Arrays, valid: Arrays) -> float:
+    return float(ranking_losses(partner_logits(fit(train, plan), valid), valid).sum())
 
 
 def _with_crosses(plan: Plan, crosses: list[Group], penalty: float) -> Plan:
@@ -318,7 +314,8 @@ def _gains(rows: Arrays, additive: Partner, groups: Sequence[Group]) -> np.ndarr
     return np.array(gains)
 
 
-def _promising_crosses(train: Arrays, additive: Partner) -> list[Group]:
+def _promising_crosses(train: Arrays) -> list[Group]:
+    additive = fit(train, _additive_plan(train["ids"].shape[1], USUAL_PENALTY))
     fields = range(min(train["ids"].shape[1], MAX_CROSSED_FIELDS))
 
     def best(groups: Sequence[Group], most: int) -> list[Group]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from common import files, log
 from common.hardware import to_device
-from common.kernels.ranges import ranges
+from common.kernels.indices import ranges
 
 Arrays = dict[str, np.ndarray]
 Batch = dict[str, Tensor]

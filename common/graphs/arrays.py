@@ -14,7 +14,7 @@ import numpy as np
 
 from common import files, folder, log
 from common.errors import InputError
-from common.kernels.ranges import ranges
+from common.kernels.indices import ranges
 
 FORMAT_VERSION = 1
 PER_GRAPH = ["num_nodes", "num_edges", "keys", "scaffolds", "labels"]

@@ -25,7 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import log, shortcut
+from common import edits, log
 from common.graphs import structure
 from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder, encode
@@ -108,7 +108,7 @@ class Encoded:
             sample.prepare(**needs | {"twins": twins})
             return model(sample.batch(rows, device))
 
-        return shortcut.agrees("--merge_twins", model, quick=lambda: outputs(True), plain=lambda: outputs(False))
+        return edits.shortcut_agrees("--merge_twins", model, quick=lambda: outputs(True), plain=lambda: outputs(False))
 
     def _group(self, g: int, twins: np.ndarray) -> None:
         """Give each group of twins one row."""

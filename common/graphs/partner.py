@@ -6,8 +6,8 @@ method (Rogers and Hahn 2010), and is known by a hash, so no RDKit is needed. On
 different ones. N graphs, P outputs.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from collections.abc import Iterator
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import hardware, log, stop
+from common.checkpoint import Memory
 from common.closing import Blending
 from common.graphs.arrays import Graphs
 from common.graphs.encoder import Encoder, is_same_task
-from common.kernels.ranges import ranges
+from common.kernels.indices import look_up, ranges
 
 MAX_GRAPHS = 8000  # of more, a sample is learnt
 BYTES_PER_PAIR = 24  # of graphs: the kernel matrix, its factor, and what they are made from
@@ -117,11 +118,9 @@ def _blocks(count: int, library: Library) -> Iterator[np.ndarray]:
 
 def _similarities(keys: np.ndarray, sizes: np.ndarray, library: Library) -> Tensor:
     """For each of these fingerprints and of the library's, the share of substructures in common."""
-    known = library["keys"].numpy()
     starts = library["sizes"].cumsum(0, dtype=torch.int32) - library["sizes"]
-    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-    found = known[places] == keys
-    has_key = torch.zeros(len(known), len(sizes))
+    places, found = look_up(library["keys"], keys)
+    has_key = torch.zeros(len(library["keys"]), len(sizes))
     has_key[places[found], np.arange(len(sizes)).repeat(sizes)[found]] = 1
     shared = F.embedding_bag(library["places"], has_key, starts, mode="sum").T
     return shared / (torch.from_numpy(sizes)[:, None] + library["sizes"] - shared)
@@ -195,7 +194,7 @@ def partner_outputs(partner: Partner, graphs: Graphs, encoder: Encoder) -> Tenso
     return (sums + partner["bias"]).float()
 
 
-def _to_learn(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Mapping[str, Any]) -> Examples:
+def _to_learn(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Memory[Encoder, Partner]) -> Examples:
     """These graphs and the others that a warm start has learnt, or as many as time and the job's memory allow."""
     most = min(MAX_GRAPHS, int((hardware.spare_memory() / BYTES_PER_PAIR) ** 0.5))
 
@@ -215,7 +214,7 @@ def _to_learn(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Mapping
     return examples.take(sample(len(examples.sizes)))
 
 
-def fit(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Mapping[str, Any]) -> Partner:
+def fit(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Memory[Encoder, Partner]) -> Partner:
     """The kernel and the ridge are chosen on a sample, by the errors that are made when each graph is left out."""
     examples = _to_learn(graphs, targets, encoder, memory)
     targets = torch.from_numpy(examples.targets)

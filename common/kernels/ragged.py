@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from common.hardware import to_device
 from common.kernels.gru import in_both_directions
+from common.kernels.indices import ranges
 from common.kernels.linear import linear
-from common.kernels.ranges import ranges
 
 
 class Layout:

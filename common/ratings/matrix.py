@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common import log, stop
 from common.hardware import CPU, to_device
-from common.kernels.ranges import ranges
+from common.kernels.indices import ranges
 from common.kernels.sparse import csr
 
 PIECE_ENTRIES = 1 << 20

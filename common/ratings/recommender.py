@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import shortcut, stop
+from common import edits, stop
 from common.hardware import Hardware, to_device
 from common.ratings.data import Encoders
 from common.ratings.graph_filter import Filter
@@ -86,7 +86,7 @@ def takes_sparse_batches(model: Any, vectors: Ratings) -> bool:
     parts = given, given.rated()
     some_items = torch.arange(0, vectors.shape[1], 2)
     at, entries = (some_items, (..., some_items)) if model.implicit else (given.sparse(), given.index())
-    return shortcut.agrees(
+    return edits.shortcut_agrees(
         "--sparse",
         model,
         quick=lambda: model(*map(Ratings.sparse, parts), at),
@@ -258,7 +258,7 @@ class Recommender:
         model = self.model
         first = inputs(model, self.vectors.take(np.arange(min(self.vectors.shape[0], CHECKED_VECTORS))))
         at = to_device(self.usual_users, model.spread.device)
-        if not shortcut.agrees(
+        if not edits.shortcut_agrees(
             "encoding each item only once",
             model.eval(),
             quick=lambda: model.output(*model.hidden(*first), at),

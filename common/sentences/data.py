@@ -79,11 +79,11 @@ def load(args: Namespace, run: Run | None = None) -> Corpus:
         demo_train, demo_test = write_demo(Path(args.output_dir))
         sources = replace(sources, train_data=demo_train, test_data=demo_test)
     seen_rows = None
-    earlier = {}
+    earlier: dict[str, Any] = {}
     if run:
         refuse_changed_file(run, "embedding_path")
         seen_rows = run.state.get("seen_rows")
-        earlier = run.memory.get("encoders", {})
+        earlier = run.memory.get("encoders", earlier)
     schema: reading.Schema = {}
     parts = _read_parts(args, sources, schema, seen_rows, earlier.get("classes", []))
     return Corpus(schema, *parts, seen_rows, earlier.get("vocabulary", []))

@@ -8,7 +8,7 @@ N texts, W distinct words, F features, C classes.
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -18,8 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import hardware, log, stop
+from common.checkpoint import Memory
 from common.closing import Blending
-from common.kernels.ranges import ranges
+from common.kernels.indices import look_up, ranges
 from common.sentences.encoding import Encoded
 from common.sentences.texts import ngrams
 
@@ -140,16 +141,14 @@ def _choose_features(counted: Counted, most: int) -> Features:
 
 def _weighted(counted: Counted, features: Features) -> Counted:
     """TF-IDF, with the numbers of the features for columns."""
-    keys = features["keys"].numpy()
 
-    def look_up(bags: Bags) -> Bags:
-        places = np.searchsorted(keys, bags.columns).clip(max=len(keys) - 1)
-        known = keys[places] == bags.columns
+    def numbered(bags: Bags) -> Bags:
+        places, known = look_up(features["keys"], bags.columns)
         values = bags.values * features["rarity"].numpy()[places]
         return Bags(bags.size, bags.rows[known], places[known], values[known])
 
-    terms = look_up(counted.terms)
-    grams = look_up(counted.grams)
+    terms = numbered(counted.terms)
+    grams = numbered(counted.grams)
     words = counted.words
     gram_squares = np.bincount(words.rows, words.values**2 * grams.squares()[words.columns], words.size)
     return Counted(terms.scaled(terms.squares(), WORDS_NORM), words.scaled(gram_squares, GRAMS_NORM), grams)
@@ -187,14 +186,17 @@ def partner_logits(partner: Partner, texts: Encoded) -> Tensor:
     return (logits + torch.cat([_kernel(block, partner) @ partner["votes"] for block in means.split(1024)])) / 2
 
 
-def _remembered(memory: Mapping[str, Any], classes: Sequence[str], width: int) -> Partner | None:
+def _remembered(memory: Memory[Any, Partner], classes: Sequence[str], width: int) -> Partner | None:
     """A warm start's partner, if it is for the same task, with weights of 0 for any further classes."""
     partner = memory.get("partner")
     before = memory["encoders"]["classes"] if partner else []
     if not partner or before != classes[: len(before)] or len(partner["centre"]) != width:
         return None
-    by_class = partner.keys() & {"weights", "slopes", "bias", "votes"}
-    return partner | {name: F.pad(partner[name], (0, len(classes) - len(before))) for name in by_class}
+    widened = partner.copy()
+    for name in ("weights", "slopes", "bias", "votes"):
+        if name in partner:
+            widened[name] = F.pad(partner[name], (0, len(classes) - len(before)))
+    return widened
 
 
 def _extended(earlier: Partner, features: Features, most: int) -> Partner:
@@ -206,7 +208,7 @@ def _extended(earlier: Partner, features: Features, most: int) -> Partner:
     return earlier | {"keys": keys, "rarity": rarity, "weights": F.pad(earlier["weights"], (0, 0, 0, len(new)))[order]}
 
 
-def fit(parts: Sequence[Encoded], memory: Mapping[str, Any]) -> Partner:
+def fit(parts: Sequence[Encoded], memory: Memory[Any, Partner]) -> Partner:
     """Learn from the texts of all these parts of one file. `memory` is the run's."""
     classes = len(parts[0].classes)
     spare_bytes = hardware.spare_memory()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.kernels.ranges import ranges
+from common.kernels.indices import ranges
 from common.tables.values import plain
 
 BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them

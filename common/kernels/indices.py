@@ -1,0 +1,17 @@
+"""Making and finding many indices at once."""
+
+import numpy as np
+from torch import Tensor
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`counts[k]` numbers from each `starts[k]` on, in one array."""
+    places_in_result = counts.cumsum() - counts
+    return np.arange(counts.sum()) + np.repeat(starts - places_in_result, counts)
+
+
+def look_up(known: np.ndarray | Tensor, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The keys' places among the `known` ones, which are sorted, and which keys are there. Others get some place."""
+    known = np.asarray(known)
+    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    return places, known[places] == keys
