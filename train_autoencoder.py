@@ -148,7 +148,7 @@ def size_to_data(args: Namespace, data: ratings.Data) -> None:
     largest_batch = np.clip(2**24 // width, 32, 1024)
     batch_size = int(np.clip(math.ceil(vectors / 24), 4, largest_batch))
     cli.settle(args, hidden_layers=[hidden], batch_size=batch_size)
-    cli.settle(args, negatives=8000 if implicit and items > 20_000 else 0)
+    cli.settle(args, negatives=4000 if implicit and items > 20_000 else 0)
 
     per_epoch = math.ceil(vectors / args.batch_size)
     if implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
@@ -289,16 +289,21 @@ class Autoencoder(nn.Module):
     def output(self, h: Tensor, bias: Tensor, at: Tensor | None = None) -> Tensor:
         """All outputs (B, N); those at the entries of a sparse `at` (entries,); or those of the columns `at` (B, C)."""
         weight, tied = self.decoder_weight(-1)
-        columns = at.col_indices() if at is not None and at.is_sparse_csr else at
+        entries = at if at is not None and at.is_sparse_csr else None
+        columns = at if entries is None else entries.col_indices()
 
         def per_output(values: Tensor) -> Tensor:
             return values if columns is None else values.index_select(0, columns)  # its backward is deterministic
 
-        if self.cosine:  # so that no item wins by the length of its weights, as popular ones would
-            lengths = weight.norm(dim=0 if tied else 1)
-            y = wide_linear(self.cosine * F.normalize(h), weight, tied, at) / per_output(lengths)
+        # With `cosine`, no item wins by the length of its weights, as popular ones would.
+        h = self.cosine * F.normalize(h) if self.cosine else h
+        if columns is not None and entries is None:
+            rows = per_output(weight.T if tied else weight)  # (C, H)
+            y = wide_linear(h, F.normalize(rows) if self.cosine else rows)
+        elif self.cosine:
+            y = wide_linear(h, weight, tied, entries) / per_output(weight.norm(dim=0 if tied else 1))
         else:
-            y = wide_linear(h, weight, tied, at)
+            y = wide_linear(h, weight, tied, entries)
         y = y + per_output(self.decode_b[-1])
         if not self.linear_output:
             y = ACTIVATIONS[self.activation](y)
@@ -306,8 +311,8 @@ class Autoencoder(nn.Module):
             return y
         if not self.training:
             y = self.gain * y
-        if at is not None and at.is_sparse_csr:
-            bias = bias[:, 0].repeat_interleave(at.crow_indices().diff())
+        if entries is not None:
+            bias = bias[:, 0].repeat_interleave(entries.crow_indices().diff())
         return per_output(self.column_means) + bias + self.spread * y
 
     def decoder_weight(self, k: int) -> tuple[Tensor, bool]:

@@ -774,7 +774,7 @@ class GAT(GraphNet):
 NETWORKS = [LanczosNet, AdaLanczosNet, GCN, GCNFP, ChebyNet, DCNN, GraphSAGE, GAT, GGNN, GPNN, MPNN]
 MODELS: dict[str, type[GraphNet]] = {network.__name__: network for network in NETWORKS}  # the choices of --model
 MODELS["LanczosNetGeneral"] = LanczosNet
-MERGE_TWINS = [LanczosNet]  # the networks that may give twins one row. A subclass does so only if it is listed too
+MERGE_TWINS = [LanczosNet, GCN]  # the networks that may give twins one row. A subclass must be listed too
 
 
 def build_model(args: Namespace, encoder: graphs.Encoder) -> GraphNet:

@@ -104,6 +104,8 @@ def _upgrade_records(saved: dict[str, Any]) -> None:
         if "groups" in partner:  # of clicks
             partner["counts"] = torch.ones_like(partner["effects"])
             partner["count_slopes"] = torch.zeros(len(partner["groups"]))
+        if "inverse" in partner:  # of ratings
+            partner["exponent"] = 0.15
     if trainer == "train_autofis":
         for own in filter(None, every_encoder):
             own.setdefault("pair_factor", 1)

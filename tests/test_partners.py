@@ -14,7 +14,6 @@ import train_graph
 import train_textnas
 from common.clicks import partner
 from common.closing import SHARES, choose_share
-from common.ratings.graph_filter import Filter
 from common.ratings.matrix import Ratings
 from common.ratings.partner import Ease
 from common.scores import auc
@@ -407,25 +406,30 @@ def test_ease_inverts_in_blocks(monkeypatch):
     assert torch.allclose(solved["inverse"].float(), expected, atol=5e-4)  # it is stored in float16
 
 
-def test_the_graph_filter_is_close_to_its_formula():
+def test_without_an_inverse_ease_gives_nearly_the_same(monkeypatch):
     x = (np.random.default_rng(0).random((100, 30)) < 0.3).astype(np.float32)
     known = Ratings.build(*x.nonzero(), x[x > 0], x.shape)
-    scales = x.sum(0) ** -0.3
-    r = x * scales * x.sum(1, keepdims=True) ** -0.3
-    g = 6 * r.T @ r / np.linalg.eigvalsh(r.T @ r)[-1]
-    expected = (x * scales) @ g @ np.linalg.inv(g + np.eye(30)) / scales
-    found = Filter(known, {"exponent": 0.3, "reach": 6})(known).exp().numpy()
-    assert np.corrcoef(expected.ravel(), found.ravel())[0, 1] > 0.995
+    found = []
+    for side in (30, 29):
+        monkeypatch.setattr("common.ratings.partner.MAX_SIDE", side)
+        ease = Ease(known, implicit=True)
+        assert ("inverse" in ease.solve(25)) == (side == 30)
+        found.append(ease(known).exp()[x == 0])
+    torch.testing.assert_close(*found, atol=0.01, rtol=0.05)
 
 
-def test_many_interactions_get_the_filter_which_is_served_as_it_was_scored(monkeypatch, capsys):
-    monkeypatch.setattr("common.ratings.closing.MAX_IMPLICIT_SIDE", 10)
+def test_many_interactions_need_no_inverse_and_are_served_as_they_were_scored(monkeypatch):
+    monkeypatch.setattr("common.ratings.partner.MAX_SIDE", 10)
     pairs = [f"u{user},i{item}" for user in range(100) for item in range(user % 10, 200, 10)]
     train = write("a.csv", ["user,item", *(pair for n, pair in enumerate(pairs) if n % 7)])
     summary = ratings(
         f"--train_data {train} --test_data {write('b.csv', ['user,item', *pairs[::7]])} --cutoff 2 --lr 1e-9"
     )
-    assert "partner: a graph filter" in said(capsys)
+    assert "inverse" not in load()["partner"]
     assert summary["test"]["ndcg"] > 0.95 and summary["test"]["recall"] < 0.8  # most users have three test items
     ratings("--recommend 2")
     assert np.mean([f"{row['user']},{row['item']}" in pairs for row in table("out/recommendations.csv")]) > 0.95
+
+    monkeypatch.setattr("common.ratings.polynomial.MAX_ENTRIES", 1000)  # of 1,714, so it learns from a sample
+    summary = ratings("--train_data a.csv --test_data b.csv --cutoff 2 --restart")
+    assert summary["partner"]["test"]["ndcg"] > 0.95

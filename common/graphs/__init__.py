@@ -71,8 +71,8 @@ def add_flags(parser: cli.Parser) -> None:
     add(
         "--merge_twins",
         **cli.ON,
-        help="Compute one row for twins, such as a carbon's hydrogens, in LanczosNet without float features or "
-        "--dropout. This is tried on a few graphs first, and is switched off if it changes the results.",
+        help="Compute one row for twins, such as a carbon's hydrogens, in LanczosNet and GCN without float features "
+        "or --dropout. This is tried on a few graphs first, and is switched off if it changes the results.",
     )
     add(
         "--test.batch_size",

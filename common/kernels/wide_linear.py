@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.optim import Optimizer
 
-from common.kernels.linear import prefers_onednn
+from common.kernels.linear import linear, prefers_onednn
 from common.kernels.sparse import with_values
 
 _FILLED: ContextVar[set[Tensor] | None] = ContextVar("the weights whose kept gradient is in use", default=None)
@@ -19,16 +19,14 @@ _FILLED: ContextVar[set[Tensor] | None] = ContextVar("the weights whose kept gra
 def wide_linear(x: Tensor, weight: Tensor, transposed: bool = False, at: Tensor | None = None) -> Tensor:
     """x @ weight.T, or x @ weight if `transposed`. `x` may be in CSR form.
 
-    `at` asks for only some outputs: a CSR tensor for those at its entries, as a vector, or a vector for those columns.
+    A CSR tensor `at` asks for only the outputs at its entries, as a vector.
     """
     if x.is_sparse_csr and x.requires_grad:
         raise NotImplementedError("a sparse input cannot have a gradient")
-    matrix = weight if transposed else weight.T  # (inputs, outputs)
-    if at is not None:
-        return _WideLinear.apply(x, weight, transposed, at) if at.is_sparse_csr else x @ matrix.T.index_select(0, at).T
-    if x.is_sparse_csr or (hasattr(weight, "kept_gradient") and not torch.is_autocast_enabled("cpu")):
-        return _WideLinear.apply(x, weight, transposed, None)
-    return x @ matrix
+    is_kept = hasattr(weight, "kept_gradient") and not torch.is_autocast_enabled("cpu")
+    if at is not None or x.is_sparse_csr or is_kept:
+        return _WideLinear.apply(x, weight, transposed, at)
+    return linear(x, weight.T if transposed else weight)
 
 
 def backward_into_kept(loss: Tensor) -> None:

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common import log, stop
@@ -109,6 +110,11 @@ class Ratings:
     def sparse(self) -> Tensor:
         starts, columns, values = map(torch.from_numpy, self.arrays())
         return csr(starts.int(), columns, values, self.shape)
+
+    def times(self, dense: Tensor) -> Tensor:
+        """The product with a dense matrix, for which embedding_bag is the quickest CPU kernel."""
+        starts, columns, values = map(torch.from_numpy, self.arrays())
+        return F.embedding_bag(columns, dense, starts[:-1].int(), mode="sum", per_sample_weights=values)
 
     def dense(self, device: torch.device = CPU.device) -> Tensor:
         dense = torch.zeros(self.shape, device=device)

@@ -9,7 +9,7 @@ import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +18,11 @@ from torch import Tensor
 from common import edits, stop
 from common.hardware import Hardware, to_device
 from common.ratings.data import Encoders
-from common.ratings.graph_filter import Filter
 from common.ratings.matrix import Biases, Ratings, in_batches
-from common.ratings.partner import Ease
+from common.ratings.partner import Ease, Partner
 
 CHECKED_VECTORS = 16
+COLUMNS_MULTIPLE = 512  # of a sampled softmax, so that shapes recur and their kernels are prepared only once
 
 
 def is_sparse(model: Any) -> bool:
@@ -63,6 +63,7 @@ def sampled_softmax(model: Any, given: Ratings, wanted: Ratings, negatives: int)
     """
     picked = np.unique(wanted.columns)
     others = np.delete(np.arange(given.shape[1]), picked)
+    negatives += -(len(picked) + negatives) % COLUMNS_MULTIPLE
     drawn = others[torch.randperm(len(others))[:negatives].numpy()]
     columns = np.append(picked, drawn)  # C
     place_of = np.full(given.shape[1], -1)
@@ -116,19 +117,13 @@ def _at_pairs(
     return np.concatenate([[], *(compute(batch, wanted.take(batch)).cpu() for batch in batches)])[index]
 
 
-class Blend(NamedTuple):
-    partner: Ease | Filter
-    share: float
-    damping: float
-
-
 class Recommender:
-    """A model with the ratings that it reads, by user. Without a `blend`, it is the network alone."""
+    """A model with the ratings that it reads, by user. Without a `partner`, it is the network alone."""
 
     def __init__(self, model: Any, args: Namespace, known: Ratings, encoders: Encoders) -> None:
         self.model = model
         self.implicit: bool = model.implicit
-        self.blend: Blend | None = None
+        self.partner: Ease | None = None
         self.by_user = args.major == "user"
         self.min_ratings = args.min_ratings
         self.cutoff = args.cutoff
@@ -139,24 +134,24 @@ class Recommender:
         self.biases = Biases(self.vectors)
         self.liked_from = -math.inf if model.implicit else min(self.biases.mean, known.values.max())
         self.item_counts = known.column_sums()
+        self.log_counts = torch.from_numpy(self.item_counts).float().clamp(min=1).log()
         self.item_sums = known.column_sums(lambda piece: piece.values)
         self.popularity = known.column_sums(lambda piece: piece.values >= self.liked_from)
         self.extremes = known.values.min(), known.values.max()
 
-    def using(self, model: Any, blend: Blend | None = None) -> "Recommender":
+    def using(self, model: Any) -> "Recommender":
         """A copy for another model, or for other weights of the same one. It shares what follows from the ratings."""
         other = copy.copy(self)
         other.model = model
-        other.blend = blend
         for of_the_model in ("_encoded_items", "_known_tastes"):
             vars(other).pop(of_the_model, None)
         return other
 
-    def blended_with(self, partner: Any) -> "Recommender":
-        if not partner:
-            return self
-        linear = Ease(self.known, self.implicit, partner) if "inverse" in partner else Filter(self.known, partner)
-        return self.using(self.model, Blend(linear, partner["share"], partner["damping"]))
+    def blended_with(self, partner: Partner | None) -> "Recommender":
+        other = copy.copy(self)
+        if partner:
+            other.partner = Ease(self.known, self.implicit, partner)
+        return other
 
     def clip(self, values: Any) -> Any:
         """To the range of the training ratings. Upstream's network is left unclipped, as it is there."""
@@ -182,7 +177,7 @@ class Recommender:
         direct = has_weights & _look_up(self.vectors.counts() > 0, rows, False)
         # Other pairs are looked up among all of their user's outputs.
         indirect = _look_up(self.known.counts() > 0, users, False) & (items < self.known.shape[1])
-        if self.blend:
+        if self.partner:
             direct[:] = False
         else:  # under item vectors, users whose ratings were all held out have no trained column
             indirect &= ~(has_weights | self.by_user)
@@ -201,33 +196,40 @@ class Recommender:
             values[seen] = np.exp(values[seen])
         return values, seen
 
-    @torch.no_grad()
-    def all_items(self, users: np.ndarray, profiles: Ratings, only_to_rank: bool = False) -> Tensor:
-        """(users, items) outputs, given each user's ratings. User -1 is new, or has ratings that training had not.
-
-        Logits become log-probabilities, unless they are `only_to_rank`.
-        """
-        blend = self.blend
-        if not blend:
-            y = self._network_outputs(users, profiles)
-        elif blend.share == 1:
-            y = blend.partner(profiles, users)
-        elif self.implicit:
-            y = self._network_outputs(users, profiles).lerp_(blend.partner(profiles, users), blend.share)
+    def all_items(self, users: np.ndarray, profiles: Ratings) -> Tensor:
+        """(users, items) ratings or log-probabilities. User -1 is new, or has ratings that training had not."""
+        partner = self.partner
+        if not partner:
+            y = self.network_outputs(users, profiles)
         else:
-            y = blend.partner(profiles, users)
+            share = partner.stored["share"]
+            shallow = partner(profiles, users)
+            deep = self.network_outputs(users, profiles) if share < 1 else shallow
+            y = self._blended(deep, shallow, share, profiles)
+        return y.log_softmax(1) if self.implicit else y
+
+    def outputs_by_part(self, users: np.ndarray, profiles: Ratings) -> Iterator[tuple[str, Tensor]]:
+        """What the "blend" ranks by, and with a partner also the "network" and the "partner" alone."""
+        deep = self.network_outputs(users, profiles)
+        if self.partner:
+            shallow = self.partner(profiles, users)
+            yield "blend", self._blended(deep, shallow, self.partner.stored["share"], profiles)
+            yield "partner", self._blended(deep, shallow, 1.0, profiles)
+        yield "network" if self.partner else "blend", deep
+
+    def _blended(self, deep: Tensor, shallow: Tensor, share: float, profiles: Ratings) -> Tensor:
+        assert self.partner
+        y = deep.lerp(shallow, share)
+        if not self.implicit:
             is_trained = torch.from_numpy(self.is_trained if self.by_user else self.item_counts > 0)
-            y = torch.where(is_trained, self._network_outputs(users, profiles).lerp(y, blend.share), y)
-        if blend and self.implicit:
-            y = self.damped(y, blend.damping)
-            # The partner says nothing of a user without items.
-            y[profiles.counts() == 0] = torch.from_numpy(self.item_counts).float().log1p()
-        return y.log_softmax(1) if self.implicit and not only_to_rank else y
+            return torch.where(is_trained, y, shallow)
+        y.sub_(self.log_counts, alpha=self.partner.stored["damping"])
+        # The partner says nothing of a user without items.
+        y[profiles.counts() == 0] = torch.from_numpy(self.item_counts).float().log1p()
+        return y
 
-    def damped(self, logits: Tensor, damping: float) -> Tensor:
-        return logits - damping * torch.from_numpy(self.item_counts).float().clamp(min=1).log()
-
-    def _network_outputs(self, users: np.ndarray, profiles: Ratings) -> Tensor:
+    @torch.no_grad()
+    def network_outputs(self, users: np.ndarray, profiles: Ratings) -> Tensor:
         self.model.eval()
         if self.by_user:
             return self.model(*inputs(self.model, profiles)).cpu()

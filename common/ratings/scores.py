@@ -28,9 +28,9 @@ def rating_scores(predicted: np.ndarray, seen: np.ndarray, ratings: np.ndarray) 
 
 
 def ranking_scores(
-    recommender: Recommender, held: Ratings, weights: Sequence[float | None], validated: Ratings | None = None
-) -> list[Scores]:
-    """Mean recall and NDCG for each weight of Recommender.choices. None stands for a ranking by popularity.
+    recommender: Recommender, held: Ratings, weights: Sequence[float], validated: Ratings | None = None
+) -> dict[str, list[Scores]]:
+    """Mean recall and NDCG of each part and of the "baseline", for each weight of Recommender.choices.
 
     A hit is a held-out item that was rated at or above the mean. Validation takes a sample of the users. A test takes
     all, and gives the `validated` items, which are left out of the recommendations like the known ones.
@@ -41,17 +41,20 @@ def ranking_scores(
     if not validated:
         users = evenly(users, VALIDATION_USERS)
     popularity = torch.from_numpy(recommender.popularity).float()
-    by_user = np.zeros((len(weights), 2, known.shape[0]))
+    parts = ["blend", "network", "partner"] if recommender.partner else ["blend"]
+    by_user = {part: np.zeros((len(weights), 2, known.shape[0])) for part in [*parts, "baseline"]}
     for batch in in_batches(users, known.shape[1], "ranking"):
         profiles = known.take(batch)
         left_out = [profiles, validated.take(batch)] if validated else [profiles]
-        outputs = recommender.all_items(batch, profiles, only_to_rank=True)
+        wanted = liked.take(batch)
         choices = recommender.choices(profiles)
-        for own, weight in zip(by_user, weights, strict=True):
-            scores = popularity.repeat(len(batch), 1) if weight is None else outputs + weight * choices
-            best = recommender.best_items(scores, left_out, recommender.cutoff)
-            own[:, batch] = recall_and_ndcg(best.numpy(), liked.take(batch))
-    return [_means(*own[:, users]) for own in by_user]
+        for part, outputs in recommender.outputs_by_part(batch, profiles):
+            for own, weight in zip(by_user[part], weights, strict=True):
+                best = recommender.best_items(outputs + weight * choices, left_out, recommender.cutoff)
+                own[:, batch] = recall_and_ndcg(best.numpy(), wanted)
+        best = recommender.best_items(popularity.repeat(len(batch), 1), left_out, recommender.cutoff)
+        by_user["baseline"][..., batch] = recall_and_ndcg(best.numpy(), wanted)
+    return {part: [_means(*own[:, users]) for own in by_weight] for part, by_weight in by_user.items()}
 
 
 def _means(recall: np.ndarray, ndcg: np.ndarray) -> Scores:
@@ -65,9 +68,8 @@ def _means(recall: np.ndarray, ndcg: np.ndarray) -> Scores:
 
 def recall_and_ndcg(best: np.ndarray, wanted: Ratings) -> tuple[np.ndarray, np.ndarray]:
     users, items = wanted.shape
-    is_wanted = np.zeros((users, items + 1), bool)  # the spare column is item -1
-    is_wanted[wanted.rows(), wanted.columns] = True
-    hits = np.take_along_axis(is_wanted, best, 1)
+    width = np.int64(items + 1)  # so that item -1 is nobody's
+    hits = np.isin(np.arange(users)[:, None] * width + best, wanted.rows() * width + wanted.columns)
     discounts = 1 / np.log2(np.arange(best.shape[1]) + 2)
     ideal = discounts.cumsum()[np.minimum(wanted.counts(), len(discounts)) - 1]
     recall = hits.sum(1) / wanted.counts()
@@ -85,7 +87,7 @@ def evaluate(recommender: Recommender, valid: Ratings | None) -> tuple[Scores, f
     if not valid:
         return {}, 1.0
     if recommender.implicit:
-        scores = ranking_scores(recommender, valid, [0])[0]
+        scores = ranking_scores(recommender, valid, [0])["blend"][0]
         return {name: scores[name] for name in ("recall", "ndcg")}, 1.0
     predicted, seen = recommender.predict(valid.rows(), valid.columns)
     gain = 1.0
