@@ -9,6 +9,7 @@ It reads tables of SMILES and SDF files (both through RDKit), folders of the TU 
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from common import cli, log, stop
@@ -37,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     if args.output.suffix != ".npz" or args.valid_fraction + args.test_fraction >= 1:
         raise InputError("the output must end in .npz, and the two fractions must leave something to train on")
-    rest = data.convert(args.source, pick(GraphOptions, args))
+    options = replace(pick(GraphOptions, args), by_time=args.split == "last")
+    rest = data.convert(args.source, options)
     arrays.report_unusable(rest, args.source, "kept as empty rows")
 
     # Each share is of the graphs that are left by then.

@@ -48,3 +48,35 @@ def test_a_series_on_two_days_of_the_week_with_another_input_is_forecast():
     rows = {"day": days, "offer": np.arange(80) % 3 == 0, "sales": series("growth", 0)[:80]}
     answer = train_gp.load().fit({name: cells[:64] for name, cells in rows.items()}).predict(rows)
     assert (abs(answer["prediction"] - rows["sales"]) < 1.96 * answer["std"])[64:].mean() > 0.85
+
+
+def shops(count, days=60):
+    """Each shop sells ten times as much as the one before, and is as much noisier."""
+    random = np.random.default_rng(0)
+    shop, day = np.indices((count, days)).reshape(2, -1)
+    sales = 10.0**shop * (20 + 4 * np.sin(2 * np.pi * day / 7) + random.normal(size=len(day)))
+    return {"store": shop + 1, "date": np.datetime64("2024-01-01") + day, "sales": sales}
+
+
+def test_numbered_series_get_their_own_scale_and_a_new_one_gets_a_note():
+    model = train_gp.load().fit(shops(3))
+    with pytest.warns(match="1 rows are of a series that has no fit"):
+        answer = model.predict({"store": [1, 2, 3, 4], "date": ["2024-03-01"] * 4})
+    assert answer["std"][:3] == pytest.approx([1, 10, 100], rel=0.4)
+    assert np.isnan(answer["prediction"][3]) and [bool(note) for note in answer["note"]] == [False] * 3 + [True]
+    assert answer["store"].tolist() == ["1", "2", "3", "4"]
+
+
+def test_two_columns_may_name_a_series_and_the_flag_overrules_the_guess():
+    rows = shops(4, days=20)
+    rows = {"town": np.where(rows["store"] > 2, "Lyon", "Graz"), "item": rows.pop("store") % 2} | rows
+    new = {"town": ["GRAZ", "Lyon"], "item": [1, 0], "date": ["2024-01-08"] * 2}
+    assert train_gp.load().fit(rows).predict(new)["prediction"] == pytest.approx([20, 20_000], rel=0.15)
+    assert "note" not in train_gp.load().fit(rows, series="none").predict(new)
+
+
+def test_the_limit_on_rows_holds_for_each_series(monkeypatch):
+    monkeypatch.setattr("common.regression.reading.MAX_ROWS", 20)
+    train_gp.load().fit(shops(2, days=20))
+    with pytest.raises(InputError, match="more than 20 rows in one series"):
+        train_gp.load().fit(shops(2, days=21))

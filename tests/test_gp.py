@@ -268,7 +268,7 @@ def test_blocks_that_are_computed_again_give_the_same_gradient(monkeypatch):
 @pytest.mark.parametrize(
     "lines, flags, message",
     [
-        (["x,y", *["1,2"] * 10_001], "", "more than 10,000 rows"),
+        (["x,y", *(f"{n},2" for n in range(10_001))], "", "more than 10,000 rows"),
         (["x,y", "1,a", "2,b", "3,c"], "", "line 2, column 2"),
         (["x,y", "1,1", "2,2"], "", "at least 3 rows"),
         (rows(9), "--target z", "x0, x1, y"),

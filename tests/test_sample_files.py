@@ -16,7 +16,7 @@ import train_textnas
 from common.errors import InputError
 from common.regression.reading import read_table
 from common.tables.options import ReadOptions
-from tests.helpers import column, load, quick, runner, said, table
+from tests.helpers import column, load, quick, runner, said, table, write
 
 CASES = Path(__file__).parent / "cases"
 
@@ -319,3 +319,75 @@ def test_no_break_spaces(capsys):
 def test_merged_cells():
     assert runner(train_ads_mlp)("--train_data clicks.xlsx --split random --valid_fraction 0.3")["valid"]["auc"] > 0.75
     assert len(encoders()["values"][click_columns("categorical").index("site")]) == 8
+
+
+def forecast_error(flags=""):
+    assert train_gp.main(f"--fit table.csv --predict new.csv {flags}".split()) == 0
+    truth = [float(list(row.values())[-1]) for row in table("truth.csv")]
+    return np.std(np.subtract(column(path="new.predictions.csv"), truth), mean=0)
+
+
+@pytest.mark.parametrize("run", [mlp, autofis])
+def test_click_counts_wrong_label(run, capsys):
+    run("--train_data ads.csv", 2)
+    assert re.search("Clicks has 44 values.*a row must be one impression", said(capsys))
+    rows = ["gender,label,sample_weight"]
+    for row in table("ads.csv"):
+        clicks = int(row["Clicks"])
+        rows += [f"{row['gender']},1,{clicks}", f"{row['gender']},0,{int(row['Impressions']) - clicks}"]
+    run(f"--train_data {write('twice.csv', rows)}")
+    run("--predict twice.csv")
+    rate = sum(column("Clicks", "ads.csv")) / sum(column("Impressions", "ads.csv"))
+    assert np.mean(column()) == pytest.approx(rate, rel=0.3)
+
+
+@pytest.mark.parametrize("name", ["churn", "status"])
+def test_three_classes(name, capsys):
+    Path("a.csv").write_text(Path("customers.csv").read_text().replace("churn", name))
+    mlp("--train_data a.csv", 2)
+    assert f"{name} has 3 values" in said(capsys)
+
+
+@pytest.mark.parametrize("words", [("like", "dislike"), ("True", "False"), ("Thumbs up", "thumbs_down")])
+def test_dislikes_as_interactions(words):
+    text = Path("feedback.csv").read_text()
+    Path("a.csv").write_text(text.replace(",like", f",{words[0]}").replace(",dislike", f",{words[1]}"))
+    runner(train_autoencoder)("--train_data a.csv --num_epochs 3")
+    runner(train_autoencoder)("--recommend 1")
+    assert {row["item_id"][:4] for row in table("out/recommendations.csv")} == {"good"}
+
+
+@pytest.mark.parametrize("name", ["gp_compact_dates", "gp_series_id", "gp_y_not_last"])
+def test_gp_compact_dates__and_its_like(name):
+    shutil.copytree(CASES / name, ".", dirs_exist_ok=True)
+    assert forecast_error("--plot false") < 3
+
+
+def test_gp_newest_first(capsys):
+    scores = []
+    for name in ("prices", "oldest_first"):
+        assert train_gp.main(f"--fit {name}.csv --split last --plot false".split()) == 0
+        scores += re.findall("rows=.*", said(capsys))
+    assert scores[0] == scores[1]
+
+
+def test_category_case():
+    answers = [train_gp.load().fit(name).predict("table.csv")["prediction"] for name in ("table.csv", "clean.csv")]
+    assert answers[0].tolist() == answers[1].tolist()
+
+
+def test_missing_marker(capsys):
+    forecast_error("--plot false")
+    assert "co2 is -99.99 in 4 rows" in said(capsys)
+    Path("table.csv").write_text(Path("table.csv").read_text().replace("-99.99", ""))
+    assert forecast_error("--plot false") < 1
+    assert "far outside" not in said(capsys)
+
+
+def test_three_shops():
+    assert train_gp.main(["--fit", "shops.csv", "--predict", "next.csv"]) == 0
+    rows = table("next.predictions.csv")
+    for shop, width in {"kiosk": 6, "store": 75, "mall": 2600}.items():
+        widths = [1.96 * float(row["std"]) for row in rows if row["shop"] == shop]
+        assert np.mean(widths) == pytest.approx(width, rel=0.25)
+    assert Path("next.predictions.fit.png").stat().st_size > 10_000

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, filterfalse, islice
+from itertools import chain, filterfalse, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,30 @@ import numpy as np
 from common import log
 from common.clicks import libsvm
 from common.errors import InputError
-from common.tables.cells import Chunk
+from common.tables.cells import Chunk, Vocabulary
 from common.tables.checks import missing_labels, warn_of_unused
-from common.tables.columns import RECBOLE_TYPE, Roles, find_column, name_key
+from common.tables.columns import ID_NAME, RECBOLE_TYPE, Roles, find_column, name_key, recurs
 from common.tables.options import ReadOptions
 from common.tables.table import Table
+from common.tables.times import TIME_NAMES, are_dates_in_order
 from common.tables.typed import Source, first_text
-from common.tables.values import MISSING, common_affix, is_missing, is_number, looks_like_time, numeric_share
+from common.tables.values import (
+    MISSING,
+    category_key,
+    common_affix,
+    is_missing,
+    is_number,
+    looks_like_time,
+    numeric_share,
+    shown_mark,
+    to_number,
+)
 
 # A dict, since it is stored in checkpoints. "names" holds the training file's columns. "label", "weight", "time" and
 # "yardstick" are an index into them or None, and "ids", "numeric" and "categorical" are lists of indices. "segments"
 # are bags of tokens, each made of a list of [index, mod, offset]. "outcomes" are the two labels if they are not
-# usual ones, and "decimals" holds the decimal marks. Stored runs may lack these two.
+# usual ones, "decimals" holds the decimal marks, and "folded" lists the categorical columns in which case does not
+# matter. Stored runs may lack these three.
 Schema = dict[str, Any]
 
 LABEL_NAMES = [
@@ -47,18 +59,22 @@ LABEL_NAMES = [
     "fraud",
     "isfraud",
     "purchased",
+    "clicks",
+    "conversions",
 ]
-WEIGHT_NAMES = ["sampleweight", "exampleweight", "weight"]
-TIME_NAMES = ["timestamp", "time", "datetime", "date", "hour", "clicktime", "eventtime", "ts"]
+WEIGHT_NAMES = ["sampleweight", "exampleweight"]
+MEASURE_NAME = re.compile("height|length|width|depth|size|volume|bmi")
 ID_NAMES = ["id", "rowid", "index", "impressionid", "requestid", "instanceid"]
 CODE_NAME = re.compile(r"(?i:^c\d+$|^field_|(^|[\W_])(id|type|code|cat|category|pos|zip)$)|[a-z](Id|ID)$")
 CODE_VALUE = re.compile(r"0\d+|\d{16,}")  # a number would lose these digits
+JUMBLE = re.compile(r"[\w-]*([a-z][A-Z]+\d|\d[a-z]+[A-Z]|[A-Z]\d+[a-z])[\w-]*")
 WHOLE_NUMBER = re.compile(r"-?\d{1,15}(\.0)?")
 LIBSVM_ROLES = {"value": "numeric", "field": "categorical", "entries": "bag"}  # by the start of the column's name
 RECBOLE_ROLES = {"token": "categorical", "float": "numeric"}
 MAX_COLUMNS = 2000
 BAG_ROWS = 1 << 18
 SMALL_QUANTITY = 100
+FEW_VALUES = 10
 
 LABEL_NUMBER = re.compile(r"([+-]?[01])([.,]0*)?([eE]\+?0+)?")
 LABELS = dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
@@ -139,10 +155,12 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     for role, columns in listed.items():
         if columns and columns != "none":
             roles.give(role, _listed_columns(names, columns, f"--{role}", path))
-    roles.by_name("label", ["label"])
-    roles.by_name("label", LABEL_NAMES, _is_binary)
+    roles.by_name("label", ["label"], _is_binary)
     roles.by_name("weight", WEIGHT_NAMES, _is_numeric)
+    if "weight" not in roles:
+        _settle_weight(roles)
     roles.by_name("time", TIME_NAMES, looks_like_time)
+    roles.by_content("time", roles.free(are_dates_in_order)[:1], may_be_none=True)
     if "label" not in roles:
         roles.by_content("label", _possible_labels(roles, typed.positive_label))
     for free in roles.free():
@@ -165,8 +183,21 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     outcomes = _choose_outcomes(chain([chunk], chunks), by_role["label"][0], typed.positive_label)
     schema = new_schema(names, libsvm=layout, outcomes=outcomes)
     schema["segments"] = [[[column, BAG_ROWS, 0]] for column in by_role.get("bag", [])]
+    schema["folded"] = [column for column in by_role.get("categorical", []) if not _holds_ids(roles, column)]
     schema |= {role: roles.firsts().get(role) for role in single}
     return schema | {role: by_role.get(role, []) for role in ("ids", "numeric", "categorical")}
+
+
+def _holds_ids(roles: Roles, column: int) -> bool:
+    """By its name, or since some values are a jumble such as aZ3x, whose case tells them apart."""
+    first_values = islice(roles.cells[column], 1000)
+    return bool(ID_NAME.search(roles.names[column])) or any(map(JUMBLE.fullmatch, first_values))
+
+
+def vocabularies(schema: Schema, values: Sequence[Sequence[str]] = (), grow: bool = True) -> list[Vocabulary]:
+    """One for each categorical column, which starts with that column's `values`."""
+    columns = zip_longest(schema["categorical"], values, fillvalue=())
+    return [Vocabulary(own, grow, folded=column in schema.get("folded", ())) for column, own in columns]
 
 
 def _listed_columns(names: list[str], typed: str, flag: str, path: str) -> Iterator[int]:
@@ -188,20 +219,56 @@ def _is_binary(cells: Counter[str]) -> bool:
     return sum(count for _, count in counts.most_common(2)) > 0.99 * counts.total()
 
 
+def _settle_weight(roles: Roles) -> None:
+    """A column that is just called weight may be a person's or a parcel's. Those of rows begin at 1 or below."""
+    for column in roles.free(_is_numeric):
+        if roles.keys[column] == "weight" and "weight" not in roles:
+            least = np.nanmin([to_number(cell, shown_mark([cell]) or ".") or 0 for cell in roles.cells[column]])
+            is_of_rows = 0 <= least <= 1 and not any(map(MEASURE_NAME.search, roles.keys))
+            roles.give("weight", [column] if is_of_rows else [])
+            reading = "each row's weight, and no feature" if is_of_rows else "a feature, and not the rows' weights"
+            name = roles.shown([column])
+            log.warn(f"{roles.source}: {name} is read as {reading}. Say which with --weight_column or --numeric")
+
+
 def _possible_labels(roles: Roles, positive: str | None) -> list[int]:
-    """The columns with two classes and no gaps. Without a header, the first or last column wins if it is one."""
-    free = roles.free()
-    usual = roles.free(lambda cells: set(map(_usual_label, islice(cells, 9))) == {0, 1})
-    two_valued = roles.free(lambda cells: len(cells) == 2 and all(cells))
-    with_positive = [column for column in two_valued if positive in roles.cells[column]]
-    binary = with_positive or usual or two_valued
-    if not binary:
-        raise InputError(f"{roles.source}: which column is the label? None has just two values. Set --label_column")
-    outer = [column for column in binary if column in (free[0], free[-1])]
-    if len(binary) == 1 and not outer and free[-1] in two_valued:
-        doubt = f"{roles.shown(binary)} is taken for the label, but {roles.shown(free[-1:])} could be it too"
-        log.warn(f"{roles.source}: {doubt}. Check --label_column")
-    return outer[:1] if outer and not any(roles.names) else binary
+    """By their names, else by their place at either end. If those do not have two values, no other stands in."""
+    cells = roles.cells
+    binary = roles.free(_is_binary)
+    named = [column for name in LABEL_NAMES for column in roles.free() if roles.keys[column] == name]
+    two_valued = roles.free(lambda own: len({_label_key(cell) for cell in islice(own, 9) if not is_missing(cell)}) == 2)
+    if with_positive := [column for column in two_valued if positive in cells[column]]:
+        return [column for column in with_positive if column in named][:1] or with_positive
+    if named:
+        fitting = [column for column in named if column in binary]
+        if not fitting or roles.keys[named[0]] == "label":
+            raise _not_a_label(roles, named[0])
+        return fitting[:1]
+
+    has_header = any(roles.names)
+    others = [c for c in roles.free(any) if _guess_role(roles.names[c], has_header, cells[c]) != "ids"] or [0]
+    first = others[0]
+    last = others[-1]
+    usual = [column for column in two_valued if None not in map(_usual_label, cells[column])]
+    if not has_header:
+        return [end for kind in (usual, two_valued) for end in (first, last) if end in kind][:1]
+    if last in two_valued:
+        return sorted({first, last}) if first in usual else [last]
+    if 1 < len(cells[last]) <= FEW_VALUES and not _is_numeric(cells[last]):  # classes, in the label's likeliest place
+        raise _not_a_label(roles, last)
+    return usual if first in usual else []
+
+
+def _not_a_label(roles: Roles, column: int) -> InputError:
+    values = [cell for cell, _ in roles.cells[column].most_common() if not is_missing(cell)]
+    problem = f"{roles.shown([column])} has {len(values):,} values ({', '.join(values[:4])[:60]}), but a label has two"
+    remedy = "Give it two, or set --label_column"
+    if _is_numeric(roles.cells[column]):
+        remedy += (
+            ". If it holds counts: a row must be one impression. Write each row of such a report twice, with the "
+            "label 1 and its clicks as sample_weight, and with the label 0 and its other impressions"
+        )
+    return InputError(f"{roles.source}: {problem}. {remedy}")
 
 
 def _guess_role(name: str, has_header: bool, cells: Counter[str]) -> str:
@@ -210,7 +277,7 @@ def _guess_role(name: str, has_header: bool, cells: Counter[str]) -> str:
     if is_unnamed and spellings == [""]:
         return "ignore"
     if is_unnamed or name_key(name) in ID_NAMES:
-        return "ids"
+        return "categorical" if name and recurs(cells) else "ids"
     declared = RECBOLE_TYPE.search(name)
     if declared and not declared[2]:  # a sequence is guessed like any other text
         return RECBOLE_ROLES[declared[1]]
@@ -258,7 +325,7 @@ def _label_key(text: str) -> str:
     usual = _usual_label(text)
     if usual in (0, 1):
         return f"{usual:g}"
-    return re.sub(r"(?<=.)\.0*$", "", text.casefold())
+    return category_key(text).casefold()
 
 
 def labels(chunk: Chunk, column: int, outcomes: Sequence[str] | None = None) -> np.ndarray:

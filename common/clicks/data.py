@@ -61,7 +61,7 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
     def build(stores: dict[str, Store]) -> Encoder:
         schema = given or columns.choose_again(sources.train_data, reading, typed, stored)
         earlier = _encoder_to_extend(run, schema)
-        vocabularies = list(map(Vocabulary, earlier["values"] if earlier else [()] * len(schema["categorical"])))
+        vocabularies = columns.vocabularies(schema, earlier["values"] if earlier else ())
         day_first = reading.day_first
         if with_times and day_first is None and schema["time"] is not None:
             day_first = is_day_first(columns.read(sources.train_data, reading, schema), schema["time"])

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from common import log
+from common.clicks import columns
 from common.clicks.columns import Schema, labels
 from common.clicks.libsvm import INDEX, VALUE, LinesChunk
 from common.clicks.rows import Arrays
@@ -192,7 +193,7 @@ def transform(block: Arrays, fitted: Fitted) -> Arrays:
 
 def encode(encoder: Encoder) -> Callable[[Chunk], Arrays]:
     """A function from the chunks of `columns.read` to batches, for files other than the training data."""
-    vocabularies = [Vocabulary(values, grow=False) for values in encoder["values"]]
+    vocabularies = columns.vocabularies(encoder["schema"], encoder["values"], grow=False)
     # Such a vocabulary has one more code than values, which all unseen values share.
     table_rows = [_table_rows(len(values) + 1, np.arange(len(values))) for values in encoder["values"]]
     fitted = Fitted(encoder, table_rows)
@@ -203,8 +204,8 @@ def field_names(encoder: Encoder) -> list[str]:
     schema = encoder["schema"]
     if not schema:
         return [str(field) for field in range(encoder["fields"])]
-    columns = schema["categorical"] + schema["numeric"][: len(encoder["edges"])]
-    return [schema["names"][column] or str(column + 1) for column in columns]
+    fields = schema["categorical"] + schema["numeric"][: len(encoder["edges"])]
+    return [schema["names"][column] or str(column + 1) for column in fields]
 
 
 def count_unknown(batch: Arrays, encoder: Encoder) -> np.ndarray:

@@ -60,7 +60,7 @@ def add_reading_flags(group: Callable[..., Callable[..., object]]) -> None:
 
 
 def add_flags(parser: cli.Parser) -> None:
-    parser.reword(split="What is held out. `scaffold` takes the rarest scaffolds, and `last` the end of the file.")
+    parser.reword(split="What is held out. `scaffold` takes the rarest scaffolds. `last` goes by time, else by row.")
     add_reading_flags(parser.group)
     add = parser.group("graphs")
     add("--task", choices=["regression", "classification"], help="It is guessed from the labels unless given.")

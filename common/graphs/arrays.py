@@ -147,7 +147,7 @@ def _places(counts: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 def _emptied_if_unusable(graph: Graph) -> Graph:
     if len(graph.nodes) > MAX_NODES:
-        return Graph(graph.ids, graph.labels, note=f"more than {MAX_NODES} nodes")
+        return Graph(graph.ids, graph.labels, note=f"too large: more than {MAX_NODES} nodes")
     if not (graph.nodes or graph.note):
         return Graph(graph.ids, graph.labels, note="no nodes")
     return graph

@@ -25,7 +25,7 @@ from common.graphs.molecules import SUFFIXES, read_smiles
 from common.graphs.targets import GraphOptions, find_targets
 from common.run import Run
 from common.tables import text
-from common.tables.checks import as_seen, only_new, warn_of_overlap
+from common.tables.checks import as_seen, only_new, warn_of_markers, warn_of_overlap
 from common.tables.columns import name_key
 from common.tables.options import pick
 from common.tables.table import JSON_LINES
@@ -59,7 +59,7 @@ def load(args: Namespace, run: Run | None, read: Read, others: Mapping[str, Grap
     """
     place = run.workspace() if run else None
     earlier = run.earlier_encoders if run else None
-    options = pick(GraphOptions, args)
+    options = replace(pick(GraphOptions, args), by_time=args.split == "last")
     if earlier:  # its weights were made for one way to read molecules
         options = replace(options, features=earlier["header"].get("features") or args.features)
     paths = {"training": args.train_data, "validation": args.valid_data, "test": args.test_data}
@@ -83,10 +83,22 @@ def load(args: Namespace, run: Run | None, read: Read, others: Mapping[str, Grap
             parts[name] = others[name]
 
     train = parts["training"]
+    _check_labels(train, paths["training"] or "the training data")
     is_other = args.features != train.header.get("features")
     cli.warn_unused(args, "features", is_other, "here: it applies only when molecules are converted for a new model")
     seen_rows, remembered = (run.state.get("seen_rows"), run.memory.get("encoders")) if run else (None, None)
     return Loaded(parts, choose_classes(train, args.task, earlier), seen_rows, remembered)
+
+
+def _check_labels(train: Graphs, source: str) -> None:
+    _, group_of = np.unique(train.keys, return_inverse=True)
+    lowest = np.full((len(train), train.labels.shape[1]), np.nan)
+    np.fmin.at(lowest, group_of, train.labels)
+    conflicts = len(set(group_of[(train.labels > lowest[group_of]).any(1)]))
+    if conflicts:
+        log.info(f"{source}: {conflicts:,} graphs have copies with other labels; all copies are kept")
+    for name, labels in zip(train.header["targets"], train.labels.T, strict=True):
+        warn_of_markers(source, name, labels)
 
 
 def split_and_encode(loaded: Loaded, args: Namespace) -> dict[str, Encoded]:

@@ -21,6 +21,7 @@ from common.tables.columns import ID_NAME, Roles, name_key
 from common.tables.table import SUFFIXES as TABLE_SUFFIXES
 from common.tables.table import Table
 from common.tables.text import TextFile
+from common.tables.times import order_by_time
 from common.tables.typed import Frame
 
 SUFFIXES = (*TABLE_SUFFIXES, ".smi", ".sdf", ".jsonl", ".json")  # of the files that are read from a folder
@@ -79,6 +80,10 @@ def molecule_graph(molecule: Any, ids: Mapping[str, str], header: Header) -> Gra
         removal.removeDefiningBondStereo = True
         removal.removeNontetrahedralNeighbors = True
         molecule = chem.RemoveHs(molecule, removal)
+    for group in molecule.GetStereoGroups():  # a racemate, or an isomer that is not known, is no pure isomer
+        for atom in group.GetAtoms() if group.GetGroupType().name != "STEREO_ABSOLUTE" else ():
+            atom.SetChiralTag(chem.ChiralType.CHI_UNSPECIFIED)
+            atom.ClearProp("_CIPCode")
     features = header["features"]
     key = chem.MolToSmiles(molecule)
     scaffold = "no ring"
@@ -134,16 +139,22 @@ def _rich_features(chem: Any, molecule: Any, atoms: list[Any]) -> list[list[floa
 
 def _stereo_features(chem: Any, molecule: Any, atoms: list[Any], bonds: list[Any]) -> list[list[int]]:
     """For each atom, the sign of its own descriptor and of its double bond's. No order of atoms changes these."""
-    with suppress(RuntimeError):  # for a cage that takes too long, the parser's rougher descriptors stay
+    of_atoms = list(map(_descriptor, atoms))  # the parser's rougher ones, which stay for a cage that takes too long
+    of_bonds = [bond.GetStereo().name.removeprefix("STEREO") for bond in bonds]
+    with suppress(RuntimeError):
         chem.AssignCIPLabels(molecule, maxRecursiveIterations=MAX_CIP_STEPS)
+        of_atoms = list(map(_descriptor, atoms))
+        of_bonds = list(map(_descriptor, bonds))
 
-    def sign(part: Any) -> int:
-        return CIP_SIGNS.get(part.GetProp("_CIPCode").upper(), 0) if part.HasProp("_CIPCode") else 0
-
-    marks = [[sign(atom), 0] for atom in atoms]
-    for bond in filter(sign, bonds):
-        marks[bond.GetBeginAtomIdx()][1] = marks[bond.GetEndAtomIdx()][1] = sign(bond)
+    marks = [[CIP_SIGNS.get(descriptor, 0), 0] for descriptor in of_atoms]
+    for bond, descriptor in zip(bonds, of_bonds, strict=True):
+        if descriptor in CIP_SIGNS:
+            marks[bond.GetBeginAtomIdx()][1] = marks[bond.GetEndAtomIdx()][1] = CIP_SIGNS[descriptor]
     return marks
+
+
+def _descriptor(part: Any) -> str:
+    return part.GetProp("_CIPCode").upper() if part.HasProp("_CIPCode") else ""
 
 
 def _atom_features(atom: Any, rings: Any) -> list[float]:
@@ -167,6 +178,7 @@ def _atom_features(atom: Any, rings: Any) -> list[float]:
 
 def read_smiles(path: Path | Frame, options: GraphOptions, header: Header) -> Graphs:
     table = _open(path, options, header)
+    by_time = options.by_time and "targets" not in header
     # A file without names that is as wide as the training file has the same columns, unless it is a .smi file.
     is_as_wide = "columns" in header and len(table.names) == len(header["columns"]["names"])
     if not is_as_wide or any(table.names) or ".smi" in table.path.suffixes:
@@ -181,7 +193,7 @@ def read_smiles(path: Path | Frame, options: GraphOptions, header: Header) -> Gr
     counting = log.counted(range(len(labels)), "converting", "molecules")
     graphs = Graphs.of((graph for _, graph in zip(counting, converted, strict=True)), header)
     graphs.labels = labels
-    return graphs
+    return graphs[order_by_time(table)] if by_time else graphs
 
 
 def _count_molecules(cells: Iterable[str]) -> int:
@@ -248,6 +260,8 @@ def _molecules(chunks: Sequence[Chunk], columns: Columns, header: Header) -> Ite
             ids = {name: cells[row] for name, cells in shown.items()}
             if SPACE_INSIDE.match(cell):  # RDKit would read only what is before it
                 yield Graph(ids, note="the SMILES has a space in it")
+            elif len(cell) > MAX_SMILES_LENGTH:
+                yield Graph(ids, note=f"too large: a SMILES of more than {MAX_SMILES_LENGTH:,} characters")
             else:
                 yield molecule_graph(_parse(cell), ids, header)
 

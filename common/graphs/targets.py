@@ -9,12 +9,13 @@ import numpy as np
 from common.errors import InputError
 from common.graphs.arrays import Header, numbered
 from common.tables.cells import Chunk, Vocabulary, cells_of
-from common.tables.checks import check_classes, missing_labels
+from common.tables.checks import check_classes, missing_labels, warn_of_unused
 from common.tables.columns import find_column, listed_names, name_key
 from common.tables.options import ReadOptions
-from common.tables.values import common_affix, is_missing, numeric_share
+from common.tables.values import category_key, common_affix, holds_dates, is_missing, numeric_share
 
 ID_NAMES = ["id", "name", "title", "molid", "moleculeid", "compoundid", "cid", "index"]
+LABEL_NAMES = ["label", "class", "target", "y", "activity", "outcome"]
 
 Column = tuple[Sequence[Chunk], int]  # a file's chunks, and the column's number in them
 
@@ -26,6 +27,7 @@ class GraphOptions(ReadOptions):
     target: str | None = None
     smiles_column: str | None = None
     features: str = "stereo"
+    by_time: bool = False  # whether the training table's rows are put in order of time
 
 
 def find_targets(names: Sequence[str], typed: str, source: object) -> list[int]:
@@ -52,16 +54,20 @@ def choose_targets(columns: Mapping[str, Sequence[str]], typed: str | None, head
     if typed is not None and typed != "all":
         return [names[place] for place in find_targets(names, typed, path)]
 
-    free = {name: cells for name, cells in columns.items() if name_key(name) not in ID_NAMES}
+    free = {name: own for name, own in columns.items() if not (name_key(name) in ID_NAMES or holds_dates(own))}
     candidates = []
     for name, cells in free.items():
-        has_two_values = len(set(cells) - {""}) == 2
+        has_two_values = len(set(map(category_key, cells)) - {""}) == 2
         if (has_two_values or not _is_text(cells)) and (any(cells) or typed):
             candidates.append(name)
-    if not candidates:  # then classes will do
-        candidates = [name for name, cells in free.items() if 1 < len(set(cells)) <= len(cells) / 2]
+    classes = [name for name, cells in free.items() if name not in candidates and 1 < len(set(cells)) <= len(cells) / 2]
+    if not candidates or (not typed and names[-1] in classes):  # the last place is a target's usual one
+        candidates += classes
+    elif not typed:
+        candidates += [name for name in classes if name_key(name) in LABEL_NAMES]
     if len(candidates) > 1 and not typed:
         raise InputError(f"{path} has several possible targets. Set --target all, or some of: {', '.join(candidates)}")
+    warn_of_unused(path, [name for name in classes if name not in candidates], "Check --target")
     return candidates
 
 
@@ -84,7 +90,7 @@ def read_labels(columns: Mapping[str, Column], rows: int, header: Header) -> np.
             labels[:, place] = _numbers(name, chunks, column, header["decimals"])
             header["classes"].append(None)
             continue
-        cells = list(map(Vocabulary().spelling, cells))
+        cells = list(map(Vocabulary(known if isinstance(known, list) else (), folded=True).spelling, cells))
         found = set(cells) - {""}
         if isinstance(known, list):
             found = {cell for cell in found if cell in known or not is_missing(cell)}

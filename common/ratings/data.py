@@ -15,7 +15,7 @@ from common.ratings.matrix import Ratings
 from common.ratings.reading import Lines, Reader, Schema, confidences, look_like_counts, usable
 from common.run import Run
 from common.tables.cells import Vocabulary
-from common.tables.checks import as_seen, check_ids, only_new, warn_of_overlap, warn_of_unknown
+from common.tables.checks import as_seen, check_ids, only_new, warn_of_markers, warn_of_overlap, warn_of_unknown
 from common.tables.options import ReadOptions, pick
 
 DEMO_USERS = 500
@@ -111,6 +111,8 @@ def load(args: Namespace, run: Run | None = None) -> Data:
             lines = usable(lines, source, implicit=True)
             schema["count_scale"] = float(np.log1p(np.asarray(lines.ratings)).mean(dtype=np.float64))
             log.info("the ratings are counts, so the rows are interactions, with counts as confidence (see --counts)")
+        elif lines.ratings is not None:
+            warn_of_markers(source, schema["names"][schema["rating"]] or "the rating", lines.ratings)
         check_ids(source, "user", len(users.ids), len(lines.users))
         check_ids(source, "item", len(items.ids), len(lines.users))
     else:

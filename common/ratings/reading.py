@@ -17,24 +17,25 @@ import numpy as np
 from common import log
 from common.errors import InputError
 from common.tables.cells import Chunk, Vocabulary, is_day_first
-from common.tables.checks import warn_of_unused
-from common.tables.columns import Roles, name_key
+from common.tables.checks import missing_marker, warn_of_unused
+from common.tables.columns import Roles, name_key, recurs
 from common.tables.options import ReadOptions
 from common.tables.table import Table
 from common.tables.text import TextFile
+from common.tables.times import TIME_NAMES
 from common.tables.typed import Source
-from common.tables.values import is_number, looks_like_time, numeric_share, to_number
+from common.tables.values import is_missing, is_number, looks_like_time, numeric_share, to_number
 
 USUAL_NAMES = {  # the likeliest first
     "user": "userid user uid customerid customer visitorid reviewerid memberid sessionid userkey username",
     "item": "itemid item iid movieid movie productid product bookid isbn asin artistid songid trackid jokeid animeid "
     "businessid gameid articleid filmid film sku stockcode productcode itemcode",
     "rating": "rating ratings score stars overall bookrating rate grade label liked",
-    "time": "timestamp time date datetime ts unixreviewtime createdat ratedat eventtime",
+    "time": " ".join(TIME_NAMES),
 }
 ROLES = list(USUAL_NAMES)
 ROW_NUMBER_NAMES = ["id", "index", "rownames"]
-TIME_NAME = re.compile(r"(?i:(^|[\W_])(time|date|timestamp)($|[\W_]))|[a-z](Time|Date)$")
+TIME_NAME = re.compile(r"(?i:(^|[\W_])(time|date|timestamp|ts)($|[\W_]))|[a-z](Time|Date)$")
 MAX_RATING = 1e15  # its square must fit float32
 
 # A dict, since it is stored in checkpoints. "names" holds the training file's columns, each role has an index into
@@ -47,6 +48,9 @@ NETFLIX_HEADERS = [b"user,item\n", b"user,date,item\n", b"user,rating,date,item\
 WANTED = "Save one row for each rating or interaction, as user,item,rating or user,item"
 MIN_MATRIX_ITEMS = 5
 
+LIKES = "true t yes y like liked up thumbsup upvote positive good"
+DISLIKES = "false f no n dislike disliked down thumbsdown downvote negative bad"
+VERDICTS = dict.fromkeys(LIKES.split(), 1.0) | dict.fromkeys(DISLIKES.split(), 0.0)
 COUNT_WORDS = ("count", "counts", "plays", "quantity", "qty", "clicks", "views", "listens", "purchases")
 LARGEST_SCALE = 10  # of stars
 
@@ -87,14 +91,17 @@ class Reader:
         for role in ROLES:
             roles.by_flag(role, self.typed[role], may_be_none=role in ("rating", "time"))
         for role, usual in USUAL_NAMES.items():
-            roles.by_name(role, usual.split())
+            roles.by_name(role, usual.split(), looks_like_time if role == "time" else None)
 
         cells = table.cells
         has_header = any(table.names)
 
+        def is_row_number(column: int) -> bool:
+            return roles.keys[column] in ROW_NUMBER_NAMES and len(cells) > 3 and not recurs(cells[column])
+
         def candidates() -> list[int]:
             named = [column for column in roles.free(any) if table.names[column] or not has_header]
-            return [column for column in named if roles.keys[column] not in ROW_NUMBER_NAMES or len(cells) <= 3]
+            return [column for column in named if not is_row_number(column)]
 
         by_order = [role for role in ("user", "item") if role not in roles]
         if "item" in by_order and "rating" not in roles and not self.as_upstream:
@@ -103,16 +110,17 @@ class Reader:
         roles.by_content("item", candidates()[:1])
         times = [c for c in candidates() if looks_like_time(cells[c]) or TIME_NAME.search(table.names[c])]
         roles.by_content("time", times[:1], may_be_none=True)
-        numeric = [c for c in candidates() if c not in times and any(map(is_number, cells[c]))]
-        ratings = [c for c in numeric if not roles.keys[c].endswith("id")]
+        others = [c for c in candidates() if c not in times and not roles.keys[c].endswith("id")]
+        ratings = [c for c in others if any(map(is_number, cells[c])) or _holds_verdicts(cells[c])]
+        if has_header and ratings and ratings != others[:1]:  # only the next column is the rating by its place
+            ratings = others
         roles.by_content("rating", ratings if has_header else ratings[:1], may_be_none=True)
 
         shown = {role: roles.shown(roles.columns[role]) or "none" for role in ROLES}
         log.info(f"columns: {log.fields(shown)}")
-        if by_order and has_header:
-            flags = " or ".join(f"--{role}_column" for role in by_order)
-            unused = [table.names[column] for column in candidates()]
-            warn_of_unused(table.path, unused, f"The {' and the '.join(by_order)} went by position; check {flags}")
+        if not (self.as_upstream or all(self.typed[role] for role in [*by_order, "rating"])):
+            flags = " or ".join(f"--{role}_column" for role in [*by_order, "rating"])
+            warn_of_unused(table.path, [roles.shown([column]) for column in candidates()], f"Check {flags}")
         return {"names": table.names, "decimals": {}} | dict.fromkeys(ROLES) | roles.firsts()
 
     def read(
@@ -145,7 +153,7 @@ class Reader:
             user_numbers.frombytes(users.encode(chunk, schema["user"]).tobytes())
             item_numbers.frombytes(items.encode(chunk, schema["item"]).tobytes())
             if _has_ratings(table, chunk, schema["rating"], is_training):
-                values = chunk.numbers(schema["rating"])
+                values = _ratings(chunk, schema["rating"])
                 limit = f"ratings are limited to {MAX_RATING:g}. Scale them down"
                 chunk.refuse(abs(values) > MAX_RATING, schema["rating"], limit)
                 ratings.frombytes(values.astype(np.float32).tobytes())
@@ -164,6 +172,22 @@ class Reader:
             ratings=np.asarray(ratings) if ratings else None,
             times=np.asarray(times) if times else None,
         )
+
+
+def _holds_verdicts(cells: Sequence[str]) -> bool:
+    return sum(name_key(cell) in VERDICTS for cell in cells) > len(cells) / 4
+
+
+def _ratings(chunk: Chunk, column: int) -> np.ndarray:
+    """Numbers, or 1 and 0 for words such as like and dislike."""
+    spellings, index = chunk.distinct(column)
+    verdicts = [np.nan if is_missing(text) else VERDICTS.get(name_key(text)) for text in spellings[: len(VERDICTS)]]
+    if None not in verdicts and len(verdicts) == len(spellings):
+        return np.array(verdicts).take(index)
+    if _holds_verdicts(spellings):
+        word = next(text for text in spellings if name_key(text) not in VERDICTS and not is_missing(text))
+        raise chunk.cell_error(column, word, "is neither a like nor a dislike. Write all ratings as numbers")
+    return chunk.numbers(column, "or set --rating_column")
 
 
 def _has_ratings(table: Table, chunk: Chunk, column: int, is_training: bool) -> bool:
@@ -244,6 +268,7 @@ def look_like_counts(name: str, values: np.ndarray) -> bool:
         return False
     median = np.median(sample)
     has_long_tail = sample.max() > max(LARGEST_SCALE, 10 * median) and sample.mean() > median
+    has_long_tail &= missing_marker(sample) is None
     return bool(has_long_tail) or name_key(name).endswith(COUNT_WORDS)
 
 

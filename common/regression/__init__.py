@@ -52,14 +52,15 @@ def add_flags(parser: cli.Parser) -> None:
         predictions_path="Write the predictions here, and not beside the file of --predict.",
         preset="A set of defaults. `tuned` is the one to train; without a preset, a demo runs.",
         valid_fraction="The share of --fit's rows that is held out at a time.",
-        split="Which of --fit's rows are held out. `last` takes the end of the file.",
+        split="Which of --fit's rows are held out. `last` goes by time, else by row.",
         init_from="Start a new run from these weights.",
     )
     add = parser.group("start here", affects="nothing")
     add("--fit", metavar="TABLE", help="Fit a Gaussian process to this table, with the trained network's kernel.")
     add("--plot", **cli.ON, help="With matplotlib, draw the fit beside the predictions, or else as TABLE.fit.png here.")
-    add("--target", metavar="COLUMN", help="The column to predict, by name or number from 1. By default, the last.")
+    add("--target", metavar="COLUMN", help="The column to predict, by name or number. By default y, or the last.")
     add("--ignore", metavar="COLUMNS", help="The columns to leave out, separated by commas.")
+    add("--series", metavar="COLUMNS", help="The columns that name a row's series, or `none`. Each gets its own fit.")
     parser.affects.update(valid_fraction="nothing", split="nothing", split_seed="nothing")  # they too are a table's
     add = parser.group("start here")
     add("--refine", type=cli.count, default=0, help="Improve the network's kernel by N steps on the likelihood.")

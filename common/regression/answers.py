@@ -1,6 +1,5 @@
-"""What --fit gives: held-out scores with the relevance of each column, or predictions, and a picture of the fit."""
+"""What --fit gives: held-out scores with the relevance of each column, or predictions."""
 
-import importlib.util
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -11,13 +10,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from common import files, log
-from common.errors import InputError, WriteError
+from common import log
+from common.errors import InputError
 from common.hardware import Hardware, select_hardware
-from common.regression.fitted import METHOD, Z_95, Regression, merge_copies, rms
-from common.regression.forecast import Forecaster
+from common.regression import picture
+from common.regression.fitted import METHOD, Z_95, merge_copies, rms
 from common.regression.process import LOG_2_PI
-from common.regression.reading import SECONDS_PER_DAY, Columns, Rows, is_id, read_table, report_counts
+from common.regression.reading import Columns, Rows, is_id, read_table, report_counts
+from common.regression.series import MIN_ROWS, Fits, fit_each, predict_each, rows_by_series
 from common.tables import predictions, serving
 from common.tables.columns import ID_NAME, name_key
 from common.tables.options import ReadOptions, pick
@@ -28,9 +28,7 @@ NETWORK = Path(__file__).with_name("network.pt")  # the best.pt of `--preset tun
 HELD_OUT_ROWS = 500  # folds are held out in turn until this many rows have been scored
 REFINED_CELLS = 15_000  # over all folds, since refining takes seconds for each
 LEAST_FOLDS = 3
-CURVE_POINTS = 1000
-ROWS_SHOWN = 300
-BEYOND = 0.1  # how far the curve goes past the last row, as a share of the table's span
+SERIES_LISTED = 20
 
 
 @dataclass
@@ -40,10 +38,10 @@ class Fitter:
     network: nn.Module
     args: Namespace
 
-    def fit(self, rows: Any, target: Any = None, *, ignore: Any = (), **flags: Any) -> serving.Model:
+    def fit(self, rows: Any, target: Any = None, *, ignore: Any = (), series: Any = (), **flags: Any) -> serving.Model:
         """A model whose `predict` gives a "prediction" and a "std".
 
-        `target` is a column's name, or its values, and otherwise the last column. `ignore` lists columns to leave out.
+        `target` is a column's name, or its values, and is otherwise guessed. `ignore` and `series` list columns.
         `flags` are refine, seasons and blend, and those for reading a file.
         """
         source = serving.as_source(rows)
@@ -52,11 +50,11 @@ class Fitter:
                 raise InputError("with a file, the target is the name of one of its columns")
             source = source.with_column("the target", target)
             target = len(source.names)
-        method = [flags.pop(name, getattr(self.args, name)) for name in METHOD]
-        ignored = ignore if isinstance(ignore, str) else ",".join(ignore)
+        method = {name: flags.pop(name, getattr(self.args, name)) for name in METHOD}
+        listed = [names if isinstance(names, str) else ",".join(names) for names in (ignore, series)]
         with serving.quietly():
-            columns, x, y = read_table(source, ReadOptions(**flags), target and str(target), ignored)
-            model = predictor(Forecaster(self.network, x, y, *method), columns)
+            data = read_table(source, ReadOptions(**flags), target and str(target), *listed)
+            model = predictor(_fit(self.network, data, method), data.columns)
         model.encoding = flags.get("encoding")
         return model
 
@@ -70,19 +68,22 @@ def fit_table(args: Namespace, load_predictor: Callable[[Namespace, Hardware], F
     method = {name: getattr(args, name) for name in METHOD}
     log.info(log.fields(method))
     reading = pick(ReadOptions, args)
-    data = read_table(args.fit, reading, args.target, args.ignore)
+    data = read_table(args.fit, reading, args.target, args.ignore, args.series)
+    predicted: list[Rows] = []
     if args.predict:
-        gp: Regression = Forecaster(network, data.x, data.y, **method)
-        noise_std = gp.amplitude * gp.parts["network"].noise ** 0.5
-        log.info(f"noise_std={noise_std:.5g}")
-        _describe(gp, data.columns)
-        predictions.write(path, predictor(gp, data.columns).blocks(args.predict, reading))
-        picture = _beside(path, "fit.png")
+        fits = _fit(network, data, method)
+        _describe(fits, data.columns)
+        predictions.write(path, predictor(fits, data.columns, predicted.append).blocks(args.predict, reading))
+        picture_path = _beside(path, "fit.png")
     else:
-        gp = _report_held_out(network, data, _held_out_folds(data, args), method)
-        picture = Path(_beside(args.fit, "fit.png").name)
+        fits = _report_held_out(network, data, _held_out_folds(data, args), method)
+        picture_path = Path(_beside(args.fit, "fit.png").name)
     if args.plot:
-        _plot_fit(picture, gp, data)
+        picture.draw(picture_path, fits, data, predicted[0] if predicted else None)
+
+
+def _fit(network: nn.Module, data: Rows, method: dict[str, Any]) -> Fits:
+    return fit_each(network, data.x, data.y, data.series, method)
 
 
 def _beside(source: str | Path, ending: str) -> Path:
@@ -92,10 +93,11 @@ def _beside(source: str | Path, ending: str) -> Path:
     return path.parent / f"{stem}.{ending}"
 
 
-def predictor(gp: Regression, columns: Columns) -> serving.Model:
+def predictor(fits: Fits, columns: Columns, on_rows: Callable[[Rows], None] = lambda _: None) -> serving.Model:
     """A prediction and its deviation for each row, after its id columns or else its number. Targets are scored."""
-    inputs = sorted(columns.groups())
-    used_keys = {name_key(columns.names[column]) for column in [*inputs, columns.target]}
+    required = sorted([*columns.groups(), *columns.series])
+    used_keys = {name_key(columns.names[column]) for column in [*required, columns.target]}
+    of_series = [column for column in required if columns.series and column in (*columns.series, columns.time)]
 
     def predict(source: Source, reading: ReadOptions) -> Iterator[predictions.Block]:
         table = Table(source, replace(reading, keep_empty=True), columns.names)
@@ -106,30 +108,38 @@ def predictor(gp: Regression, columns: Columns) -> serving.Model:
         tally = Counter[str]()
         scored = []
         done = 0
-        for chunk in table.chunks(names, inputs, [*id_columns, columns.target], decimals=dict(columns.decimals)):
-            x, y = columns.encode(chunk, tally)
-            mean, deviation = gp.predict(x)["blend"]
-            ids: predictions.Block = {names[column]: chunk.texts(column) for column in id_columns}
-            numbers = range(done + 1, done + len(y) + 1)
-            yield (ids or {"row": numbers}) | {"prediction": mean, "std": deviation}
-            done += len(y)
-            scored.append(np.array([y - mean, deviation, y - gp.y_mean])[:, ~np.isnan(y)])
+        for chunk in table.chunks(names, required, [*id_columns, columns.target], decimals=dict(columns.decimals)):
+            rows = columns.encode([chunk], tally)
+            found = predict_each(fits, rows.x, rows.series)
+            mean, deviation = found["blend"]
+            answers: predictions.Block = {"prediction": mean, "std": deviation}
+            if columns.series:
+                answers["note"] = np.where(np.isnan(mean), f"--fit has under {MIN_ROWS} rows of this series", "")
+                tally["rows are of a series that has no fit, and stay empty"] += np.isnan(mean).sum()
+            ids: predictions.Block = {names[c] or str(c + 1): chunk.texts(c) for c in [*id_columns, *of_series]}
+            yield predictions.beside(ids or {"row": range(done + 1, done + len(mean) + 1)}, answers)
+            done += len(mean)
+            scored.append(_errors(rows.y, found, "blend"))
+            on_rows(rows)
         report_counts(tally, source)
-        _report_scores(*np.hstack(scored))
+        _report_scores(np.hstack(scored))
 
     return serving.Model(predict)
 
 
 def _held_out_folds(data: Rows, args: Namespace) -> list[np.ndarray]:
     """For each fold, which rows it holds out. Copies of a row stay together. --split last gives only one fold."""
-    _, places = merge_copies(data.x, data.y)
+    _, series = np.unique(data.series, return_inverse=True)
+    _, places = merge_copies(np.column_stack([series, data.x]), data.y)
     _, first_rows = np.unique(places, return_index=True)
     distinct = len(first_rows)
     if not args.valid_fraction or distinct < 2:
         raise InputError("nothing can be held out; give --predict TABLE, or more rows and a --valid_fraction above 0")
     size = int(np.clip(round(args.valid_fraction * distinct), 1, distinct - 1))
     if args.split == "last":
-        return [np.isin(places, first_rows.argsort()[-size:])]
+        place = data.columns.place_of_time()
+        times = first_rows if place is None else data.x[first_rows, place]
+        return [np.isin(places, times.argsort(kind="stable")[-size:])]
     order = np.random.default_rng(args.split_seed).permutation(distinct)
     starts = range(0, min(HELD_OUT_ROWS, distinct), size)
     if args.refine or args.blend:
@@ -137,32 +147,39 @@ def _held_out_folds(data: Rows, args: Namespace) -> list[np.ndarray]:
     return [np.isin(places, order[start : start + size]) for start in starts]
 
 
-def _report_held_out(network: nn.Module, data: Rows, folds: list[np.ndarray], method: dict[str, Any]) -> Regression:
-    """Log the scores on held-out rows, and how much each column matters in the last fold, whose GP is returned."""
-    columns, x, y = data
-    scored = defaultdict(list)
+def _report_held_out(network: nn.Module, data: Rows, folds: list[np.ndarray], method: dict[str, Any]) -> Fits:
+    """Log the scores on held-out rows, and how much each column matters in the last fold, whose fits are returned."""
+    errors: dict[str, np.ndarray] = defaultdict(lambda: np.full((3, len(data.y)), np.nan))
     for held in log.counted(folds, "fitting", "folds"):
-        gp: Any = None  # or two would be in memory
-        gp = Forecaster(network, x[~held], y[~held], **method)
-        for name, (mean, deviation) in gp.predict(x[held]).items():
-            scored[name].append([y[held] - mean, deviation, y[held] - gp.y_mean])
-    _describe(gp, columns)
+        fits: Fits = {}  # or two folds' would be in memory
+        fits = _fit(network, data.take(~held), method)
+        found = predict_each(fits, data.x[held], data.series[held])
+        for part in found.keys() - {"baseline"}:
+            errors[part][:, held] = _errors(data.y[held], found, part)
+    _describe(fits, data.columns)
     log.info(f"held out, in {len(folds)} folds:")
-    _report_scores(*np.hstack(scored["blend"]))
-    if len(scored["partner"]) == len(folds):
-        for name in gp.parts:
-            errors = np.hstack(scored[name])[0]
-            log.info(f"the {name} alone: rmse={rms(errors):.5g}")
-    groups = columns.groups()
-    moves = gp.relevance(groups.values())
+    _report_scores(errors["blend"])
+    is_scored = ~np.isnan(errors["blend"][0])
+    for part in () if np.isnan(errors["partner"][0, is_scored]).any() else ("network", "partner"):
+        log.info(f"the {part} alone: rmse={rms(errors[part][0, is_scored]):.5g}")
+    for name, rows in list(rows_by_series(data.series).items())[:SERIES_LISTED] if data.columns.series else ():
+        log.info(f"  {name}: {log.fields(_scores(errors['blend'][:, rows]))}")
+
+    groups = data.columns.groups()
+    moves = rms(np.column_stack([gp.relevance(groups.values()) for gp in fits.values()] or [np.zeros(len(groups))]))
     log.info("relevance (how far predictions move when the column is shuffled):")
     for move, column in sorted(zip(moves, groups, strict=True), reverse=True):
-        log.info(f"  {columns.name(column)}: {move:.3g}")
-    return gp
+        log.info(f"  {data.columns.name(column)}: {move:.3g}")
+    return fits
 
 
-def _describe(gp: Regression, columns: Columns) -> None:
-    """Log the seasons and the partner's share."""
+def _describe(fits: Fits, columns: Columns) -> None:
+    """Log the noise, the seasons and the partner's share."""
+    if columns.series:
+        log.info(f"fitted {len(fits):,} series, each on its own (see --series)")
+        return
+    gp = fits[""]
+    log.info(f"noise_std={gp.amplitude * gp.parts['network'].noise ** 0.5:.5g}")
     for place, period in gp.periods():
         column = list(columns.means)[place]  # the numeric columns are the first inputs
         unit = " days" if column in columns.day_first else ""
@@ -171,67 +188,27 @@ def _describe(gp: Regression, columns: Columns) -> None:
         log.info(f"the partner, a GP with one length scale for each column, is {partner.share:.0%} of the blend")
 
 
-def _report_scores(errors: np.ndarray, deviations: np.ndarray, baseline_errors: np.ndarray) -> None:
-    """Each is (rows,). The baseline predicts the mean of the targets that were fitted."""
+def _errors(y: np.ndarray, found: dict[str, np.ndarray], part: str) -> np.ndarray:
+    """(3, rows): the part's errors, its deviations, and the baseline's errors. A row that is not scored has NaN."""
+    mean, deviation = found[part]
+    return np.array([y - mean, deviation, y - found["baseline"][0]])
+
+
+def _scores(table: np.ndarray) -> dict[str, float]:
+    errors, deviations, _ = table[:, ~np.isnan(table[0])]
     if not len(errors):
-        return
+        return {}
     scores = {"rows": len(errors), "rmse": rms(errors)}
     if deviations.all():
         scores["log_likelihood"] = log_likelihood(errors, deviations**2)
-    scores["coverage"] = np.mean(abs(errors) <= Z_95 * deviations)
-    log.scores(scores, "mean", {"rmse": rms(baseline_errors)})
+    return scores | {"coverage": np.mean(abs(errors) <= Z_95 * deviations)}
+
+
+def _report_scores(table: np.ndarray) -> None:
+    if scores := _scores(table):
+        log.scores(scores, "mean", {"rmse": rms(table[2, ~np.isnan(table[0])])})
 
 
 def log_likelihood(errors: np.ndarray, variances: np.ndarray) -> float:
     """The mean log density of the errors, under normal distributions."""
     return -np.mean(errors**2 / variances + np.log(variances) + LOG_2_PI) / 2
-
-
-def _plot_fit(path: Path, gp: Regression, data: Rows) -> None:
-    """A picture of the fit with its 95% interval. This does nothing without matplotlib."""
-    if not importlib.util.find_spec("matplotlib"):
-        return
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.add_subplot()
-    target = data.columns.name(data.columns.target)
-    if data.x.shape[1] == 1 and data.columns.means:
-        _draw_curve(axes, gp, data, target)
-    else:
-        _draw_left_out(axes, gp, target)
-    axes.legend()
-    for label in (axes.xaxis.label, axes.yaxis.label):
-        label.set_parse_math(False)  # a column's name may hold dollar signs
-    try:
-        with files.atomic(path) as file:
-            figure.savefig(file, format="png", dpi=120)
-    except WriteError as error:
-        log.warn(f"there is no plot: {error}")
-    else:
-        log.info(f"wrote {path}")
-
-
-def _draw_curve(axes: Any, gp: Regression, data: Rows, target: str) -> None:
-    columns, x, y = data
-    (column,) = columns.means
-    given = x[:, 0]
-    grid = np.linspace(given.min(), given.max() + BEYOND * np.ptp(given), CURVE_POINTS)
-    mean, deviation = gp.predict(grid[:, None])["blend"]
-    if column in columns.day_first:
-        given, grid = ((days * SECONDS_PER_DAY).astype("datetime64[s]") for days in (given, grid))
-    axes.fill_between(grid, mean - Z_95 * deviation, mean + Z_95 * deviation, alpha=0.3, label="95% interval")
-    axes.plot(grid, mean, linewidth=1, label="prediction")
-    axes.plot(given, y, "k.", markersize=2, label="rows")
-    axes.set(xlabel=columns.name(column), ylabel=target)
-
-
-def _draw_left_out(axes: Any, gp: Regression, target: str) -> None:
-    actual = gp.y_mean + gp.y_deviation * gp.targets[:ROWS_SHOWN]
-    mean = actual - gp.y_deviation * gp.errors[:ROWS_SHOWN]
-    deviation = gp.amplitude * gp.deviations[:ROWS_SHOWN]
-    label = "each row from the others, with its 95% interval"
-    axes.errorbar(actual, mean, Z_95 * deviation, fmt=".", ecolor="lightsteelblue", label=label)
-    ends = [actual.min(), actual.max()]
-    axes.plot(ends, ends, "k--", linewidth=1, label="exact")
-    axes.set(xlabel=target, ylabel=f"predicted {target}")

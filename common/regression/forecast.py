@@ -12,11 +12,10 @@ import numpy as np
 from common.regression.fitted import TUNING_ROWS, Regression, rms
 
 LEAST_TIMES = 6
-ORIGINS = [0.55, 0.7, 0.85]  # the shares of the times that the trial forecasts start from
+ORIGINS = np.linspace(0.55, 0.95, 9)  # the shares of the times that the trial forecasts start from
 TREND_SPAN = 1 / 3  # the latest share of the series, which gives the trend
-GROWTHS = [0, 0.25, 0.5, 0.75, 1]  # errors grow with one of these powers of the distance. A random walk's is 0.5
-NEAREST = 0.05  # is added to a distance, which is a share of the series' span
-CAUTION = 1.2  # the trials also chose the shares and the growth, so their errors are too small
+GROWTHS = [0.25, 0.5, 0.75, 1]  # errors grow with one of these powers of the distance. A random walk's is 0.5
+CAUTION = 1.2  # the kernel has seen the trials' rows, so their errors are too small
 
 
 class Forecaster(Regression):
@@ -27,8 +26,7 @@ class Forecaster(Regression):
         self.x = x
         self.y = y
         self.column = self._time_column() if seasons and np.ptp(y) else None
-        self._fit = lambda rows: Regression(model, x[rows], y[rows], refine, seasons, blend)
-        self._trials = cache(self._try_forecasts)  # they take three more fits, so they wait for a row that needs them
+        self._trials = cache(self._try_forecasts)  # they take time, so they wait for a row that needs them
 
     def _time_column(self) -> int | None:
         """That of the strongest season, else the only one, else the regularly spaced one with the most values."""
@@ -51,13 +49,16 @@ class Forecaster(Regression):
             beyond = wanted > known.max()
             if beyond.any():
                 shares, growth, scale = self._trials(direction)
-                mean[beyond] = shares @ [mean[beyond], *self._by_rules(self, known, self.y, wanted[beyond])]
-                distances = (wanted[beyond] - known.max()) / np.ptp(known) + NEAREST
+                mean[beyond] = shares @ [mean[beyond], *self._by_rules(known, self.y, wanted[beyond])]
+                distances = (wanted[beyond] - known.max()) / np.ptp(known)
                 deviation[beyond] = np.maximum(scale * distances**growth, deviation[beyond])
         return found
 
     def _try_forecasts(self, direction: int) -> tuple[np.ndarray, float, float]:
-        """The shares of the three forecasts, the power by which errors grow, and the deviation at a distance of 1."""
+        """The shares of the three forecasts, the power by which errors grow, and the deviation at a distance of 1.
+
+        A distance is a share of the series' span.
+        """
         times = direction * self.x[:, self.column]
         order = np.lexsort((self.y, *self.x.T))
         order = np.random.default_rng(0).permutation(order)  # so that a sample does not depend on the file's order
@@ -66,10 +67,11 @@ class Forecaster(Regression):
         for origin in np.quantile(np.unique(times), ORIGINS, method="lower"):
             earlier = order[times[order] <= origin]
             later = order[times[order] > origin][:TUNING_ROWS]
-            gp = self._fit(earlier[: 2 * TUNING_ROWS])
-            by_rules = self._by_rules(gp, times[earlier], self.y[earlier], times[later])
-            errors.append(self.y[later] - [gp.predict(self.x[later])["blend"][0], *by_rules])
-            distances.append((times[later] - origin) / np.ptp(times) + NEAREST)
+            sample = earlier[: 2 * TUNING_ROWS]
+            by_gp = self.predict_from(self.x[sample], self.y[sample], self.x[later])
+            by_rules = self._by_rules(times[earlier], self.y[earlier], times[later])
+            errors.append(self.y[later] - [by_gp, *by_rules])
+            distances.append((times[later] - origin) / np.ptp(times))
         sizes = rms(np.hstack(errors)) / self.y_deviation + 1e-12
         shares = sizes**-4 / (sizes**-4).sum()
         spreads = np.hstack(distances) ** np.array(GROWTHS)[:, None]  # (growths, rows)
@@ -77,11 +79,11 @@ class Forecaster(Regression):
         likeliest = np.argmin(scales * np.exp(np.log(spreads).mean(1)))
         return shares, GROWTHS[likeliest], CAUTION * scales[likeliest]
 
-    def _by_rules(self, gp: Regression, known: np.ndarray, y: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
+    def _by_rules(self, known: np.ndarray, y: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
         """The last season repeated, or without one the last value; and the same with the latest trend added."""
         times, places = np.unique(known, return_inverse=True)
         values = np.bincount(places, y) / np.bincount(places)
-        periods = [period for column, period in gp.periods() if column == self.column] or [times[-1] - times[-2]]
+        periods = [period for column, period in self.periods() if column == self.column] or [times[-1] - times[-2]]
         period = max(own for own in periods if abs(own / periods[0] - round(own / periods[0])) < 0.03)
         ahead = np.ceil((wanted - times[-1]) / period - 1e-6) * period
         repeated = np.interp(wanted - ahead, times, values)

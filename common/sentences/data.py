@@ -19,7 +19,7 @@ from common.sentences import reading
 from common.sentences.demo import write_demo
 from common.sentences.encoding import GRADES, Encoded, build_vocabulary, vocabulary_rows
 from common.sentences.pretrained import Pretrained, check_same
-from common.sentences.texts import BINARY, Texts, label_key
+from common.sentences.texts import BINARY, Texts
 from common.tables.checks import (
     as_seen,
     check_classes,
@@ -29,7 +29,7 @@ from common.tables.checks import (
     warn_of_overlap,
 )
 from common.tables.options import ReadOptions, Sources, pick
-from common.tables.values import is_missing
+from common.tables.values import category_key, is_missing
 
 NEUTRAL = "2"
 MAX_NUMBERED_CLASSES = 100_000
@@ -219,8 +219,8 @@ def apply_rules(texts: Texts, schema: reading.Schema, is_binary: bool, source: o
     rules = schema["label_rules"]
     classes = schema.get("classes", [])
     found = [label for label, _ in Counter(texts.labels).most_common()]
-    spellings = {label_key(label): label for label in reversed([*classes, *found])}
-    renamed = {label: label if label in classes else spellings[label_key(label)] for label in found}
+    spellings = {category_key(label): label for label in reversed([*classes, *found])}
+    renamed = {label: label if label in classes else spellings[category_key(label)] for label in found}
     renamed |= {label: "" for label in found if is_missing(label) and label not in rules["not_missing"]}
     real = set(renamed.values()) - {""}
     if is_binary and rules["two_labels"]:

@@ -11,15 +11,16 @@ from typing import Any
 
 from common import log
 from common.errors import InputError
-from common.sentences.texts import BINARY, BRACKETS, Phrase, Sentence, label_key
+from common.sentences.texts import BINARY, BRACKETS, Phrase, Sentence
 from common.tables.checks import warn_of_unused
-from common.tables.columns import Roles, listed_names, name_key
+from common.tables.columns import Roles, listed_names, name_key, recurs
 from common.tables.options import ReadOptions
 from common.tables.table import JSON_LINES, Table
 from common.tables.table import SUFFIXES as TABLE_SUFFIXES
 from common.tables.text import TextFile, parts
+from common.tables.times import order_by_time
 from common.tables.typed import Frame, Source, first_text, json_objects
-from common.tables.values import looks_like_time
+from common.tables.values import category_key, looks_like_time, numeric_share
 
 SUFFIXES = (*TABLE_SUFFIXES, ".jsonl", ".ndjson", ".json")
 SAMPLE_LINES = 200
@@ -72,7 +73,12 @@ def read(path: Source, args: Namespace, options: ReadOptions, schema: Schema) ->
     elif first:
         form = args.format or _guess_format(first, args.is_binary, options, schema)
     if form == "table":
-        yield from _read_table(path, options, typed, schema)
+        by_time = is_training(schema) and args.split == "last"
+        sentences = _read_table(path, options, typed, schema)
+        if by_time:
+            listed = list(sentences)
+            sentences = (listed[row] for row in order_by_time(Table(path, options, schema["names"])))
+        yield from sentences
         return
     log.info(f"{path}: read as {form}")
     for part in paths:
@@ -164,8 +170,8 @@ def _holds_labels(cell: re.Pattern[str], sample: list[str], classes: set[str] | 
         return False
     if classes is None:
         return len(set(found)) <= max(2, len(sample) / 2)
-    known = set(map(label_key, classes))
-    return sum(label_key(label) in known for label in found) > len(found) / 2
+    known = set(map(category_key, classes))
+    return sum(category_key(label) in known for label in found) > len(found) / 2
 
 
 # --------------------------------------------------------------------------------------------- trees and labelled lines
@@ -296,24 +302,36 @@ def _choose_columns(table: Table, typed: Typed, needs_label: bool) -> Schema:
         if needs_label:
             raise
         roles.give("label", [])  # a file to predict need not have the label
+    roles.by_name("label", ["label"])
+    named = [column for column in roles.free() if roles.keys[column] in USUAL_NAMES["label"].split()]
+    if needs_label and len(named) > 1:
+        roles.by_content("label", named)
     for role, usual in USUAL_NAMES.items():
         roles.by_name(role, usual.split())
 
     if needs_label:
         longest_first = sorted(roles.free(any), key=lambda column: -len("".join(table.cells[column])))
         roles.by_content("text", longest_first[:1])
-        # A spreadsheet makes a nearly empty column of the few texts that spill over.
-        filled = roles.free(lambda cells: cells.count("") <= 0.9 * len(cells)) or roles.free(any)
-        repeating = [column for column in filled if len(set(table.cells[column])) < len(table.sample)]
-        roles.by_content("label", repeating or filled)
-        if not typed["text"]:
-            unused = roles.free(_is_prose)
-            every = roles.shown(sorted([*roles.columns["text"], *unused])).replace(", ", ",")
-            remedy = f"To join it to the text, set --text_column {shlex.quote(every)}"
-            warn_of_unused(table.path, [roles.shown([column]) for column in unused], remedy)
+        roles.by_content("label", _possible_labels(roles))
+        prose = [] if typed["text"] else roles.free(_is_prose)
+        every = roles.shown(sorted([*roles.columns["text"], *prose])).replace(", ", ",")
+        remedy = f"To join it to the text, set --text_column {shlex.quote(every)}"
+        warn_of_unused(table.path, [roles.shown([column]) for column in prose], remedy)
+        others = [] if typed["label"] else [column for column in roles.free(recurs) if column not in prose]
+        warn_of_unused(table.path, [roles.shown([column]) for column in others], "Check --label_column")
     else:
         roles.by_content("text", roles.free(_is_prose) or roles.free(any))
     return {"columns": roles.firsts(), "more_text": roles.columns["text"][1:]}
+
+
+def _possible_labels(roles: Roles) -> list[int]:
+    """The columns whose values repeat. If the last one's do not, it may still be what the user wants to predict."""
+    # A spreadsheet makes a nearly empty column of the few texts that spill over.
+    filled = roles.free(lambda cells: cells.count("") <= 0.9 * len(cells)) or roles.free(any)
+    repeating = [column for column in filled if len(set(roles.cells[column])) < len(roles.cells[column])]
+    last = [column for column in filled[-1:] if column > roles.columns["text"][0]]
+    scores = [column for column in last if numeric_share(roles.cells[column]) == 1]
+    return sorted({*repeating, *scores}) or filled
 
 
 def _is_prose(cells: Sequence[str]) -> bool:

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from common.kernels.indices import ranges
-from common.tables.values import plain
 
 BRACKETS = {"{": "-LCB-", "}": "-RCB-", "(": "-LRB-", ")": "-RRB-"}  # as the treebank writes them
 # Thai and Lao, Burmese, Khmer, kana, and two blocks of Chinese characters.
@@ -152,9 +151,3 @@ def _tidy(label: str) -> str:
     if label[:1].isdigit():
         label = label.removesuffix(".0")  # pandas writes whole numbers so in a column with gaps
     return sys.intern(label)  # one string for all examples of a class
-
-
-def label_key(label: str) -> str:
-    """Equal for two spellings of one label: Good, good and good., or 2 and 2.0. Single letters keep their case."""
-    label = plain(unicodedata.normalize("NFKC", label))
-    return label if len(label) < 2 else label.casefold().removesuffix(".")

@@ -13,7 +13,18 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import InputError
-from common.tables.values import MISSING, SIGNS, affix, is_number, plain, shown_mark, to_number, to_seconds
+from common.tables.values import (
+    MISSING,
+    SIGNS,
+    affix,
+    category_key,
+    holds_dates,
+    is_number,
+    plain,
+    shown_mark,
+    to_number,
+    to_seconds,
+)
 
 MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)  # keep the first 0 to 8 bytes of a word
 MAX_WORDS = 8  # longer cells are not worth comparing as words
@@ -137,13 +148,20 @@ class Chunk:
                     raise self.cell_error(column, text, f"{problem}. Say which with --decimal . or --decimal ,")
         return decimal
 
-    def times(self, column: int, day_first: bool | None = None, may_be_missing: bool = False) -> np.ndarray:
+    def times(
+        self,
+        column: int,
+        day_first: bool | None = None,
+        may_be_missing: bool = False,
+        remedy: str = "or set --time_column none",
+    ) -> np.ndarray:
         """Numbers as they are, or dates as seconds."""
         with suppress(InputError):
             numbers = self.numbers(column)
-            if may_be_missing or not np.isnan(numbers).any():
+            is_whole = may_be_missing or not np.isnan(numbers).any()
+            if is_whole and not holds_dates(f"{number:.16g}" for number in numbers):
                 return numbers
-        return self.dates(column, day_first, "or set --time_column none", may_be_missing)
+        return self.dates(column, day_first, remedy, may_be_missing)
 
     def dates(self, column: int, day_first: bool | None, remedy: str, may_be_missing: bool = True) -> np.ndarray:
         """Seconds, NaN where missing. `day_first` comes from `is_day_first`."""
@@ -202,19 +220,21 @@ class Vocabulary(dict[str, int]):
     """Numbers text ids from 0 by first appearance. The empty id is -1, and 3.0 is the id 3 or the other way round.
 
     An id not met before takes the next number. If the vocabulary may not `grow`, all such ids share that number.
+    Categories are `folded`: LYON is then Lyon.
     """
 
-    def __init__(self, ids: Iterable[str] = (), grow: bool = True) -> None:
+    def __init__(self, ids: Iterable[str] = (), grow: bool = True, folded: bool = False) -> None:
         self.grow = grow
+        self.key = category_key if folded else plain
         self.ids = list(ids)  # as they were first spelled
-        super().__init__(zip(map(plain, self.ids), count()))
+        super().__init__(zip(map(self.key, self.ids), count()))
         self.update(zip(["", *self.ids], count(-1)))
 
     def __missing__(self, text: str) -> int:
-        spelling = plain(text)
+        spelling = self.key(text)
         if not self.grow:
             return self.get(spelling, len(self.ids))
-        is_code = "." in spelling  # since one file may have both 1.1 and 1.10
+        is_code = "." in spelling and is_number(text)  # since one file may have both 1.1 and 1.10
         number = self.setdefault(text if is_code else spelling, len(self.ids))
         if number == len(self.ids):
             self.ids.append(text)

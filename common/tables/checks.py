@@ -97,6 +97,25 @@ def missing_labels(labels: Collection[str]) -> set[str]:
     return missing
 
 
+def missing_marker(values: np.ndarray) -> float | None:
+    """A repeated value that lies far outside all the others, such as -99.99 near 400, or 99 on a scale of 1 to 5."""
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    for end in (0, -1) if len(distinct) > 2 else ():
+        others = np.delete(distinct, end)
+        far = np.ptp(others) * max(1, 10 / len(others))  # the span of a few values says little
+        if 1 < counts[end] < counts.sum() / 2 and abs(others - distinct[end]).min() > far:
+            return float(distinct[end])
+    return None
+
+
+def warn_of_markers(source: object, column: str, *parts: np.ndarray) -> None:
+    """For a target, whose values may come in parts that have their own scales."""
+    for marker in sorted({marker for marker in map(missing_marker, parts) if marker is not None}):
+        count = sum(np.sum(values == marker) for values in parts)
+        problem = f"{column} is {marker:g} in {count:,} rows, far outside its other values"
+        log.warn(f"{source}: {problem}. If that stands for a missing value, leave those cells empty")
+
+
 def warn_of_unused(source: object, names: Sequence[str], remedy: str) -> None:
     if names:
         log.warn(f"{source}: nothing is learnt from column {', '.join(names)}. {remedy}")

@@ -5,6 +5,7 @@ the training data's columns by name, else by width.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -23,6 +24,13 @@ Test = Callable[[Any], object] | None  # of a column's cells
 def name_key(name: str) -> str:
     """What is left of a column's name without case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold()) or name
+
+
+def recurs(cells: Collection[str]) -> bool:
+    """Whether a value stands in more than two rows on average, which a row's id never does. It takes a Counter too."""
+    counts = Counter(cells)
+    del counts[""]
+    return counts.total() > 2 * len(counts)
 
 
 def listed_names(typed: str | None, names: Collection[str] = ()) -> list[str]:

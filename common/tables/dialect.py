@@ -15,10 +15,11 @@ from common.errors import InputError
 from common.tables.columns import name_key
 from common.tables.options import DELIMITERS, ReadOptions
 from common.tables.text import MAX_LINE_BYTES, START_SIZE, TextFile
-from common.tables.values import is_missing, is_number, looks_like_time, numeric_share
+from common.tables.values import affix, holds_dates, is_missing, is_number, looks_like_time, numeric_share
 
 SAMPLE_LINES = 200
 MAX_TITLE_ROWS = 30
+LEAST_ROWS_BELOW = 5
 YEAR = re.compile(r"(18|19|20)\d\d")
 VOWPAL_WABBIT = re.compile(rb"\s*[-+\d.]+ (\S+ ){0,2}\|([a-zA-Z_]\w* [^ |]| \w+:[-\d.]+ \w+:)")  # 1 |user age:3
 MARKUP = re.compile(rb'\s*(\[\s*[\[{]|\{\s*"|<\?xml|<!doctype|<html)', re.IGNORECASE)
@@ -141,6 +142,10 @@ def sniff(file: TextFile, options: ReadOptions, known: Collection[str]) -> Diale
         dialect.header = body.pop(0)
         dialect.lines_before_data = last_lines[title_rows]
         width = _usual_width(body)
+        if options.header is None and len(body) > LEAST_ROWS_BELOW and _is_second_header(body[0], body[1:]):
+            problem = f"{dialect.delimiter.join(body[0])[:60]!r} looks like units, or like a second row of the header"
+            remedy = "Leave only one row of names, or if this is data, set --header true"
+            raise InputError(f"{file.path}, line {last_lines[title_rows + 1]}: {problem}. {remedy}")
     dialect.sample = tuple(cells for cells in body if len(cells) == width)
     dialect.names = _line_up(file, dialect, width) if dialect.header and body else [""] * width
     return dialect
@@ -341,6 +346,15 @@ def _is_header(cells: list[str], body: Rows, known: Collection[str]) -> bool:
         return bool(names) or any(words_above_numbers)
     mostly_known = len(names) >= max(2, len(cells) / 2)
     return mostly_known or not set(names).isdisjoint(words_above_numbers)
+
+
+def _is_second_header(cells: list[str], body: Rows) -> bool:
+    """Whether the row has no number or date, but a word where all the rows below have one."""
+    if any(_holds_quantities([cell]) or affix(cell) for cell in cells):
+        return False
+    columns = zip(*(row for row in body[2:] if len(row) == len(cells)), strict=True)  # a header may have further rows
+    below_words = [column for cell, column in zip(cells, columns, strict=False) if not is_missing(cell)]
+    return any(numeric_share(column) == 1 or holds_dates(column) for column in below_words)
 
 
 def _holds_quantities(cells: Sequence[str]) -> bool:

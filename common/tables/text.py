@@ -27,6 +27,7 @@ NOT_TEXT = {
     b"\xfd7zXZ": "an xz archive",
     b"\x28\xb5\x2f\xfd": "a zstd archive",
 }
+VERSIONED_TABLES = {"a Delta": "_delta_log", "a Hudi": ".hoodie", "an Iceberg": "metadata/snap-*.avro"}
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 UNNAMED_PART = re.compile(r"part-.*|\d+_\d+(_copy_\d+)?")  # as Spark and Hive name them
 SET_ENCODING = (
@@ -48,10 +49,9 @@ def parts(path: Path, suffixes: Collection[str]) -> list[Path]:
         if not path.is_dir():
             problem = "a pipe cannot be read; save it first" if path.exists() else "no such file"
             raise InputError(f"{path}: {problem}")
-        if any((folder / "_delta_log").exists() for folder in (path, *path.parents)):
-            raise InputError(
-                f"{path} is in a Delta table, and only its _delta_log says which files count. Export it first"
-            )
+        for kind, record in VERSIONED_TABLES.items():
+            if any(any(folder.glob(record)) for folder in (path, *path.absolute().parents)):
+                raise InputError(f"{path} is in {kind} table, whose old versions would be read too. Export it first")
         entries = sorted(entry for entry in path.iterdir() if entry.is_file() and entry.name[0] not in "._")
         is_partitioned = any(entry.is_file() and is_parquet(entry) for entry in path.glob("*=*/**/*"))
         entries = _dataset_files(path) if is_partitioned else entries

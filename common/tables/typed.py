@@ -244,7 +244,9 @@ class Parquet(Typed):
         try:
             with parquet.ParquetFile(self.path, coerce_int96_timestamp_unit="us") as file:
                 yield file
-        except (self._arrow.ArrowException, OSError, OverflowError) as error:
+        except OverflowError as error:
+            raise InputError(f"{self.path} has a date outside the years 1 to 9999. Mend it, or make it null") from error
+        except (self._arrow.ArrowException, OSError) as error:
             raise InputError(f"{self.path}: cannot read it as Parquet; copy it again. {error}") from error
 
     def batches(self) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""How people spell numbers, missing values, dates and times.
+"""How people spell numbers, missing values, dates, times and categories.
 
 What is known of a column's decimal mark is its `marks`: that mark, and then the other if the column has had that too.
 They are stored with the training data's schema, so that 1,234 means the same in every later file.
@@ -6,6 +6,7 @@ They are stored with the training data's schema, so that 1,234 means the same in
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -38,6 +39,12 @@ TIME = re.compile(
     r"|\d{8,}([.,]\d*)?"  # 20240131, or a Unix time
     r"|\d([.,]\d+)?e\+?(0?[7-9]|1\d)",  # 1.7e9
     re.IGNORECASE,
+)
+# Dates that could pass for numbers: 202401, 20240131, and that with the hour, the minute or the second.
+COMPACT = re.compile(
+    r"((?:19|20)\d\d)(0[1-9]|1[0-2])"
+    r"(?:(0[1-9]|[12]\d|3[01])((?:[01]\d|2[0-3])(?:[0-5]\d){0,2})?)?"
+    r"(?:\.0)?"
 )
 CLEAR_FORMS = ["%Y %m %d", "%Y %m", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %Y", "%b %y"]
 FORMS_BY_DAY_FIRST = {True: ["%d %m %Y", "%d %m %y"], False: ["%m %d %Y", "%m %d %y"], None: []}
@@ -128,11 +135,23 @@ def looks_like_time(cells: Iterable[str]) -> bool:
     """Whether most cells are dates, or numbers as large as 20240131 and Unix times."""
     filled = list(filter(None, cells))
     times = list(filter(TIME.fullmatch, filled))
-    return len(times) > len(filled) / 2
+    return len(times) > len(filled) / 2 or holds_dates(filled)
+
+
+def holds_dates(cells: Iterable[str]) -> bool:
+    """Whether most cells are written as dates. Numbers such as 20240131 are dates only if all cells are such."""
+    present = list(islice(filterfalse(is_missing, cells), 1000))
+    if present and all(map(COMPACT.fullmatch, present)):
+        return True
+    dates = filterfalse(is_number, filter(MOMENT.fullmatch, present))
+    return len(list(dates)) > len(present) / 2
 
 
 def to_seconds(text: str, day_first: bool | None = None) -> float | None:
     """None for what is no date. 01/02/2024 has two readings, so it is one only if `day_first` is given."""
+    if compact := COMPACT.fullmatch(text):
+        year, month, day_of_month, clock = compact.groups()
+        text = f"{year}-{month}-{day_of_month or '01'}T{clock or '00'}"
     with suppress(ValueError):
         return _seconds(text)
     parts = MOMENT.fullmatch(text)
@@ -180,3 +199,9 @@ def plain(text: str) -> str:
     with suppress(ValueError, OverflowError):
         return text.capitalize() if found["truth"] else spell_moment(datetime.fromisoformat(text))
     return text
+
+
+def category_key(text: str) -> str:
+    """Equal for two spellings of one label or category: Good and good., or 2 and 2.0. A letter keeps its case."""
+    text = plain(unicodedata.normalize("NFKC", text))
+    return text if len(text) < 2 else text.casefold().removesuffix(".")
