@@ -73,7 +73,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED,
     "tuned": TUNED,
     "upstream": {"valid_fraction": 0.0, "output_dir": "output_model_autofis", "stage": "0", "seed": 12345},
-    "paper": {"seed": 12345},  # the defaults are the settings for the full Criteo log
+    "paper": {"seed": 12345, "shuffle": False, "dense_adam": True},  # the other defaults are for the full Criteo log
 }
 LEAST_VALUES = {"train_batch_size": 2, "pair_eps": 1e-30, "gate_rate": 1e-30}
 OPEN_THRESHOLD = 0.5

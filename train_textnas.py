@@ -77,7 +77,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "demo": TUNED | {"num_epochs": 6, "distinct": False},
     "tuned": TUNED,
     "upstream": {"valid_fraction": 0.0, "output_dir": "output", "seed": 1234},
-    "paper": {"is_binary": True, "child_l2_reg": 1e-6, "child_lr_min": 5e-6, "seed": 1234},  # the SST-2 recipe
+    # The SST-2 recipe. Upstream sets a bound on the gradients, but never applies it.
+    "paper": {"is_binary": True, "child_l2_reg": 1e-6, "child_lr_min": 5e-6, "child_grad_bound": 0.0, "seed": 1234},
 }
 MAX_TOKENS = 4096
 MAX_WORDS = 50_000

@@ -12,7 +12,6 @@ from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
 Scorer = Callable[[np.ndarray], np.ndarray]  # from users to (users, items)
-DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
 
 
 def read(train: Path, test: Path) -> tuple[Any, Any]:
@@ -26,26 +25,31 @@ def read(train: Path, test: Path) -> tuple[Any, Any]:
     return known, held
 
 
-def ndcg(scorer: Scorer, known: Any, held: Any) -> float:
+def ranking(scorer: Scorer, known: Any, held: Any, cutoff: int = 10) -> dict[str, float]:
+    discounts = 1 / np.log2(np.arange(cutoff) + 2)
     users = np.flatnonzero((held.getnnz(1) > 0) & (known.getnnz(1) > 0))
-    total = 0.0
+    recall = ndcg = 0.0
     for batch in np.array_split(users, len(users) // 500 + 1):
         scores = np.where(known[batch].toarray() > 0, -np.inf, scorer(batch))
-        top = np.argpartition(-scores, 10, 1)[:, :10]
+        top = np.argpartition(-scores, cutoff, 1)[:, :cutoff]
         top = np.take_along_axis(top, np.argsort(-np.take_along_axis(scores, top, 1), 1), 1)
         hits = np.take_along_axis(held[batch].toarray(), top, 1) > 0
-        total += (hits @ DISCOUNTS / DISCOUNTS.cumsum()[held[batch].getnnz(1).clip(max=10) - 1]).sum()
-    return total / len(users)
+        wanted = held[batch].getnnz(1)
+        recall += (hits.sum(1) / wanted).sum()
+        ndcg += (hits @ discounts / discounts.cumsum()[wanted.clip(max=cutoff) - 1]).sum()
+    return {"recall": recall / len(users), "ndcg": ndcg / len(users)}
 
 
-def tuned(fit: Callable[[Any, Any], Scorer], settings: Sequence[Any], train: Path, test: Path, seed: int) -> float:
+def tuned(
+    fit: Callable[[Any, Any], Scorer], settings: Sequence[Any], train: Path, test: Path, seed: int, cutoff: int = 10
+) -> dict[str, float]:
     known, held = read(train, test)
     fitting = known.copy()
     fitting.data *= np.random.default_rng(seed).random(known.nnz) > 0.1
     fitting.eliminate_zeros()
     valid = known - fitting
-    best = max(settings, key=lambda setting: ndcg(fit(fitting, setting), fitting, valid))
-    return ndcg(fit(known, best), known, held)
+    best = max(settings, key=lambda setting: ranking(fit(fitting, setting), fitting, valid, cutoff)["ndcg"])
+    return ranking(fit(known, best), known, held, cutoff)
 
 
 def ease(train: Path, test: Path, seed: int) -> dict[str, float]:
@@ -55,10 +59,10 @@ def ease(train: Path, test: Path, seed: int) -> dict[str, float]:
         diagonal = 1 - np.asarray(x.multiply(solved).sum(0)).ravel()
         return lambda users: -solved[users] / diagonal
 
-    return {"ndcg": tuned(fit, [30, 100, 300], train, test, seed)}
+    return tuned(fit, [30, 100, 300], train, test, seed)
 
 
-def als(train: Path, test: Path, seed: int) -> dict[str, float]:
+def als(train: Path, test: Path, seed: int, cutoff: int = 10) -> dict[str, float]:
     def fit(x: Any, setting: tuple[int, float]) -> Scorer:
         factors, regularization = setting
         with threadpool_limits(1, "blas"):
@@ -66,7 +70,11 @@ def als(train: Path, test: Path, seed: int) -> dict[str, float]:
             model.fit(x, show_progress=False)
         return lambda users: model.user_factors[users] @ model.item_factors.T
 
-    return {"ndcg": tuned(fit, [(32, 10), (64, 50), (256, 30)], train, test, seed)}
+    return tuned(fit, [(32, 10), (64, 50), (256, 30)], train, test, seed, cutoff)
+
+
+def als_at_20(train: Path, test: Path, seed: int) -> dict[str, float]:
+    return als(train, test, seed, cutoff=20)
 
 
 def _surprise(peer: Any, train: Path, test: Path) -> dict[str, float]:

@@ -16,7 +16,8 @@ def main() -> None:
     data = parser.parse_args().data
     for name in ("lastfm", "citeulike"):
         contest(name, "ndcg", [OURS, "peers_ratings.ease", "peers_ratings.als"], *ready_split(data, name))
-    contest("Gowalla", "ndcg", [f"{OURS} --cutoff 20"], *ready_split(data, "gowalla"), seeds=1, also=["recall"])
+    entrants = [f"{OURS} --cutoff 20", "peers_ratings.als_at_20"]
+    contest("Gowalla", "ndcg", entrants, *ready_split(data, "gowalla"), seeds=1, also=["recall"])
     with tempfile.TemporaryDirectory() as folder:
         entrants = [OURS, "peers_ratings.neighbours", "peers_ratings.svd"]
         contest("MovieLens", "rmse", entrants, *write_movielens(data, Path(folder)))

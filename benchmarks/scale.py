@@ -83,7 +83,7 @@ def als(train: Path, test: Path, seed: int) -> dict[str, float]:
     from scipy.sparse import csr_matrix
     from threadpoolctl import threadpool_limits
 
-    from benchmarks.peers_ratings import ndcg
+    from benchmarks.peers_ratings import ranking
 
     frames = [pd.read_csv(path, dtype=np.int32) for path in (train, test)]
     shape = [max(frame[name].max() for frame in frames) + 1 for name in ("user", "item")]
@@ -92,7 +92,7 @@ def als(train: Path, test: Path, seed: int) -> dict[str, float]:
     with threadpool_limits(1, "blas"):
         model = AlternatingLeastSquares(32, 10, alpha=10, random_state=seed)
         model.fit((known >= mean).astype(np.float32), show_progress=False)
-    return {"ndcg": ndcg(lambda users: model.user_factors[users] @ model.item_factors.T, known, held >= mean)}
+    return ranking(lambda users: model.user_factors[users] @ model.item_factors.T, known, held >= mean)
 
 
 def main() -> None:

@@ -113,7 +113,7 @@ class PlainAutoFIS(nn.Module):
 
 def time_autofis(flags: list[str]) -> None:
     """39 fields, 1,178,909 ids, 5 x 700, batch 2,000. One batch is repeated, where row-wise Adam equals dense Adam."""
-    args = autofis.parse_flags(["--preset", "paper", "--silent", *flags])
+    args = autofis.parse_flags(["--preset", "paper", "--dense_adam", "false", "--silent", *flags])
     hardware = select_hardware(args)
     random = np.random.default_rng(0)
     size = 1_178_909

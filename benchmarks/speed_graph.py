@@ -69,7 +69,7 @@ def main() -> None:
     for rows in order[:192].reshape(3, -1):
         torch.testing.assert_close(tuned_step(rows), plain_step(rows), rtol=1e-4, atol=0)
     mixed = np.split(order, range(args.batch_size, len(order), args.batch_size))
-    by_size = list(map(train.order(0, args.batch_size, args.shuffle, args.bucket), range(len(mixed))))
+    by_size = list(map(train.order(0, args.batch_size, shuffle=True, bucket=True), range(len(mixed))))
     compare(
         f"LanczosNet, an epoch of {len(by_size)} steps",
         lambda: [plain_step(rows) for rows in mixed],

@@ -24,9 +24,9 @@ def published_commands(data: Path, folder: Path) -> list[str]:
     return [
         f"train_autoencoder --preset paper --train_data {ratings} --lr 1e-4 --stop_after_steps 25",
         f"train_ads_mlp --preset paper --train_data {clicks} --maxEpoch 1 --stop_after_steps 1000",
-        f"train_autofis --preset paper --train_data {clicks} --epochs 9 --stop_after_steps 20",
+        f"train_autofis --preset paper --train_data {clicks} --dense_adam false --epochs 9 --stop_after_steps 20",
         f"train_textnas --preset paper --train_data {texts} --stop_after_steps 30",
-        f"train_graph --preset paper --train_data {molecules} --target all --stop_after_steps 62",
+        f"train_graph --preset paper --train_data {molecules} --target all --bucket --stop_after_steps 62",
         "train_gp --preset paper --num_sets 192 --subsample_size 2 --stop_after_steps 3",
     ]
 

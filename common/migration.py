@@ -111,7 +111,7 @@ def _upgrade_records(saved: dict[str, Any]) -> None:
             own.setdefault("pair_factor", 1)
         encoders["first_step"] = state.get("start", 0)
     if trainer == "train_autoencoder":
-        saved["settings"]["negatives"] = 0
+        saved["settings"] |= {"negatives": 0, "ease_exponent": 0.15}
     if trainer == "train_graph":
         encoders["merges_twins"] = True
         state["stats"] = {name: state.pop(name, []) for name in ("train_loss", "val_loss")}

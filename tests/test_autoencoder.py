@@ -95,7 +95,7 @@ def test_column_roles(lines, flags, roles):
         (["alone", "again"], "--item_column.*--delimiter"),
         (["user,item,rating", "a,b,"], "no row has"),
         (["user,item,rating", "a,b,4", "a,c,1e30"], "line 3"),
-        (["user,item,rating", "a,b,good"], "line 2"),
+        (["user,item,rating", "a,b,five"], "line 2"),
     ],
 )
 def test_unclear_data_is_refused(lines, message, capsys):

@@ -1,6 +1,7 @@
 """The nightly job as cron starts it, and the batch scripts beside a stand-in for scontrol."""
 
 import fcntl
+import json
 import signal
 import subprocess
 import sys
@@ -11,11 +12,12 @@ import numpy as np
 import pytest
 import torch
 
+import train_ads_mlp
 import train_autoencoder
 import train_graph
 import train_textnas
 from benchmarks import gpu
-from tests.helpers import click_data, write
+from tests.helpers import click_data, quick, write
 from tests.launch import ROOT
 from tests.trainers import click_rows, molecule_rows, rating_rows, sentence_rows
 
@@ -140,3 +142,17 @@ def test_the_gpu_check_fails_without_one(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu"])
     with pytest.raises(SystemExit, match="sees no GPU"):
         gpu.main()
+
+
+def test_compare_groups_the_seeds_and_shows_the_flags_that_differ(in_empty_folder):
+    run = quick(train_ads_mlp)
+    data = write("a.csv", click_rows(0))
+    for name, flags in {"a": "--seed 1", "b": "--seed 2", "c": "--blend false", "d": "--stop_after_steps 1"}.items():
+        run(f"--train_data {data} --test_data {data} {flags} --output_dir {name}", 75 if name == "d" else 0)
+    command = [sys.executable, ROOT / "examples/compare.py", *"abcde"]
+    missing, header, blended, alone = subprocess.check_output(command, text=True).splitlines()
+    assert missing == "e holds no run yet" and header.split()[:4] == ["blend", "finished", "valid", "auc:"]
+    scores = [json.loads(Path(name, "summary.json").read_text())["test"]["auc"] for name in "abc"]
+    assert blended.split()[:4] == ["True", "2", "of", "3"]
+    assert blended.endswith(f"{np.mean(scores[:2]):.4g} +-{np.std(scores[:2], ddof=1):.2g}")
+    assert alone.split()[-2:] == [f"{scores[2]:.4g}"] * 2 and len(alone) == len(header)

@@ -129,7 +129,14 @@ def test_the_edge_mlp_equals_the_plain_form():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--preset paper", "--preset paper --num_eig_vec 7", "--short_diffusion_dist 0,2", "--model ChebyNet"]
+    "flags",
+    [
+        "--preset paper",
+        "--preset paper --num_eig_vec 7",
+        "--short_diffusion_dist 0,2",
+        "--model ChebyNet",
+        "--model GCN",
+    ],
 )
 def test_merging_twins_changes_nothing(flags, monkeypatch):
     monkeypatch.setattr(trainer, "MERGE_TWINS", [*trainer.MERGE_TWINS, trainer.ChebyNet])
@@ -144,7 +151,7 @@ def test_merging_twins_changes_nothing(flags, monkeypatch):
     torch.testing.assert_close(loss_and_gradients(apart, 20), loss_and_gradients(merged, 20))
 
 
-@pytest.mark.parametrize("flags", ["--dropout 0.1", "--features rich", "--model GCN", "--model AdaLanczosNet"])
+@pytest.mark.parametrize("flags", ["--dropout 0.1", "--features rich", "--model GCNFP", "--model AdaLanczosNet"])
 def test_twins_stay_apart_where_they_are_not_known_to_be_equal(flags):
     assert not merges_twins(learner_for(ROWS[:20], f"--preset paper --spectral_filter_width 4 {flags}"))
 

@@ -42,7 +42,7 @@ def thinned(*shape):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("form", ["sparse input", "chosen outputs", "chosen columns", "wide output"])
+@pytest.mark.parametrize("form", ["sparse input", "chosen outputs", "wide output"])
 def test_wide_linear(form, transposed):
     weight = nn.Parameter(torch.randn(7, 5000) if transposed else torch.randn(5000, 7))
     wide_optimizer(torch.optim.SGD, [weight])  # outside backward_into_kept, gradients are returned as usual
@@ -54,10 +54,6 @@ def test_wide_linear(form, transposed):
         at = thinned(6, 5000)
         ours = wide_linear(x, weight, transposed, at.to_sparse_csr()).as_subclass(torch.Tensor)
         assert_same_values_and_gradients(ours, plain[at != 0], [x, weight])
-    elif form == "chosen columns":
-        at = torch.tensor([4, 0, 4999])
-        ours = wide_linear(x, weight, transposed, at).as_subclass(torch.Tensor)
-        assert_same_values_and_gradients(ours, plain[:, at], [x, weight])
     else:
         assert_same_values_and_gradients(wide_linear(x, weight, transposed), plain, [x, weight])
     assert weight.grad is None

@@ -51,7 +51,7 @@ def test_over_seeds_the_blend_does_not_lose_to_a_part_that_is_clearly_better(bet
 def test_ease_has_the_papers_solution_by_either_side(shape):
     rows, columns = np.nonzero(np.random.default_rng(0).random(shape) < 0.3)
     known = Ratings.build(rows, columns, np.ones(len(rows), np.float32), shape)
-    ease = Ease(known, implicit=True)
+    ease = Ease(known, implicit=True, exponent=0.25)
     ease.solve(10)
     x = ease.x.sparse().to_dense().double()
     inverse = torch.linalg.inv(x.T @ x + ease.stored["penalty"] * torch.eye(shape[1]))
@@ -391,7 +391,7 @@ def test_a_network_far_behind_its_partner_is_trained_to_the_end():
 def test_ease_scores_a_known_user_as_it_would_a_new_one_with_those_items():
     rows, columns = np.nonzero(np.random.default_rng(0).random((20, 30)) < 0.3)
     known = Ratings.build(rows, columns, np.ones(len(rows), np.float32), (20, 30))
-    ease = Ease(known, implicit=True)
+    ease = Ease(known, implicit=True, exponent=0.25)
     ease.solve(10)
     torch.testing.assert_close(ease._reconstruct(ease.x, np.arange(20)), ease._reconstruct(ease.x), atol=2e-3, rtol=0)
 
@@ -399,7 +399,7 @@ def test_ease_scores_a_known_user_as_it_would_a_new_one_with_those_items():
 def test_ease_inverts_in_blocks(monkeypatch):
     monkeypatch.setattr("common.ratings.partner.BLOCK", 7)
     x = (np.random.default_rng(0).random((60, 30)) < 0.3).astype(np.float32)
-    ease = Ease(Ratings.build(*x.nonzero(), x[x > 0], x.shape), implicit=True)
+    ease = Ease(Ratings.build(*x.nonzero(), x[x > 0], x.shape), implicit=True, exponent=0.25)
     solved = ease.solve(10)
     inputs = ease.x.dense()
     expected = torch.linalg.inv(inputs.T @ inputs / solved["penalty"] + torch.eye(30))
@@ -412,7 +412,7 @@ def test_without_an_inverse_ease_gives_nearly_the_same(monkeypatch):
     found = []
     for side in (30, 29):
         monkeypatch.setattr("common.ratings.partner.MAX_SIDE", side)
-        ease = Ease(known, implicit=True)
+        ease = Ease(known, implicit=True, exponent=0.25)
         assert ("inverse" in ease.solve(25)) == (side == 30)
         found.append(ease(known).exp()[x == 0])
     torch.testing.assert_close(*found, atol=0.01, rtol=0.05)

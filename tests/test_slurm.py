@@ -126,7 +126,7 @@ def test_the_sweep(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     Submission(bench, f"examples/sweep.sbatch python {ROOT / bench.script} {bench.flags}").end()
     lines = call(f"python examples/compare.py {' '.join(map(str, tmp_path.glob('runs/sweep/*')))}", cwd=tmp_path)
-    assert len({line.partition(" finished mae=")[2] for line in lines.splitlines()} - {""}) == 3
+    assert len({line.partition("1 of 1")[2] for line in lines.splitlines()} - {""}) == 3
 
 
 def test_the_multi_node_script_on_one_node(tmp_path, monkeypatch):

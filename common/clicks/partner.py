@@ -138,20 +138,36 @@ def unseen_hints(rows: Arrays, plan: Plan, earlier: Partner | None) -> np.ndarra
     return found
 
 
+def _combinations(
+    ids: np.ndarray, groups: Sequence[Group], codes: Tensor | None
+) -> tuple[np.ndarray, Tensor, np.ndarray, Tensor]:
+    """Those that occur, group after group: their keys, counts and groups. And (G, N) each row's places among them."""
+    places = np.empty((len(groups), len(ids)), np.int32)
+    keys: list[np.ndarray] = []
+    counts = []
+    for own, group in zip(places, groups, strict=True):
+        stop.check()
+        distinct, own[:], repeats = np.unique(_keys(ids, [group], codes)[:, 0], return_inverse=True, return_counts=True)
+        own += sum(map(len, keys))
+        keys.append(distinct)
+        counts.append(torch.from_numpy(repeats).float())
+    group_of = np.arange(len(groups), dtype=np.int32).repeat(list(map(len, keys)))
+    return np.concatenate(keys), torch.cat(counts), group_of, torch.from_numpy(places)
+
+
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    """values[places], without widening the places to 64 bits."""
+    return values.index_select(0, places.flatten()).view_as(places)
+
+
 def fit(rows: Arrays, plan: Plan, earlier: Partner | None = None) -> Partner:
     """With an `earlier` partner, the plan's groups must begin with its own."""
-    stop.check()
     groups = plan["groups"]
-    keys = _keys(rows["ids"], groups, earlier["codes"] if earlier else None)
-    known, inverse, repeats = np.unique(keys, return_inverse=True, return_counts=True)
-    places = torch.from_numpy(inverse.reshape(keys.shape))  # (N, G)
-    counts = torch.from_numpy(repeats).float()
-    group_of = np.zeros(len(known), int)
-    group_of[places.numpy()] = np.arange(len(groups))
+    known, counts, group_of, places = _combinations(rows["ids"], groups, earlier["codes"] if earlier else None)
     penalties = torch.tensor(plan["penalties"])[group_of]
 
     totals = counts
-    offsets = torch.zeros(len(places))
+    offsets = torch.zeros(len(rows["ids"]))
     old_rows = 0.0
     if earlier:
         old_places, is_old = map(torch.from_numpy, look_up(earlier["keys"], known))
@@ -160,28 +176,30 @@ def fit(rows: Arrays, plan: Plan, earlier: Partner | None = None) -> Partner:
         old_rows = float(earlier["counts"].sum()) / len(earlier["groups"])  # a row counts once in each group
         totals = counts + old_counts
         rises = old_slopes[group_of] * (totals.log() - old_counts.log1p())
-        offsets = partner_logits(earlier, rows) + rises[places].sum(1)
+        offsets = partner_logits(earlier, rows) + _at(rises, places).sum(0)
         penalties = penalties + MOST_CURVATURE * old_counts
 
     # log(count) is log1p of the count among the other rows, which is what a new row will meet.
-    numbers = torch.cat([totals.log()[places], torch.from_numpy(_bent(rows))], 1)
+    numbers = torch.cat([_at(totals.log(), places), torch.from_numpy(_bent(rows).T)]).T  # (N, G + lines)
     centre = numbers.mean(0)
-    inertia = old_rows / len(places)
-    weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers - centre, rows, offsets, inertia)
+    numbers -= centre
+    inertia = old_rows / len(numbers)
+    weights, slopes, bias = _logistic_regression(places, counts, penalties, numbers, rows, offsets, inertia)
     of_counts, of_lines = slopes.tensor_split([len(groups)])
     effects = weights + of_counts[group_of] * totals.log1p()
     if earlier:
         old_effects = earlier["effects"][old_places] * is_old
         growth = totals.log1p() - old_counts.log1p()
         effects += old_effects + old_slopes[group_of] * growth
+    keys, order = torch.from_numpy(known).sort()
     partner = Partner(
         groups=groups,
         penalties=plan["penalties"],
-        keys=torch.from_numpy(known),
-        effects=effects,
-        counts=totals,
+        keys=keys,
+        effects=effects[order],
+        counts=totals[order],
         count_slopes=of_counts.clone(),
-        mean_effects=effects[places].mean(0),
+        mean_effects=_at(effects, places).mean(1),
         slopes=of_lines.clone(),
         bias=float(bias - centre @ slopes),
     )
@@ -221,12 +239,12 @@ def _logistic_regression(
     labels = torch.from_numpy(rows["label"])
     row_weights = torch.from_numpy(rows["weight"] / max(rows["weight"].mean(), 1e-30))
     scales = (penalties + CURVATURE * counts).rsqrt()
-    values, vectors = torch.linalg.eigh(CURVATURE * numbers.double().T @ numbers.double())
+    products = [block.T @ block for block in map(Tensor.double, numbers.split(SCREENED_ROWS))]
+    values, vectors = torch.linalg.eigh(CURVATURE * sum(products))
     whitening = (vectors * ((1 + inertia) * values + SLOPE_PENALTY).rsqrt()).float()
     bias_scale = 1 / math.sqrt(CURVATURE * len(labels))
     free = [torch.zeros(size) for size in (len(counts), numbers.shape[1], ())]
     optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=8, line_search_fn="strong_wolfe")
-    entries = places.flatten()
 
     def unscaled() -> tuple[Tensor, Tensor, Tensor]:
         return free[0] * scales, whitening @ free[1], free[2] * bias_scale
@@ -236,10 +254,10 @@ def _logistic_regression(
         stop.check()
         weights, slopes, bias = unscaled()
         lines = numbers @ slopes
-        logits = weights.index_select(0, entries).view_as(places).sum(1) + lines + bias + offsets
+        logits = _at(weights, places).sum(0) + lines + bias + offsets
         pulls = inertia * CURVATURE * lines
         errors = row_weights * (logits.sigmoid() - labels)
-        of_weights = (penalties * weights).index_add_(0, entries, errors[:, None].expand_as(places).flatten())
+        of_weights = (penalties * weights).index_add_(0, places.flatten(), errors.repeat(len(places)))
         free[0].grad = scales * of_weights
         free[1].grad = ((errors + pulls) @ numbers + SLOPE_PENALTY * slopes) @ whitening
         free[2].grad = bias_scale * errors.sum()

@@ -135,7 +135,7 @@ class Encoded:
         if shuffle and bucket:
             order = order[np.lexsort((self.sizes[order], pools))]
         batches = np.split(order, range(batch_size, len(self), batch_size))
-        if shuffle and bucket:
+        if shuffle:
             random.shuffle(batches)
         return lambda step: batches[step % len(batches)]
 

@@ -19,7 +19,7 @@ from common.tables import predictions
 
 STRENGTHS = 10 * 2.5 ** np.arange(9)  # of EASE's penalty
 DAMPINGS = [0.0, 0.05, 0.1, 0.15, 0.2, 0.3]  # powers of an item's popularity, by which its probability is divided
-USUAL_DAMPING = 0.1
+USUAL_DAMPING = 0.15
 CHOICE_WEIGHTS = [0.0, 0.25, 0.5, 1.0, 2.0]  # of Recommender.choices beside the predicted rating
 USUAL_CHOICE_WEIGHT = 1.0
 TUNING_USERS = 4000
@@ -46,10 +46,10 @@ class _Trial(NamedTuple):
 class _Tuning:
     """A sample of the validation users, on which the partner and the blend are chosen."""
 
-    def __init__(self, data: Data, recommender: Recommender) -> None:
+    def __init__(self, data: Data, recommender: Recommender, exponent: float) -> None:
         self.recommender = recommender
         self.train = data.train
-        self.ease = Ease(data.train, data.implicit)
+        self.ease = Ease(data.train, data.implicit, exponent)
         self.validated = data.validated()
         self.users = evenly(np.flatnonzero((self.validated.counts() > 0) & (data.train.counts() > 0)), TUNING_USERS)
         self.held = self.validated.take(self.users)
@@ -124,7 +124,7 @@ class _Judge:
             return None
         per_item = len(data.train.values) / data.train.shape[1]  # the best penalty grows with this
         likely_strength = float(STRENGTHS[abs(np.log(STRENGTHS / (30 * per_item**0.5))).argmin()])
-        tuning = _Tuning(data, self.recommender)
+        tuning = _Tuning(data, self.recommender, self.run.args.ease_exponent)
         if len(tuning.users):
             return tuning.choose(likely_strength)
         return tuning.ease.solve(likely_strength) | {"share": 0.5}
@@ -165,7 +165,7 @@ class _Judge:
             return final
         log.info(f"partner: EASE with a penalty of {partner['strength']:g}")
         if data.known is not data.train:
-            solved = Ease(data.known, data.implicit).solve(partner["strength"])
+            solved = Ease(data.known, data.implicit, partner["exponent"]).solve(partner["strength"])
             partner = solved | {"gain": partner["gain"], "share": partner["share"], "damping": partner["damping"]}
         return final | {"partner": partner}
 

@@ -21,7 +21,6 @@ MAX_SIDE = 8000  # users or items, whichever are fewer. The inverse then takes 1
 BYTES_PER_ENTRY = 16  # of the inverse, with the Gram matrix and the best trial's
 ENTRIES_PER_RATING = 100  # of the inverse. With more, the polynomial is quicker
 BLOCK = 2048
-EXPONENT = 0.25  # interactions are scaled down by this power of their item's and their user's count
 FLOOR = 0.02  # of a user's best score, below which the logarithm flattens
 
 
@@ -31,7 +30,7 @@ class Partner(Blending):
     diagonal: Tensor  # P's, times the penalty
     penalty: float
     strength: float  # the penalty, over the mean square of X's entries
-    exponent: float
+    exponent: float  # interactions are scaled down by this power of their item's and their user's count
     gain: float  # the factor on predicted residuals
     damping: float  # for interactions, the power of an item's popularity by which its probability is divided
 
@@ -59,9 +58,9 @@ def _invert(matrix: Tensor) -> Tensor:
 class Ease:
     """On the ratings that are `known`. Call `solve`, or give it the `stored` result of that."""
 
-    def __init__(self, known: Ratings, implicit: bool, stored: Partner | None = None) -> None:
+    def __init__(self, known: Ratings, implicit: bool, exponent: float, stored: Partner | None = None) -> None:
         self.implicit = implicit
-        self.exponent = stored["exponent"] if stored else EXPONENT
+        self.exponent = exponent
         self.item_scales = known.column_sums().clip(1) ** -self.exponent
         self.biases = Biases(known)
         self.by_users = known.shape[0] < known.shape[1]

@@ -150,7 +150,7 @@ class Recommender:
     def blended_with(self, partner: Partner | None) -> "Recommender":
         other = copy.copy(self)
         if partner:
-            other.partner = Ease(self.known, self.implicit, partner)
+            other.partner = Ease(self.known, self.implicit, partner["exponent"], partner)
         return other
 
     def clip(self, values: Any) -> Any:
