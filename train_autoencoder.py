@@ -60,9 +60,10 @@ TUNED = {
     "save_every": "auto",
     "tf32": True,
     "split": "latest",  # each user's latest rows, or without a time column random ones
-    "major": "auto",  # this flag and the next three come from ratings.add_flags
+    "major": "auto",  # this flag and the next four come from ratings.add_flags
     "min_ratings": "auto",
     "counts": None,
+    "ease_exponent": "auto",
     "blend": True,
     "snapshots": False,  # these two come from deep_recommender.Parser
     "summary_frequency": 0,
@@ -149,6 +150,8 @@ def size_to_data(args: Namespace, data: ratings.Data) -> None:
     batch_size = int(np.clip(math.ceil(vectors / 24), 4, largest_batch))
     cli.settle(args, hidden_layers=[hidden], batch_size=batch_size)
     cli.settle(args, negatives=4000 if implicit and items > 20_000 else 0)
+    # On many interactions the partner must be a polynomial of low degree, which does better with a higher exponent.
+    cli.settle(args, ease_exponent=0.25 if implicit and len(train.values) > 400_000 else 0.15)
 
     per_epoch = math.ceil(vectors / args.batch_size)
     if implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs

@@ -13,10 +13,9 @@ from benchmarks.splits import write_criteo, write_molecules, write_movielens
 ROOT = Path(__file__).parent.parent
 SEEDS = [0, 1, 2]
 AUTOENCODERS = {  # each adds one of the paper's three steps to the one before
-    "shallow": "--hidden_layers 512 --drop_prob 0 --aug_step 0 --lr 0.001",
-    "deep": "--drop_prob 0 --aug_step 0 --lr 0.001",
-    "dropout": "--aug_step 0 --lr 0.001",
-    "refeeding": "--lr 0.001",
+    "shallow": "--hidden_layers 512 --drop_prob 0 --aug_step 0",
+    "deep": "--drop_prob 0 --aug_step 0",
+    "dropout": "--aug_step 0",
     "published": "",
 }
 

@@ -86,9 +86,10 @@ def _keys(ids: np.ndarray, groups: Sequence[Group], codes: Tensor | None = None)
     if codes is not None:
         ids = codes.numpy()[ids]
     keys = np.zeros((len(groups), len(ids)), np.int64)
-    for own, group in zip(keys, groups, strict=True):
-        for field in group:
-            own[:] = (own + ids[:, field] + 1) * MIXER
+    for place in range(max(map(len, groups))):
+        fields = {number: group[place] for number, group in enumerate(groups) if len(group) > place}
+        numbers = list(fields)
+        keys[numbers] = (keys[numbers] + ids.T[list(fields.values())] + 1) * MIXER
     return keys.T
 
 
@@ -223,6 +224,14 @@ def _on_top_of(earlier: Partner, own: Partner) -> Partner:
     }
 
 
+def _principal_axes(numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues and eigenvectors of numbers^T numbers. With fewer rows than columns, only as many are needed."""
+    if len(numbers) < numbers.shape[1]:
+        _, roots, axes = torch.linalg.svd(numbers.double(), full_matrices=False)
+        return roots.square(), axes.T
+    return torch.linalg.eigh(sum(block.T @ block for block in map(Tensor.double, numbers.split(SCREENED_ROWS))))
+
+
 def _logistic_regression(
     places: Tensor,
     counts: Tensor,
@@ -239,11 +248,10 @@ def _logistic_regression(
     labels = torch.from_numpy(rows["label"])
     row_weights = torch.from_numpy(rows["weight"] / max(rows["weight"].mean(), 1e-30))
     scales = (penalties + CURVATURE * counts).rsqrt()
-    products = [block.T @ block for block in map(Tensor.double, numbers.split(SCREENED_ROWS))]
-    values, vectors = torch.linalg.eigh(CURVATURE * sum(products))
-    whitening = (vectors * ((1 + inertia) * values + SLOPE_PENALTY).rsqrt()).float()
+    values, vectors = _principal_axes(numbers)
+    whitening = (vectors * ((1 + inertia) * CURVATURE * values + SLOPE_PENALTY).rsqrt()).float()
     bias_scale = 1 / math.sqrt(CURVATURE * len(labels))
-    free = [torch.zeros(size) for size in (len(counts), numbers.shape[1], ())]
+    free = [torch.zeros(size) for size in (len(counts), len(values), ())]
     optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=8, line_search_fn="strong_wolfe")
 
     def unscaled() -> tuple[Tensor, Tensor, Tensor]:
