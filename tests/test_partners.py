@@ -396,16 +396,6 @@ def test_ease_scores_a_known_user_as_it_would_a_new_one_with_those_items():
     torch.testing.assert_close(ease._reconstruct(ease.x, np.arange(20)), ease._reconstruct(ease.x), atol=2e-3, rtol=0)
 
 
-def test_ease_inverts_in_blocks(monkeypatch):
-    monkeypatch.setattr("common.ratings.partner.BLOCK", 7)
-    x = (np.random.default_rng(0).random((60, 30)) < 0.3).astype(np.float32)
-    ease = Ease(Ratings.build(*x.nonzero(), x[x > 0], x.shape), implicit=True, exponent=0.25)
-    solved = ease.solve(10)
-    inputs = ease.x.dense()
-    expected = torch.linalg.inv(inputs.T @ inputs / solved["penalty"] + torch.eye(30))
-    assert torch.allclose(solved["inverse"].float(), expected, atol=5e-4)  # it is stored in float16
-
-
 def test_without_an_inverse_ease_gives_nearly_the_same(monkeypatch):
     x = (np.random.default_rng(0).random((100, 30)) < 0.3).astype(np.float32)
     known = Ratings.build(*x.nonzero(), x[x > 0], x.shape)

@@ -135,7 +135,12 @@ class _Judge:
         return partner | {"calibration": [factor, 1.0], "share": closing.choose_share(losses)}
 
     def _losses(self, outputs: Tensor) -> np.ndarray:
-        return ridge.label_losses(outputs, self.parts["valid"].targets, self.train.encoder).numpy()
+        """For each validation graph, in the terms of the main score."""
+        encoder = self.train.encoder
+        targets = self.parts["valid"].targets
+        if self.train.metric != "mae":
+            return ridge.label_losses(outputs, targets, encoder).numpy()
+        return np.nansum((outputs - targets).abs().numpy() * encoder["deviation"], 1)
 
     def scores(self, part: str, served: Mapping[str, Any]) -> dict[str, Scores]:
         """The last part that the user has is also reported by target."""

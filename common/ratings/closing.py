@@ -10,7 +10,7 @@ from torch import Tensor
 from common import closing, log
 from common.ratings.data import Data
 from common.ratings.matrix import Ratings, in_batches
-from common.ratings.partner import MAX_SIDE, Ease, Partner, can_invert
+from common.ratings.partner import MAX_SIDE, Ease, Partner
 from common.ratings.recommender import Recommender, evenly
 from common.ratings.scores import Scores, ranking_scores, rating_scores, recall_and_ndcg, rmse
 from common.run import Run
@@ -119,8 +119,8 @@ class _Judge:
 
     def fit_partner(self) -> Partner | None:
         data = self.data
-        if not (data.implicit or can_invert(data.known)):
-            log.info(f"the partner is left out: it takes the ratings of up to {MAX_SIDE:,} users or items")
+        if not (data.implicit or min(data.known.shape) <= MAX_SIDE):
+            log.info(f"the partner is left out: with over {MAX_SIDE:,} users and items, it adds nothing to ratings")
             return None
         per_item = len(data.train.values) / data.train.shape[1]  # the best penalty grows with this
         likely_strength = float(STRENGTHS[abs(np.log(STRENGTHS / (30 * per_item**0.5))).argmin()])

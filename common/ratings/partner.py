@@ -12,15 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import hardware, stop
+from common import stop
 from common.closing import Blending
 from common.ratings.matrix import Biases, Ratings, in_batches
 from common.ratings.polynomial import Polynomial, Series
 
-MAX_SIDE = 8000  # users or items, whichever are fewer. The inverse then takes 128 MB in best.pt
-BYTES_PER_ENTRY = 16  # of the inverse, with the Gram matrix and the best trial's
-ENTRIES_PER_RATING = 100  # of the inverse. With more, the polynomial is quicker
-BLOCK = 2048
+MAX_SIDE = 4000  # of the inverse, which then takes a few seconds, and 32 MB in best.pt
 FLOOR = 0.02  # of a user's best score, below which the logarithm flattens
 
 
@@ -33,26 +30,6 @@ class Partner(Blending):
     exponent: float  # interactions are scaled down by this power of their item's and their user's count
     gain: float  # the factor on predicted residuals
     damping: float  # for interactions, the power of an item's popularity by which its probability is divided
-
-
-def can_invert(ratings: Ratings) -> bool:
-    side = min(ratings.shape)
-    return side <= MAX_SIDE and BYTES_PER_ENTRY * side**2 <= 2 * hardware.spare_memory()
-
-
-def _invert(matrix: Tensor) -> Tensor:
-    """In place, by Gauss-Jordan steps on blocks, between which a signal is obeyed. It must be positive definite."""
-    blocks = [slice(first, first + BLOCK) for first in range(0, len(matrix), BLOCK)]
-    for pivot in blocks:
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix[pivot, pivot]))
-        matrix[pivot] = inverse @ matrix[pivot]
-        matrix[pivot, pivot] = inverse
-        for other in (block for block in blocks if block != pivot):
-            stop.check()
-            factors = matrix[other, pivot].clone()
-            matrix[other, pivot] = 0
-            matrix[other].addmm_(factors, matrix[pivot], alpha=-1)
-    return matrix
 
 
 class Ease:
@@ -102,14 +79,13 @@ class Ease:
         partner = Partner(
             diagonal=torch.empty(0), penalty=penalty, strength=strength, exponent=self.exponent, gain=1.0, damping=0.0
         )
-        is_sparse = min(self.x.shape) ** 2 > ENTRIES_PER_RATING * len(self.x.values)
-        if self.implicit and (is_sparse or not can_invert(self.x)):
+        if min(self.x.shape) > MAX_SIDE:
             partner["series"] = self._polynomial.series(penalty)
             diagonal = self._polynomial.diagonal(partner["series"])
         else:
             matrix = self._gram / penalty
             matrix.diagonal().add_(1)
-            partner["inverse"] = _invert(matrix).half()  # its entries are up to 1
+            partner["inverse"] = torch.cholesky_inverse(torch.linalg.cholesky(matrix)).half()  # its entries are up to 1
             self.inverse = matrix.copy_(partner["inverse"])
             diagonal = 1 - self._leverages() / penalty if self.by_users else self.inverse.diagonal()
         partner["diagonal"] = diagonal.clamp(min=1e-3)
