@@ -80,3 +80,11 @@ def test_the_limit_on_rows_holds_for_each_series(monkeypatch):
     train_gp.load().fit(shops(2, days=20))
     with pytest.raises(InputError, match="more than 20 rows in one series"):
         train_gp.load().fit(shops(2, days=21))
+
+
+@pytest.mark.parametrize("time", [{"day": range(24)}, {"year": [2023] * 12 + [2024] * 12, "month": [*range(12)] * 2}])
+def test_series_are_found_beside_times_that_are_numbers(time):
+    rows = {name: [*cells, *cells] for name, cells in time.items()} | shops(2, days=24)
+    del rows["date"]
+    deviations = train_gp.load().fit(rows).predict(rows)["std"]
+    assert deviations[24:].mean() > 5 * deviations[:24].mean()

@@ -1,5 +1,6 @@
 """The tables that people give to --fit, and the kernel's shortcuts."""
 
+import fcntl
 import math
 import re
 import shutil
@@ -25,11 +26,14 @@ SNAPSHOT = GOLDEN / "gp/model_snapshot_final.pth"
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    torch.set_num_threads(1)
-    folder = tmp_path_factory.mktemp("gp")
-    assert trainer.main(["--output_dir", str(folder), "--threads", "1", "--silent"]) == 0
-    return folder
+def trained(tmp_path_factory, worker_id):
+    """The demo's run. Of the test processes, the first trains it, and the others find it finished."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base if worker_id == "master" else base.parent
+    with (shared / "gp.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert trainer.main(["--output_dir", str(shared / "gp"), "--threads", "1", "--silent"]) == 0
+        return shutil.copytree(shared / "gp", tmp_path_factory.mktemp("gp"), dirs_exist_ok=True)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from common.tables.checks import warn_of_markers
 from common.tables.columns import ID_NAME, Roles, find_column, listed_names, name_key, recurs
 from common.tables.options import ReadOptions
 from common.tables.table import Table
-from common.tables.times import find_time
+from common.tables.times import TIME_NAMES, find_time
 from common.tables.typed import Source
 from common.tables.values import category_key, common_affix, holds_dates, is_missing, numeric_share
 
@@ -27,6 +27,7 @@ MAX_COLUMNS = 2_000  # with those that are constant or ignored
 FEW_VALUES = 10
 SECONDS_PER_DAY = 86_400
 ID_NAMES = ["id", "index", "rowid"]
+SERIES_NAMES = ["series", "store", "shop", "item", "product", "sku", "station", "sensor", "site"]
 TARGET_NAMES = ["target", "y"]
 ODD_TIME = re.compile(r"\d{1,4}([-/]|[- ]?[QMW])\d\d?")  # such as 1-01 or 2024Q1, which get a message
 FREE_TEXT = "text that seldom repeats, so left out"
@@ -174,7 +175,7 @@ def _choose_columns(
 
     columns = Columns(names, roles.columns["target"][0])
     columns.time = find_time(names, {column: cells[column] for column in roles.free()})
-    if "series" not in roles and columns.time is not None:
+    if "series" not in roles:
         roles.give("series", _series_columns(roles, columns.time))
     columns.series = {column: _vocabulary(names[column], cells[column]) for column in roles.columns.get("series", [])}
     series_names = [name for chunk in chunks for name in columns.series_of(chunk)]
@@ -204,15 +205,19 @@ def _possible_targets(roles: Roles) -> list[int]:
     return sorted({*named, *last}) if is_doubtful else named or last
 
 
-def _series_columns(roles: Roles, time: int) -> list[int]:
-    """Text and ids may name a series, and beside dates so may whole numbers."""
+def _series_columns(roles: Roles, time: int | None) -> list[int]:
+    """Text and ids may name a series, and beside dates so may any whole numbers. A time may take several columns."""
+    times = [column for column in roles.free() if column == time or roles.keys[column] in TIME_NAMES]
+    has_dates = time is not None and holds_dates(roles.cells[time])
     candidates = {}
-    for column in roles.free(recurs):
+    for column in roles.free(recurs) if times else ():
+        name = roles.names[column]
         cells = roles.cells[column]
-        is_code = holds_dates(roles.cells[time]) and all(map(str.isdigit, cells))
-        if column != time and (is_code or numeric_share(cells) < 0.5 or ID_NAME.search(roles.names[column])):
-            candidates[column] = list(map(_vocabulary(roles.names[column], cells).spelling, cells))
-    return find_keys(roles.cells[time], candidates)
+        is_id_name = ID_NAME.search(name) or roles.keys[column] in SERIES_NAMES
+        is_code = has_dates and all(map(str.isdigit, cells))
+        if column not in times and (is_id_name or is_code or numeric_share(cells) < 0.5):
+            candidates[column] = _vocabulary(name, cells).numbers(cells).tolist()
+    return find_keys(list(zip(*(roles.cells[column] for column in times), strict=True)), candidates) if times else []
 
 
 def _vocabulary(name: str, cells: list[str]) -> Vocabulary:

@@ -20,7 +20,7 @@ BYTES_PER_PAIR = 16  # of a series' rows, once it is fitted
 Fits = dict[str, Forecaster]  # by the series' name, which is "" in a table without series
 
 
-def find_keys(times: Sequence[str], candidates: Mapping[int, Sequence[str]]) -> list[int]:
+def find_keys(times: Sequence[object], candidates: Mapping[int, Sequence[int]]) -> list[int]:
     """The fewest of the candidate columns within whose values a time does not repeat, if it does in the table."""
 
     def has_each_time_once(names: Sequence[object]) -> bool:

@@ -30,7 +30,8 @@ TIME_NAMES = [  # the likeliest first
     "quarter",
     "year",
 ]
-COUNTING_NAMES = ["t", "time", "timestamp", "ds", "year"]  # small hours and months come round again
+# Any numbers under these names are times. Small hours, days and months come round again, so they give no order.
+COUNTING_NAMES = ["t", "time", "timestamp", "date", "ds", "year", "period", "step"]
 CHECKED_DATES = 1000
 
 
