@@ -46,6 +46,7 @@ def click_roles(path):
         ("id,action,site,code", lambda n: f"{n},{n % 2},s{n % 3},{n % 17}", "action"),
         ("sex,age,exited", lambda n: f"{'MF'[n % 2]},{20 + n},{n % 3 == 0}", "exited"),
         ("class,click,site", lambda n: f"{n % 3},{n % 2},s{n % 5}", "click"),
+        ("class,churn,site", lambda n: f"{n % 2},{n % 3},s{n % 5}", None),
         ("age,married,fee", lambda n: f"{20 + n % 30},{'yn'[n % 2]},{n}.5", None),
         ("member,age,status", lambda n: f"{n % 2},{20 + n % 30},{['left', 'stayed'][n % 3 > 0]}", None),
     ],
@@ -54,7 +55,7 @@ def test_a_click_label_goes_by_its_name_or_its_place(header, row, label):
     if label:
         assert click_roles(lines(header, row))[label] == "label"
     else:
-        with pytest.raises(InputError, match="which column is the label"):
+        with pytest.raises(InputError, match="--label_column"):
             click_roles(lines(header, row))
 
 

@@ -42,7 +42,7 @@ from common.tables.values import (
 # matter. Stored runs may lack these three.
 Schema = dict[str, Any]
 
-LABEL_NAMES = [
+LABEL_NAMES = [  # the likeliest first
     "label",
     "click",
     "clicked",
@@ -50,7 +50,6 @@ LABEL_NAMES = [
     "clk",
     "target",
     "y",
-    "class",
     "outcome",
     "converted",
     "conversion",
@@ -59,6 +58,7 @@ LABEL_NAMES = [
     "fraud",
     "isfraud",
     "purchased",
+    "class",
     "clicks",
     "conversions",
 ]
@@ -155,7 +155,6 @@ def choose(path: str, reading: ReadOptions, typed: ColumnFlags) -> Schema:
     for role, columns in listed.items():
         if columns and columns != "none":
             roles.give(role, _listed_columns(names, columns, f"--{role}", path))
-    roles.by_name("label", ["label"], _is_binary)
     roles.by_name("weight", WEIGHT_NAMES, _is_numeric)
     if "weight" not in roles:
         _settle_weight(roles)
@@ -219,32 +218,37 @@ def _is_binary(cells: Counter[str]) -> bool:
     return sum(count for _, count in counts.most_common(2)) > 0.99 * counts.total()
 
 
+def _has_two_values(cells: Counter[str]) -> bool:
+    first_spellings = islice(cells, FEW_VALUES)
+    return len({_label_key(cell) for cell in first_spellings if not is_missing(cell)}) == 2
+
+
 def _settle_weight(roles: Roles) -> None:
     """A column that is just called weight may be a person's or a parcel's. Those of rows begin at 1 or below."""
-    for column in roles.free(_is_numeric):
-        if roles.keys[column] == "weight" and "weight" not in roles:
-            least = np.nanmin([to_number(cell, shown_mark([cell]) or ".") or 0 for cell in roles.cells[column]])
-            is_of_rows = 0 <= least <= 1 and not any(map(MEASURE_NAME.search, roles.keys))
-            roles.give("weight", [column] if is_of_rows else [])
-            reading = "each row's weight, and no feature" if is_of_rows else "a feature, and not the rows' weights"
-            name = roles.shown([column])
-            log.warn(f"{roles.source}: {name} is read as {reading}. Say which with --weight_column or --numeric")
+    named = [column for column in roles.free() if roles.keys[column] == "weight" and _is_numeric(roles.cells[column])]
+    if not named:
+        return
+    cells = list(roles.cells[named[0]])
+    mark = shown_mark(cells) or "."
+    least = np.nanmin(np.array([to_number(cell, mark) for cell in cells], float))
+    is_of_rows = 0 <= least <= 1 and not any(map(MEASURE_NAME.search, roles.keys))
+    roles.give("weight", named[:1] if is_of_rows else [])
+    reading = "each row's weight, and no feature" if is_of_rows else "a feature, and not the rows' weights"
+    log.warn(f"{roles.source}: {roles.shown(named[:1])} is read as {reading}. See --weight_column and --numeric")
 
 
 def _possible_labels(roles: Roles, positive: str | None) -> list[int]:
     """By their names, else by their place at either end. If those do not have two values, no other stands in."""
     cells = roles.cells
-    binary = roles.free(_is_binary)
     named = [column for name in LABEL_NAMES for column in roles.free() if roles.keys[column] == name]
-    two_valued = roles.free(lambda own: len({_label_key(cell) for cell in islice(own, 9) if not is_missing(cell)}) == 2)
-    if with_positive := [column for column in two_valued if positive in cells[column]]:
-        return [column for column in with_positive if column in named][:1] or with_positive
+    if named and not _is_binary(cells[named[0]]):
+        raise _not_a_label(roles, named[0])
     if named:
-        fitting = [column for column in named if column in binary]
-        if not fitting or roles.keys[named[0]] == "label":
-            raise _not_a_label(roles, named[0])
-        return fitting[:1]
+        return named[:1]
 
+    two_valued = roles.free(_has_two_values)
+    if with_positive := [column for column in two_valued if positive in cells[column]]:
+        return with_positive
     has_header = any(roles.names)
     others = [c for c in roles.free(any) if _guess_role(roles.names[c], has_header, cells[c]) != "ids"] or [0]
     first = others[0]
