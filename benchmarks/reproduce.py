@@ -39,7 +39,7 @@ def qm8(data: Path, folder: Path) -> None:
 
 def gp(data: Path, folder: Path) -> None:
     for table in sorted(data.glob("uci/*.data")):
-        protocol = f"-t --test.data_path {table.parent} --file_name {table.stem} --repeat 3 --mll_opt --train_iter 100"
+        protocol = f"-t --test.data_path {table.parent} --file_name {table.stem} --repeat 2 --mll_opt --train_iter 50"
         run(f"train_gp.py {protocol} --save_dir {folder} --silent")
         (path,) = folder.glob(f"{table.stem}*_results.p")
         means = {name: np.mean(values) for name, values in pickle.loads(path.read_bytes()).items()}
@@ -56,7 +56,7 @@ def autoencoder(data: Path, folder: Path) -> None:
 
 
 def autofis(data: Path, folder: Path) -> None:
-    """The published batch would make 7 steps of so few rows. The thresholds keep all pairs, and about half."""
+    """The published batch would make 7 steps of so few rows. The thresholds keep all pairs, and about a fifth."""
     train, test = write_criteo(data, folder)
     for threshold in (0.001, 0.62):
         for seed in SEEDS:

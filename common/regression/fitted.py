@@ -137,13 +137,6 @@ class Regression:
         found["blend"] = sum(part.share * found[name] for name, part in self.parts.items())
         return found
 
-    def predict_from(self, known_x: np.ndarray, known_y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The blend's mean at `x`, if its kernels had only these rows to go on."""
-        inputs = self.scaled(known_x)
-        targets = inputs.new_tensor((known_y - self.y_mean) / self.y_deviation)
-        mean = self._blended(lambda part: Posterior(part.kernel, inputs, targets, part.noise)(self.scaled(x))[0])
-        return self.y_mean + self.y_deviation * mean
-
     def relevance(self, groups: Iterable[list[int]]) -> np.ndarray:
         """How far predictions move, as a root mean square, when a group of inputs is taken from another row."""
         return self.y_deviation * rms(self._blended(lambda part: part.moves(groups)))

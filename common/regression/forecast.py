@@ -12,10 +12,11 @@ import numpy as np
 from common.regression.fitted import TUNING_ROWS, Regression, rms
 
 LEAST_TIMES = 6
-ORIGINS = np.linspace(0.55, 0.95, 9)  # the shares of the times that the trial forecasts start from
+ORIGINS = [0.55, 0.7, 0.85]  # the shares of the times that the trial forecasts start from
 TREND_SPAN = 1 / 3  # the latest share of the series, which gives the trend
 GROWTHS = [0.25, 0.5, 0.75, 1]  # errors grow with one of these powers of the distance. A random walk's is 0.5
-CAUTION = 1.2  # the kernel has seen the trials' rows, so their errors are too small
+TRIAL_STEPS = 8  # of refining. More would not tell the errors' size better
+CAUTION = 1.1  # the trials also chose the shares and the growth, so their errors are too small
 
 
 class Forecaster(Regression):
@@ -26,7 +27,8 @@ class Forecaster(Regression):
         self.x = x
         self.y = y
         self.column = self._time_column() if seasons and np.ptp(y) else None
-        self._trials = cache(self._try_forecasts)  # they take time, so they wait for a row that needs them
+        self._fit = lambda rows: Regression(model, x[rows], y[rows], min(refine, TRIAL_STEPS), seasons)
+        self._trials = cache(self._try_forecasts)  # they take three more fits, so they wait for a row that needs them
 
     def _time_column(self) -> int | None:
         """That of the strongest season, else the only one, else the regularly spaced one with the most values."""
@@ -49,7 +51,7 @@ class Forecaster(Regression):
             beyond = wanted > known.max()
             if beyond.any():
                 shares, growth, scale = self._trials(direction)
-                mean[beyond] = shares @ [mean[beyond], *self._by_rules(known, self.y, wanted[beyond])]
+                mean[beyond] = shares @ [mean[beyond], *self._by_rules(self, known, self.y, wanted[beyond])]
                 distances = (wanted[beyond] - known.max()) / np.ptp(known)
                 deviation[beyond] = np.maximum(scale * distances**growth, deviation[beyond])
         return found
@@ -67,9 +69,9 @@ class Forecaster(Regression):
         for origin in np.quantile(np.unique(times), ORIGINS, method="lower"):
             earlier = order[times[order] <= origin]
             later = order[times[order] > origin][:TUNING_ROWS]
-            sample = earlier[: 2 * TUNING_ROWS]
-            by_gp = self.predict_from(self.x[sample], self.y[sample], self.x[later])
-            by_rules = self._by_rules(times[earlier], self.y[earlier], times[later])
+            gp = self._fit(earlier[: 2 * TUNING_ROWS])
+            by_gp = gp.predict(self.x[later])["blend"][0]
+            by_rules = self._by_rules(gp, times[earlier], self.y[earlier], times[later])
             errors.append(self.y[later] - [by_gp, *by_rules])
             distances.append((times[later] - origin) / np.ptp(times))
         sizes = rms(np.hstack(errors)) / self.y_deviation + 1e-12
@@ -79,11 +81,11 @@ class Forecaster(Regression):
         likeliest = np.argmin(scales * np.exp(np.log(spreads).mean(1)))
         return shares, GROWTHS[likeliest], CAUTION * scales[likeliest]
 
-    def _by_rules(self, known: np.ndarray, y: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
+    def _by_rules(self, gp: Regression, known: np.ndarray, y: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
         """The last season repeated, or without one the last value; and the same with the latest trend added."""
         times, places = np.unique(known, return_inverse=True)
         values = np.bincount(places, y) / np.bincount(places)
-        periods = [period for column, period in self.periods() if column == self.column] or [times[-1] - times[-2]]
+        periods = [period for column, period in gp.periods() if column == self.column] or [times[-1] - times[-2]]
         period = max(own for own in periods if abs(own / periods[0] - round(own / periods[0])) < 0.03)
         ahead = np.ceil((wanted - times[-1]) / period - 1e-6) * period
         repeated = np.interp(wanted - ahead, times, values)
