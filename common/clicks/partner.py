@@ -143,13 +143,15 @@ def _combinations(
     ids: np.ndarray, groups: Sequence[Group], codes: Tensor | None
 ) -> tuple[np.ndarray, Tensor, np.ndarray, Tensor]:
     """Those that occur, group after group: their keys, counts and groups. And (G, N) each row's places among them."""
+    if codes is not None:  # once, and not again for each group
+        ids = codes.numpy()[ids]
     places = np.empty((len(groups), len(ids)), np.int32)
     keys: list[np.ndarray] = []
     counts = []
     for own, group in zip(places, groups, strict=True):
         stop.check()
-        distinct, own[:], repeats = np.unique(_keys(ids, [group], codes)[:, 0], return_inverse=True, return_counts=True)
-        own += sum(map(len, keys))
+        distinct, inverse, repeats = np.unique(_keys(ids, [group])[:, 0], return_inverse=True, return_counts=True)
+        own[:] = inverse + sum(map(len, keys))
         keys.append(distinct)
         counts.append(torch.from_numpy(repeats).float())
     group_of = np.arange(len(groups), dtype=np.int32).repeat(list(map(len, keys)))

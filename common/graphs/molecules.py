@@ -81,7 +81,9 @@ def molecule_graph(molecule: Any, ids: Mapping[str, str], header: Header) -> Gra
         removal.removeNontetrahedralNeighbors = True
         molecule = chem.RemoveHs(molecule, removal)
     for group in molecule.GetStereoGroups():  # a racemate, or an isomer that is not known, is no pure isomer
-        for atom in group.GetAtoms() if group.GetGroupType().name != "STEREO_ABSOLUTE" else ():
+        if group.GetGroupType().name == "STEREO_ABSOLUTE":
+            continue
+        for atom in group.GetAtoms():
             atom.SetChiralTag(chem.ChiralType.CHI_UNSPECIFIED)
             atom.ClearProp("_CIPCode")
     features = header["features"]

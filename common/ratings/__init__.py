@@ -75,7 +75,12 @@ def add_flags(parser: cli.Parser) -> None:
     add = parser.group("model")
     add("--major", affects="model", choices=["user", "item"], default="user", help="What one input vector stands for.")
     add("--blend", **cli.OFF, affects="later", help="Also fit a linear model, and predict with a blend of both.")
-    add("--ease_exponent", type=cli.share, default=0.15, help="The partner scales interactions by counts to minus X.")
+    add(
+        "--ease_exponent",
+        type=cli.share,
+        default=0.15,
+        help="The partner divides an interaction by this power of its user's count, and of its item's.",
+    )
     options.add_flags(parser.group)
 
 

@@ -142,15 +142,16 @@ class _Judge:
             validated = data.validated()
             weights = [served["choice_weight"]]
         partner = served.get("partner")
+        blend = network.blended_with(partner)
         found = {}
-        for name, ranked in ranking_scores(network.blended_with(partner), held, weights, validated).items():
+        for name, ranked in ranking_scores(blend, held, weights, validated).items():
             found[name] = max(ranked, key=lambda own: own["ndcg"] or 0) | {"rows": len(held.values)}
         if data.implicit:
             return found
 
         trivial = network.clip(network.fallback(held.rows(), held.columns))
         errors: dict[str, Scores] = {"baseline": {"rmse": rmse(trivial, held.values)}}
-        errors["blend"] = _rating_scores(network.blended_with(partner), held)
+        errors["blend"] = _rating_scores(blend, held)
         if partner:
             errors["network"] = _rating_scores(network, held)
             errors["partner"] = _rating_scores(network.blended_with(partner | {"share": 1.0}), held)

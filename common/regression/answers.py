@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -160,13 +161,17 @@ def _report_held_out(network: nn.Module, data: Rows, folds: list[np.ndarray], me
     log.info(f"held out, in {len(folds)} folds:")
     _report_scores(errors["blend"])
     is_scored = ~np.isnan(errors["blend"][0])
-    for part in () if np.isnan(errors["partner"][0, is_scored]).any() else ("network", "partner"):
-        log.info(f"the {part} alone: rmse={rms(errors[part][0, is_scored]):.5g}")
-    for name, rows in list(rows_by_series(data.series).items())[:SERIES_LISTED] if data.columns.series else ():
-        log.info(f"  {name}: {log.fields(_scores(errors['blend'][:, rows]))}")
+    has_partner = not np.isnan(errors["partner"][0, is_scored]).any()
+    if has_partner:
+        for part in ("network", "partner"):
+            log.info(f"the {part} alone: rmse={rms(errors[part][0, is_scored]):.5g}")
+    if data.columns.series:
+        for name, rows in islice(rows_by_series(data.series).items(), SERIES_LISTED):
+            log.info(f"  {name}: {log.fields(_scores(errors['blend'][:, rows]))}")
 
     groups = data.columns.groups()
-    moves = rms(np.column_stack([gp.relevance(groups.values()) for gp in fits.values()] or [np.zeros(len(groups))]))
+    by_series = [gp.relevance(groups.values()) for gp in fits.values()]
+    moves = rms(np.column_stack(by_series)) if by_series else np.zeros(len(groups))
     log.info("relevance (how far predictions move when the column is shuffled):")
     for move, column in sorted(zip(moves, groups, strict=True), reverse=True):
         log.info(f"  {data.columns.name(column)}: {move:.3g}")

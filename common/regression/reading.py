@@ -199,7 +199,8 @@ def _possible_targets(roles: Roles) -> list[int]:
     """By name, or else the last column that is neither an id nor dates. Beside an x, a y may be a coordinate."""
     not_blank = [column for column in roles.free() if roles.names[column] or any(roles.cells[column])]
     usable = [column for column in not_blank if not ID_NAME.search(roles.names[column])] or not_blank
-    last = ([column for column in usable if not holds_dates(roles.cells[column])] or usable)[-1:]
+    not_dates = [column for column in usable if not holds_dates(roles.cells[column])]
+    last = (not_dates or usable)[-1:]
     named = [column for name in TARGET_NAMES for column in usable if roles.keys[column] == name][:1]
     is_doubtful = named and roles.keys[named[0]] == "y" and "x" in roles.keys
     return sorted({*named, *last}) if is_doubtful else named or last
@@ -208,16 +209,19 @@ def _possible_targets(roles: Roles) -> list[int]:
 def _series_columns(roles: Roles, time: int | None) -> list[int]:
     """Text and ids may name a series, and beside dates so may any whole numbers. A time may take several columns."""
     times = [column for column in roles.free() if column == time or roles.keys[column] in TIME_NAMES]
+    if not times:
+        return []
     has_dates = time is not None and holds_dates(roles.cells[time])
     candidates = {}
-    for column in roles.free(recurs) if times else ():
+    for column in roles.free(recurs):
         name = roles.names[column]
         cells = roles.cells[column]
         is_id_name = ID_NAME.search(name) or roles.keys[column] in SERIES_NAMES
         is_code = has_dates and all(map(str.isdigit, cells))
         if column not in times and (is_id_name or is_code or numeric_share(cells) < 0.5):
             candidates[column] = _vocabulary(name, cells).numbers(cells).tolist()
-    return find_keys(list(zip(*(roles.cells[column] for column in times), strict=True)), candidates) if times else []
+    moments = list(zip(*(roles.cells[column] for column in times), strict=True))
+    return find_keys(moments, candidates)
 
 
 def _vocabulary(name: str, cells: list[str]) -> Vocabulary:
@@ -232,7 +236,9 @@ def _add_input(columns: Columns, chunks: list[Chunk], column: int, series: list[
     cells = cells_of(chunks, column)
     known = _vocabulary(columns.names[column], cells)
     distinct = known.ids
-    if len(set(zip(series, known.numbers(cells), strict=True))) == len(set(series)) or all(map(is_missing, distinct)):
+    pairs = set(zip(series, known.numbers(cells), strict=True))
+    is_constant_in_each_series = len(pairs) == len(set(series))
+    if is_constant_in_each_series or all(map(is_missing, distinct)):
         return CONSTANT
     has_few_values = len(distinct) <= FEW_VALUES
     # Few values may be categories such as 2, 4 and `more`, so they need a larger share of numbers.

@@ -100,7 +100,9 @@ def missing_labels(labels: Collection[str]) -> set[str]:
 def missing_marker(values: np.ndarray) -> float | None:
     """A repeated value that lies far outside all the others, such as -99.99 near 400, or 99 on a scale of 1 to 5."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    for end in (0, -1) if len(distinct) > 2 else ():
+    if len(distinct) <= 2:
+        return None
+    for end in (0, -1):
         others = np.delete(distinct, end)
         far = np.ptp(others) * max(1, 10 / len(others))  # the span of a few values says little
         if 1 < counts[end] < counts.sum() / 2 and abs(others - distinct[end]).min() > far:

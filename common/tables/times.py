@@ -38,7 +38,9 @@ CHECKED_DATES = 1000
 def are_dates_in_order(cells: Collection[str]) -> bool:
     """Rising or falling, as the times of a log are, and dates of birth are not."""
     dates = list(islice(cells, CHECKED_DATES))
-    for day_first in (True, False) if holds_dates(dates) else ():
+    if not holds_dates(dates):
+        return False
+    for day_first in (True, False):
         steps = np.diff(np.array([to_seconds(date, day_first) for date in dates], float))
         if (steps >= 0).all() or (steps <= 0).all():
             return True
