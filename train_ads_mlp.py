@@ -377,10 +377,10 @@ def train_step(
     loss.backward()
     ranks.sum_gradients(model.parameters())
     if args.l2:
-        ramp = min(1, step / (PENALTY_RAMP * penalty.steps_per_pass))
+        ramp = 1 if penalty.origins else min(1, step / (PENALTY_RAMP * penalty.steps_per_pass))
         penalty.add_to_layers(model.fc, ramp)  # a layer outside these two gets no penalty
         if model.fields:
-            penalty.add_to_table(model.fields.weight, batch["ids"], model.wide, ramp)
+            penalty.add_to_table(model, "fields.weight", batch["ids"], model.wide, ramp)
     for layer in model.pruned_layers() if density < 1 else []:
         layer.prune_by_magnitude(density)
     optimizer.step()
@@ -409,7 +409,8 @@ def train(args: Namespace) -> None:
         if start:
             data.copy_weights(model, start, ["fields.weight"])
         optimizer = build_optimizer(model, args)
-        penalty = clicks.Penalty(args.l2, data, args.batchSize, hardware.device)
+        origins = run.state.setdefault("origins", data.origins(start, ["fields.weight"]))
+        penalty = clicks.Penalty(args.l2, data, args.batchSize, hardware.device, origins)
         reports = Reports(run, model, optimizer, data) if args.upstream_reports else None
 
         order = data.order(args.batchSize, args.seed, args.shuffle)

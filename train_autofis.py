@@ -424,8 +424,8 @@ def train_step(
     ranks.sum_gradients(model.parameters())
     ranks.copy_buffers(model)
     if args.l2:
-        penalty.add_to_table(model.w_embeddings.weight, batch["ids"], linear_columns=1)
-        penalty.add_to_table(model.v_embeddings.weight, batch["ids"], linear_columns=0)
+        penalty.add_to_table(model, "w_embeddings.weight", batch["ids"], linear_columns=1)
+        penalty.add_to_table(model, "v_embeddings.weight", batch["ids"], linear_columns=0)
     for optimizer in optimizers:
         if not isinstance(optimizer, GRDA):
             rates.set_rate(optimizer, rate)
@@ -451,7 +451,9 @@ class Learner:
     steps: int
 
 
-def set_up(args: Namespace, hardware: Hardware, data: clicks.Data, stage: Stage, order: clicks.Order) -> Learner:
+def set_up(run: Run, data: clicks.Data, stage: Stage, order: clicks.Order) -> Learner:
+    args = run.args
+    hardware = run.hardware
     fields = count_fields(stage)
     values_per_row = fields**2 + 2 * args.depth * args.width
     batch_bytes = 4 * 4 * args.train_batch_size * values_per_row  # four copies, in float32
@@ -462,7 +464,7 @@ def set_up(args: Namespace, hardware: Hardware, data: clicks.Data, stage: Stage,
         bias.data += data.prior_logit()
     log.info(f"stage {stage['stage']}: {fields} fields, {len(model.pairs)} pairs")
     steps = args.epochs * order.per_pass
-    penalty = clicks.Penalty(args.l2, data, args.train_batch_size, hardware.device)
+    penalty = clicks.Penalty(args.l2, data, args.train_batch_size, hardware.device, run.state["origins"])
     optimizers = build_optimizers(model, args, penalty.layer_decay, 0 if stage["stage"] else steps)
     return Learner(stage, model, optimizers, penalty, order, steps)
 
@@ -479,7 +481,8 @@ def train(args: Namespace) -> None:
         given_pairs = paddle_rec.given_pairs(run, data.encoder) if args.stage == "1" else None
 
         stage = first_stage(run, data, given_pairs, order.per_pass)
-        learner = set_up(args, run.hardware, data, stage, order)
+        run.state.setdefault("origins", data.origins(start, TABLES))
+        learner = set_up(run, data, stage, order)
         if start:
             start_from(start, learner.model, stage, data)
         if start and args.stage == "both":  # kept in the checkpoint, since the file may be gone when stage 1 begins
@@ -598,7 +601,7 @@ def begin_retraining(run: Run, search: Learner, data: clicks.Data, kept: list[in
     pair_factor = LEADING_PAIRS if search_leads else STACKED_PAIRS
     stage = search.stage | {"stage": 1, "comb_mask": kept, "pair_factor": pair_factor, "first_step": run.step}
     torch.manual_seed(run.args.seed + 1)  # the same model on every rank
-    learner = set_up(run.args, run.hardware, data, stage, search.order)
+    learner = set_up(run, data, stage, search.order)
     if "source" in run.state:
         retrain_from(run.state.pop("source"), learner.model, stage, data)
     run.switch_to(learner.model, learner.optimizers, stage)

@@ -91,6 +91,43 @@ def test_nightly_click_runs_know_the_users_of_earlier_days(script, flags):
     assert chances[1::2].min() > chances[::2].max() + 0.2
 
 
+@pytest.mark.parametrize("script", [train_ads_mlp, train_autofis])
+def test_a_click_network_alone_learns_from_four_nights_what_it_does_from_their_rows_together(script):
+    random = np.random.default_rng(0)
+    effects = random.normal(0, 1.5, 400)
+    users = random.integers(400, size=6000)
+    clicks = random.logistic(size=6000) < effects[users]
+    rows = [f"{int(click)},u{user},s{n % 31}" for n, (click, user) in enumerate(zip(clicks, users, strict=True))]
+    header = "label,user,site"
+    run = runner(script)
+    brief = "--batchSize 200" if script is train_ads_mlp else "--train_batch_size 200"
+    flags = f"--blend false --restart {brief} --test_data {write('test.csv', [header, *rows[4000:]])}"
+    cold = run(f"--train_data {write('a.csv', [header, *rows[:4000]])} {flags}")
+    for first in range(0, 4000, 1000):
+        start = "--init_from out/best.pt" if first else ""
+        night = run(f"--train_data {write('a.csv', [header, *rows[first : first + 1000]])} {flags} {start}")
+    assert night["test"]["auc"] > cold["test"]["auc"] - 0.02
+
+
+@pytest.mark.parametrize("added", [0, 5])
+def test_nights_on_a_file_that_hardly_grows_do_not_learn_its_rows_again(added):
+    rows = click_rows(0)
+    mlp(f"--train_data {write('a.csv', rows)}")
+    for night in range(1, 3):
+        rows = rows + click_rows(night)[1 : 1 + added]
+        mlp(f"--train_data {write('a.csv', rows)} --restart --init_from out/best.pt")
+    partner = load()["partner"]
+    assert partner["counts"].sum() == (len(rows) - 1) * len(partner["groups"])
+
+
+def test_a_few_rows_without_a_click_do_not_decide_the_click_rate():
+    mlp(f"--train_data {write('a.csv', day_of_users(0))}")
+    header, *rows = day_of_users(1)
+    mlp(f"--train_data {write('b.csv', [header, *rows[:10:2]])} --restart --init_from out/best.pt")
+    mlp("--predict a.csv")
+    assert np.mean(column()) == pytest.approx(0.5, abs=0.15)
+
+
 def test_a_night_trains_only_on_the_rows_that_are_new(capsys):
     mlp(f"--train_data {write('a.csv', click_rows(0))}")
     mlp(f"--train_data {write('a.csv', click_rows(0) + click_rows(1)[1:201])} --restart --init_from out/best.pt")
@@ -104,6 +141,14 @@ def test_a_nightly_autoencoder_does_not_recommend_what_users_had_yesterday():
     had = {(row["user"], row["item"]) for name in ("a.csv", "b.csv") for row in table(name)}
     assert had.isdisjoint((row["user"], row["item"]) for row in table("out/recommendations.csv"))
     assert len(load()["encoders"]["known"][2]) == len(had)
+
+
+def test_a_nightly_autoencoder_takes_as_many_epochs_as_its_new_ratings_need():
+    header, *lines = rating_rows(0)
+    run = runner(train_autoencoder)
+    cold = run(f"--train_data {write('a.csv', [header, *lines[: len(lines) * 9 // 10]])} --hidden_layers 8")
+    night = run(f"--train_data {write('a.csv', [header, *lines])} --restart --init_from out/best.pt")
+    assert night["steps"] < cold["steps"] / 4
 
 
 def test_nightly_text_runs_keep_the_words_and_classes_of_earlier_days():

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from common import checkpoint, files, folder, log, migration, ranks, stop
-from common.clicks.encoder import Encoder, field_names, prior_logit, row_ids
+from common.clicks.encoder import Encoder, field_names, prior_logit, row_ids, widened
 from common.clicks.rows import Arrays, Batch, Order, Rows, Store
 from common.errors import InputError
 from common.kernels.indices import look_up
@@ -81,6 +81,14 @@ class Data:
                 raise InputError(f"the starting weights predict the other label. Set --positive_label {outcomes[1]!r}")
             ids = dict.fromkeys(tables, (row_ids(encoder), row_ids(before)))
         checkpoint.copy_weights(model, start["model"], ids, leave)
+
+    def origins(self, start: Mapping[str, Any], tables: Sequence[str]) -> dict[str, torch.Tensor]:
+        """For `Penalty`, the named `tables` of a warm start, with 0 in the rows that have no earlier counts."""
+        if not (start and "earlier_counts" in self.encoder):
+            return {}
+        is_old = self.encoder["earlier_counts"][:, None] > 0
+        weights = {name: table for name, table in start["model"].items() if name in tables}
+        return {name: is_old * widened(table, start["encoders"], self.encoder) for name, table in weights.items()}
 
 
 def cached(run: Run, sources: Iterable[str], settings: object, build: Callable[[dict[str, Store]], Encoder]) -> Data:

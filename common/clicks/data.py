@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from common import files, log
 from common.clicks import columns
 from common.clicks.cache import PART_TITLES, Data, cached, check_overlap, row_hashes
 from common.clicks.columns import ColumnFlags, Schema
-from common.clicks.encoder import Encoder, count_unknown, encode, fit, parse, report_unknown, transform
+from common.clicks.encoder import Encoder, count_unknown, encode, fit, parse, report_unknown, transform, widened
 from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
 from common.run import Run
@@ -74,7 +73,10 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
 
         keys, span = _keys(raw, vocabularies, run.earlier_encoders.get("span"))
         seen_rows = run.state.get("seen_rows")
-        is_used = _rows_to_use(keys, seen_rows if earlier and "partner" in run.memory else None)
+        is_old = np.isin(keys.astype(np.int32), seen_rows if earlier and seen_rows is not None else ())
+        has_partner = "partner" in run.memory  # a first one needs all rows
+        is_used = _rows_to_use(is_old & has_partner)
+        is_repeated = is_old & is_used
         is_held = only_new(held_out(raw.open(), sources, is_used), keys, seen_rows)
         is_training = is_used & ~is_held
         is_kept_back = np.full(is_held.sum(), not fine_tunes)
@@ -99,10 +101,15 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
 
         replay_every = min(is_used.sum() // REPLAYED_ROWS + 1, MAX_REPLAY_GAP)
         counts = np.zeros(sum(encoder["sizes"]), np.int64)
+        repeats = np.zeros_like(counts)
+        marks_new = has_partner and is_repeated.any()
         for numbers, block in raw.blocks():
             held = is_held[numbers]
             block = transform(block, fitted)
             np.add.at(counts, block["ids"][is_training[numbers]].ravel(), 1)
+            np.add.at(repeats, block["ids"][is_repeated[numbers]].ravel(), 1)
+            if marks_new:
+                block["is_new"] = ~is_old[numbers]
             stores["train"].append(select(block, is_training[numbers]))
             stores["valid"].append(select(block, held))
             if fine_tunes:
@@ -115,6 +122,9 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
                 unknown = sum(count_unknown(block, encoder) for _, block in stores[part].blocks())
                 report_unknown(paths[part], unknown, len(stores[part].open()), encoder)
                 check_overlap(PART_TITLES[part], stores[part], stores["train"])
+        if earlier:
+            so_far = widened(earlier["counts"] + earlier.get("earlier_counts", 0), earlier, encoder)
+            encoder["earlier_counts"] = (so_far - torch.from_numpy(repeats)).relu()
         return encoder | {
             "counts": torch.from_numpy(counts),
             "seen_rows": as_seen(keys[is_learnt], seen_rows),
@@ -156,13 +166,13 @@ def _encoder_to_extend(run: Run, schema: Schema) -> Encoder | None:
     return earlier if is_alike else None
 
 
-def _rows_to_use(keys: np.ndarray, learnt_before: Tensor | None) -> np.ndarray:
+def _rows_to_use(is_old: np.ndarray) -> np.ndarray:
     """A mask of the new rows, so that a night's cost follows those. If there are few, it is of all rows."""
-    is_new = ~np.isin(keys.astype(np.int32), () if learnt_before is None else learnt_before)
+    is_new = ~is_old
     if is_new.sum() < FEW_NEW_ROWS:
         return np.ones_like(is_new)
-    if not is_new.all():
-        log.info(f"leaving out {np.sum(~is_new):,} rows that the starting model has learnt")
+    if is_old.any():
+        log.info(f"leaving out {is_old.sum():,} rows that the starting model has learnt")
     return is_new
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from common import log
@@ -64,6 +65,7 @@ class Encoder(TypedDict, total=False):
     edges: list[list[float]]  # the bucket edges of each numeric column
     sizes: list[int]  # the number of table rows of each field
     counts: Tensor  # how often training has each table row
+    earlier_counts: Tensor  # and after a warm start, how often the runs before it had it in other rows
     clicks: list[float]  # the weight of the training rows without and with a click
     seen_rows: Tensor  # a hash of each row that the network learns from
     span: int  # how many rows go into one such hash
@@ -149,6 +151,13 @@ def fit(
         encoder |= {"mean": earlier["mean"], "deviation": earlier["deviation"]}
         encoder["clicks"] = (clicks + earlier["clicks"]).tolist()
     return Fitted(encoder, table_rows)
+
+
+def widened(per_row: Tensor, earlier: Encoder, encoder: Encoder, fill: Any = 0) -> Tensor:
+    """A tensor over the `earlier` table rows, with `fill` in the places of the rows that the `encoder` has added."""
+    added = np.subtract(encoder["sizes"], earlier["sizes"])
+    places = np.cumsum(earlier["sizes"]).repeat(added)
+    return torch.from_numpy(np.insert(per_row.numpy(), places, fill, axis=0))
 
 
 def _table_rows(codes: int, known: np.ndarray) -> np.ndarray:

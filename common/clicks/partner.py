@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import hardware, log, stop
-from common.clicks.encoder import Encoder, Group, Partner, Plan
+from common.clicks.encoder import Encoder, Group, Partner, Plan, widened
 from common.clicks.rows import Arrays, Rows, select
 from common.clicks.scores import BATCH_ROWS, ranking_losses
 from common.kernels.indices import look_up
@@ -60,9 +60,12 @@ def in_memory(rows: Rows, every: int = 1) -> Arrays:
 
 
 def sample(*parts: Rows) -> Arrays:
-    """The parts' rows, evenly thinned out to as many as time and the job's memory allow."""
+    """The parts' new rows, evenly thinned out to as many as time and the job's memory allow."""
+    if "is_new" in parts[0].arrays:
+        parts = tuple(Rows(part.take(np.flatnonzero(part.arrays["is_new"]))) for part in parts)
     most_cells = min(MAX_CELLS, hardware.spare_memory() / BYTES_PER_CELL)
-    every = math.ceil(sum(map(len, parts)) * (parts[0].arrays["ids"].shape[1] + MAX_CROSSES) / most_cells)
+    cells = sum(map(len, parts)) * (parts[0].arrays["ids"].shape[1] + MAX_CROSSES)
+    every = 1 + int(cells // most_cells)
     if every > 1:
         log.info(f"the partner learns from one row in {every}")
     thinned = [in_memory(part, every) for part in parts]
@@ -75,10 +78,9 @@ def remembered(run: Run, encoder: Encoder) -> Partner | None:
     before: Any = run.memory.get("encoders", {})
     if not partner or (before["mean"], before["edges"]) != (encoder["mean"], encoder["edges"]):
         return None
-    added = np.subtract(encoder["sizes"], before["sizes"])
-    codes = np.asarray(partner.get("codes", np.arange(sum(before["sizes"]))))
-    codes = np.insert(codes, np.cumsum(before["sizes"]).repeat(added), len(codes) + np.arange(added.sum()))
-    return partner | {"codes": torch.from_numpy(codes)}
+    codes = partner.get("codes", torch.arange(sum(before["sizes"])))
+    new_codes = np.arange(len(codes), sum(encoder["sizes"]))
+    return partner | {"codes": widened(codes, before, encoder, new_codes)}
 
 
 def _keys(ids: np.ndarray, groups: Sequence[Group], codes: Tensor | None = None) -> np.ndarray:
@@ -165,6 +167,8 @@ def _at(values: Tensor, places: Tensor) -> Tensor:
 
 def fit(rows: Arrays, plan: Plan, earlier: Partner | None = None) -> Partner:
     """With an `earlier` partner, the plan's groups must begin with its own."""
+    if earlier and not len(rows["ids"]):
+        return earlier
     groups = plan["groups"]
     known, counts, group_of, places = _combinations(rows["ids"], groups, earlier["codes"] if earlier else None)
     penalties = torch.tensor(plan["penalties"])[group_of]
@@ -252,7 +256,8 @@ def _logistic_regression(
     scales = (penalties + CURVATURE * counts).rsqrt()
     values, vectors = _principal_axes(numbers)
     whitening = (vectors * ((1 + inertia) * CURVATURE * values + SLOPE_PENALTY).rsqrt()).float()
-    bias_scale = 1 / math.sqrt(CURVATURE * len(labels))
+    bias_penalty = SLOPE_PENALTY if inertia else 0  # or a few rows without a click would decide it
+    bias_scale = 1 / math.sqrt(CURVATURE * len(labels) + bias_penalty)
     free = [torch.zeros(size) for size in (len(counts), len(values), ())]
     optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=8, line_search_fn="strong_wolfe")
 
@@ -270,9 +275,10 @@ def _logistic_regression(
         of_weights = (penalties * weights).index_add_(0, places.flatten(), errors.repeat(len(places)))
         free[0].grad = scales * of_weights
         free[1].grad = ((errors + pulls) @ numbers + SLOPE_PENALTY * slopes) @ whitening
-        free[2].grad = bias_scale * errors.sum()
+        free[2].grad = bias_scale * (errors.sum() + bias_penalty * bias)
         loss = F.binary_cross_entropy_with_logits(logits, labels, row_weights, reduction="sum")
-        return loss + (penalties @ weights.square() + SLOPE_PENALTY * slopes @ slopes + pulls @ lines) / 2
+        of_slopes = SLOPE_PENALTY * slopes @ slopes + pulls @ lines
+        return loss + (penalties @ weights.square() + of_slopes + bias_penalty * bias**2) / 2
 
     optimizer.step(closure)
     return unscaled()

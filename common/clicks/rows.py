@@ -3,6 +3,7 @@
 A row has a `label`, a `weight` and perhaps a `yardstick`; `dense` (D,), its standardised numbers; and `ids` (F,), a
 table row for each field. Segment s adds entries, `keys{s}` and `values{s}`. On disk, `ends{s}` says where each row's
 entries end. In a batch, `rows{s}` says which row each entry is in. Under --stack, `hints` come from the partner.
+Where a warm start's network learns old rows again, `is_new` marks those that are for the partner.
 """
 
 import math
