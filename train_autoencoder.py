@@ -156,11 +156,14 @@ def size_to_data(args: Namespace, data: ratings.Data) -> None:
     per_epoch = math.ceil(vectors / args.batch_size)
     if implicit:  # a linear network with tied weights ranks better, and learns in fewer epochs
         cli.settle(args, non_linearity_type="none", constrained=True, cosine=10.0)
-        cli.settle(args, lr=0.03, drop_prob=0.0, hide_prob=0.55)
-        cli.settle(args, num_epochs=max(10, 240 // per_epoch), min_ratings=0, save_every=2)
-    epochs = int(np.clip(3e8 / len(train.values), 12, 30))  # fewer where each has very many steps
-    cli.settle(args, non_linearity_type="relu", constrained=False, lr=0.003, drop_prob=0.3, cosine=0.0, hide_prob=0.3)
-    cli.settle(args, num_epochs=max(epochs, 360 // per_epoch), min_ratings=5, save_every=1)
+        cli.settle(args, lr=0.03, drop_prob=0.0, hide_prob=0.55, min_ratings=0, save_every=2)
+        epochs = max(10, 240 // per_epoch)
+    else:
+        cli.settle(args, non_linearity_type="relu", constrained=False, cosine=0.0)
+        cli.settle(args, lr=0.003, drop_prob=0.3, hide_prob=0.3, min_ratings=5, save_every=1)
+        epochs = int(np.clip(3e8 / len(train.values), 12, 30))  # fewer where each has very many steps
+        epochs = max(epochs, 360 // per_epoch)
+    cli.settle(args, num_epochs=max(2, math.ceil(epochs * data.new_share)))  # so a night's cost follows its new rows
     # Weights fade over the same number of epochs, however many steps an epoch has.
     decay = 36 / max(per_epoch, 24)
     cli.settle(args, weight_decay=round(decay, 5) if args.optimizer == "adamw" and not args.cosine else 0.0)

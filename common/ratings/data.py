@@ -46,6 +46,7 @@ class Data:
     valid: Ratings | None = None
     test: Ratings | None = None
     seen_rows: Tensor | None = None  # the keys of the pairs that the starting weights have learnt from
+    new_share: float = 1.0  # of the known pairs, those that a warm start does not bring along
 
     @property
     def implicit(self) -> bool:
@@ -143,6 +144,8 @@ def load(args: Namespace, run: Run | None = None) -> Data:
         times = None if times is None else joined(np.nan, times).values
         known = joined(earlier.ratings, known.values)
     data = Data(users.ids.copy(), items.ids.copy(), schema, known=known, train=known)  # other files add new ids
+    if earlier:
+        data.new_share = 1 - len(earlier.users) / len(known.values)
     if run and run.earlier_encoders:  # so that an id keeps its weights and its hash when 3 has become 3.0
         data.seen_rows = run.state.get("seen_rows")
         for side, ids in (("users", data.users), ("items", data.items)):
