@@ -423,8 +423,10 @@ class Run:
     def once(self, name: str, compute: Callable[[], Piece]) -> Piece:
         """A piece of the closing. Its result, of plain values, is saved with the run, and a resume goes on after it."""
         if name not in self.pieces:
+            earlier = dict(self.pieces)
             with torch.random.fork_rng([]):  # so that no piece depends on where a stop came
-                self.pieces[name] = compute()
+                piece = compute()
+            self.pieces = earlier | {name: piece}  # without the pieces that it was made of
             stop.hold_deadline(False)
             if time.monotonic() - self._last_save >= self.args.checkpoint_seconds:
                 self.save()

@@ -9,6 +9,8 @@ N texts, W distinct words, F features, C classes.
 import math
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -21,12 +23,13 @@ from common import hardware, log, stop
 from common.checkpoint import Memory
 from common.closing import Blending
 from common.kernels.indices import look_up, ranges
+from common.run import Run
 from common.sentences.encoding import Encoded
 from common.sentences.texts import ngrams
 
-MAX_TOKENS = 6_000_000  # which take a few minutes. Of more, a sample is learnt
+MAX_TOKENS = 6_000_000  # which take about a minute. Of more, a sample is learnt
 BYTES_PER_TOKEN = 250
-BYTES_PER_WEIGHT = 80  # with L-BFGS's history
+BYTES_PER_WEIGHT = 100  # with L-BFGS's history, and the result of each round
 MAX_WEIGHTS = 10_000_000  # features times classes
 MAX_FEATURES = 500_000
 GRAM_SIZES = (2, 3, 4, 5)
@@ -36,7 +39,8 @@ MEAN_NORM = 1.4
 PENALTY = 1.0  # over the number of classes, since among many each has few texts to go by
 PRIOR_TEXTS = 2  # of the usual classes, which are added to those of a feature
 TELLING_POWER = 0.4
-ITERATIONS = 40
+ROUNDS = 4  # of L-BFGS. A stop loses at most one
+ITERATIONS = 10  # in a round
 MAX_ANCHORS = 8000  # texts, whose kernel matrix takes 256 MB
 RIDGE = 0.1
 MIXER = np.int64(0x2545F4914F6CDD1D)
@@ -56,7 +60,8 @@ class Partner(Features, Blending):
     votes: NotRequired[Tensor]  # (anchors, C)
 
 
-class Bags(NamedTuple):
+@dataclass(frozen=True)
+class Bags:
     """A sparse matrix. Its entries are in the order of their rows."""
 
     size: int  # the number of rows
@@ -64,20 +69,27 @@ class Bags(NamedTuple):
     columns: np.ndarray
     values: np.ndarray
 
+    @cached_property
+    def _starts(self) -> Tensor:
+        return torch.from_numpy(np.searchsorted(self.rows, np.arange(self.size)))
+
     def times(self, table: Tensor) -> Tensor:
-        starts = torch.from_numpy(np.searchsorted(self.rows, np.arange(self.size)))
-        values = torch.from_numpy(self.values).float()
-        return F.embedding_bag(torch.from_numpy(self.columns), table, starts, mode="sum", per_sample_weights=values)
+        columns, values = map(torch.from_numpy, (self.columns, self.values))
+        return F.embedding_bag(columns, table, self._starts, mode="sum", per_sample_weights=values)
 
     def transposed(self, columns: int) -> "Bags":
+        stop.check()
         order = np.argsort(self.columns, kind="stable")
         return Bags(columns, self.columns[order], self.rows[order], self.values[order])
+
+    def with_values(self, values: np.ndarray) -> "Bags":
+        return replace(self, values=values.astype(np.float32))
 
     def squares(self) -> np.ndarray:
         return np.bincount(self.rows, self.values**2, self.size)
 
     def scaled(self, squares: np.ndarray, norm: float) -> "Bags":
-        return self._replace(values=self.values * norm / np.sqrt(squares[self.rows] + 1e-12))
+        return self.with_values(self.values * norm / np.sqrt(squares[self.rows] + 1e-12))
 
 
 class Counted(NamedTuple):
@@ -94,11 +106,12 @@ def _hashes(texts: Iterable[str]) -> np.ndarray:
 
 def _counted(lengths: list[int] | np.ndarray, columns: np.ndarray) -> Bags:
     """Each row takes the next `lengths` of the `columns`. An entry that occurs n times gets the value 1 + log n."""
+    stop.check()
     rows = np.repeat(np.arange(len(lengths)), lengths)
     distinct, numbers = np.unique(columns, return_inverse=True)
     width = max(len(distinct), 1)
     cells, counts = np.unique(rows * width + numbers, return_counts=True)
-    return Bags(len(lengths), cells // width, distinct[cells % width], 1 + np.log(counts))
+    return Bags(len(lengths), cells // width, distinct[cells % width], 1 + np.log(counts, dtype=np.float32))
 
 
 def _count(parts: Sequence[Encoded], every: int = 1) -> Counted:
@@ -143,6 +156,7 @@ def _weighted(counted: Counted, features: Features) -> Counted:
     """TF-IDF, with the numbers of the features for columns."""
 
     def numbered(bags: Bags) -> Bags:
+        stop.check()
         places, known = look_up(features["keys"], bags.columns)
         values = bags.values * features["rarity"].numpy()[places]
         return Bags(bags.size, bags.rows[known], places[known], values[known])
@@ -154,11 +168,20 @@ def _weighted(counted: Counted, features: Features) -> Counted:
     return Counted(terms.scaled(terms.squares(), WORDS_NORM), words.scaled(gram_squares, GRAMS_NORM), grams)
 
 
+def _transposed(inputs: Counted, features: int) -> Counted:
+    terms, words, grams = inputs
+    return Counted(terms.transposed(features), words.transposed(grams.size), grams.transposed(features))
+
+
+def _sums_by_feature(transposed: Counted, by_text: Tensor) -> Tensor:
+    """(N, C) -> (F, C). Autograd would find the same, but would sort all the entries again at each iteration."""
+    return transposed.terms.times(by_text) + transposed.grams.times(transposed.words.times(by_text))
+
+
 def _telling(inputs: Counted, targets: Tensor, features: int) -> Tensor:
     """A factor for each feature, by how far its classes differ from those of all texts (Wang and Manning 2012)."""
-    terms, words, grams = (bags._replace(values=np.ones(len(bags.rows))) for bags in inputs)
-    by_word = words.transposed(grams.size).times(targets)
-    counts = terms.transposed(features).times(targets) + grams.transposed(features).times(by_word)  # (F, C)
+    presences = Counted(*(bags.with_values(np.ones(len(bags.rows))) for bags in inputs))
+    counts = _sums_by_feature(_transposed(presences, features), targets)
     usual = F.normalize(counts.sum(0) + 1, 1, 0)
     shares = F.normalize(counts + PRIOR_TEXTS * usual, 1)
     divergences = (shares * (shares / usual).log()).sum(1).clamp(min=0)
@@ -208,59 +231,71 @@ def _extended(earlier: Partner, features: Features, most: int) -> Partner:
     return earlier | {"keys": keys, "rarity": rarity, "weights": F.pad(earlier["weights"], (0, 0, 0, len(new)))[order]}
 
 
-def fit(parts: Sequence[Encoded], memory: Memory[Any, Partner]) -> Partner:
-    """Learn from the texts of all these parts of one file. `memory` is the run's."""
-    classes = len(parts[0].classes)
-    spare_bytes = hardware.spare_memory()
+def fit(parts: Sequence[Encoded], run: Run) -> Partner:
+    """Learn from the texts of all these parts of one file."""
     tokens = sum(part.texts.lengths.sum() for part in parts)
-    every = math.ceil(tokens / min(MAX_TOKENS, spare_bytes / BYTES_PER_TOKEN))
+    every = math.ceil(tokens / min(MAX_TOKENS, hardware.spare_memory() / BYTES_PER_TOKEN))
     if every > 1:
         log.info(f"the partner learns from one text in {every}")
     counted = _count(parts, every)
     means = torch.cat([_mean_vectors(part) for part in parts])[::every]
     targets = torch.cat([part.targets() for part in parts])[::every]
-    most_features = min(MAX_FEATURES, int(min(MAX_WEIGHTS, spare_bytes / BYTES_PER_WEIGHT)) // classes)
+
+    name = f"the partner of {len(parts)} parts"
+    earlier = _remembered(run.memory, parts[0].classes, means.shape[1])
+    start = partner = run.once(name, partial(_starting_point, counted, means, targets, earlier))
+    inputs = _weighted(counted, start)
+    improved = partial(_logistic_regression, start, inputs, _transposed(inputs, len(start["keys"])), means, targets)
+    for number in range(ROUNDS):
+        partner = run.once(f"{name}, round {number}", partial(improved, partner))
+    return _with_anchors(partner, means, targets) if means.shape[1] else partner
+
+
+def _starting_point(counted: Counted, means: Tensor, targets: Tensor, earlier: Partner | None) -> Partner:
+    """The features, with the `earlier` weights or with 0."""
+    classes = targets.shape[1]
+    most_weights = int(min(MAX_WEIGHTS, hardware.spare_memory() / BYTES_PER_WEIGHT))
+    most_features = min(MAX_FEATURES, most_weights // classes)
     features = _choose_features(counted, most_features)
     features["rarity"] *= _telling(_weighted(counted, features), targets, len(features["keys"]))
-
-    if earlier := _remembered(memory, parts[0].classes, means.shape[1]):
-        start = _extended(earlier, features, most_features)
-    else:
-        weights = torch.zeros(len(features["keys"]), classes)
-        slopes = torch.zeros(means.shape[1], classes)
-        start = Partner(**features, weights=weights, centre=means.mean(0), slopes=slopes, bias=torch.zeros(classes))
-    partner = _logistic_regression(start, _weighted(counted, start), means, targets)
-    if means.shape[1]:
-        partner = _with_anchors(partner, means, targets)
-    return partner
+    if earlier:
+        return _extended(earlier, features, most_features)
+    weights = torch.zeros(len(features["keys"]), classes)
+    slopes = torch.zeros(means.shape[1], classes)
+    return Partner(**features, weights=weights, centre=means.mean(0), slopes=slopes, bias=torch.zeros(classes))
 
 
-def _logistic_regression(start: Partner, inputs: Counted, means: Tensor, targets: Tensor) -> Partner:
-    """The penalty is on the distance from the weights of the `start`."""
-    free = weights, slopes, bias = [
-        own.clone().requires_grad_() for own in (start["weights"], start["slopes"], start["bias"])
-    ]
+def _logistic_regression(
+    start: Partner, inputs: Counted, transposed: Counted, means: Tensor, targets: Tensor, so_far: Partner
+) -> Partner:
+    """One more round. The penalty is on the distance from the weights of the `start`."""
+    free = weights, slopes, bias = so_far["weights"].clone(), so_far["slopes"].clone(), so_far["bias"].clone()
     partner = start | {"weights": weights, "slopes": slopes, "bias": bias}
     optimizer = torch.optim.LBFGS(free, max_iter=ITERATIONS, history_size=5, line_search_fn="strong_wolfe")
+    directions = MEAN_NORM * F.normalize(means - start["centre"])
+    penalty = PENALTY / len(bias)
 
     is_absent = (targets.sum(0) == 0) & start["weights"].any(0)  # a class that only earlier days had must not fade
     handicaps = torch.where(is_absent, -1e4, 0)
 
     def closure() -> Tensor:
         stop.check()
-        distance = F.mse_loss(weights, start["weights"], reduction="sum") + (slopes - start["slopes"]).square().sum()
-        loss = F.cross_entropy(_logits(inputs, means, partner) + handicaps, targets, reduction="sum")
-        loss = loss + PENALTY / (2 * len(bias)) * distance
-        optimizer.zero_grad()
-        loss.backward()
-        return loss
+        logits = _logits(inputs, means, partner) + handicaps
+        errors = logits.softmax(1) * targets.sum(1, keepdim=True) - targets
+        moves = weights - start["weights"], slopes - start["slopes"]
+        weights.grad = _sums_by_feature(transposed, errors).add_(moves[0], alpha=penalty)
+        slopes.grad = directions.T @ errors + penalty * moves[1]
+        bias.grad = errors.sum(0)
+        distance = sum(move.square().sum() for move in moves)
+        return F.cross_entropy(logits, targets, reduction="sum") + penalty / 2 * distance
 
     optimizer.step(closure)
-    return start | {"weights": weights.detach(), "slopes": slopes.detach(), "bias": bias.detach()}
+    return partner
 
 
 def _with_anchors(partner: Partner, means: Tensor, targets: Tensor) -> Partner:
     """The texts join any earlier anchors, with votes that make up for those ones' errors. Too many get no kernel."""
+    partner = partner.copy()
     anchors = partner.pop("anchors", means[:0])
     votes = partner.pop("votes", targets[:0])
     if len(anchors) + len(means) > min(MAX_ANCHORS, (hardware.spare_memory() / 12) ** 0.5):

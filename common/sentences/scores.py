@@ -119,7 +119,7 @@ class _Judge:
     def fit_partner(self) -> Partner | None:
         data = self.data
         log.info("partner: logistic regression on words, pairs of words and character n-grams")
-        partner = fit([data.train], self.run.memory)
+        partner = fit([data.train], self.run)
         deep = self.logits(data.valid)["blend"]
         shallow = partner_logits(partner, data.valid)
         for_network, for_partner = calibration = [self._calibration(deep), self._calibration(shallow)]
@@ -147,5 +147,5 @@ class _Judge:
 
     def complete(self, partner: Partner | None) -> dict[str, Any]:
         if partner and self.data.valid and not self.run.args.valid_data:
-            partner = partner | fit([self.data.train, self.data.valid], self.run.memory)
+            partner = partner | fit([self.data.train, self.data.valid], self.run)
         return {"partner": partner} if partner else {}
