@@ -21,7 +21,7 @@ from common import hardware, log, stop
 from common.clicks.encoder import Encoder, Group, Partner, Plan, widened
 from common.clicks.rows import Arrays, Rows, select
 from common.clicks.scores import BATCH_ROWS, ranking_losses
-from common.kernels.indices import look_up
+from common.kernels.indices import look_up, spaced
 from common.run import Run
 
 MAX_CELLS = 40_000_000  # rows times groups. Of a larger log, a sample is learnt
@@ -54,9 +54,9 @@ def _additive_plan(fields: int, penalty: float) -> Plan:
     return {"groups": [(field,) for field in range(fields)], "penalties": [penalty] * fields}
 
 
-def in_memory(rows: Rows, every: int = 1) -> Arrays:
-    names = rows.arrays.keys() & {"ids", "dense", "label", "weight"}
-    return {name: np.array(rows.arrays[name][::every]) for name in names}
+def in_memory(rows: Rows, most: float = math.inf) -> Arrays:
+    chosen = spaced(len(rows), most)
+    return {name: rows.arrays[name][chosen] for name in rows.arrays.keys() & {"ids", "dense", "label", "weight"}}
 
 
 def sample(*parts: Rows) -> Arrays:
@@ -65,10 +65,10 @@ def sample(*parts: Rows) -> Arrays:
         parts = tuple(Rows(part.take(np.flatnonzero(part.arrays["is_new"]))) for part in parts)
     most_cells = min(MAX_CELLS, hardware.spare_memory() / BYTES_PER_CELL)
     cells = sum(map(len, parts)) * (parts[0].arrays["ids"].shape[1] + MAX_CROSSES)
-    every = 1 + int(cells // most_cells)
-    if every > 1:
-        log.info(f"the partner learns from one row in {every}")
-    thinned = [in_memory(part, every) for part in parts]
+    share = most_cells / max(cells, 1)
+    if share < 1:
+        log.info(f"the partner learns from {share:.1%} of the rows")
+    thinned = [in_memory(part, share * len(part)) for part in parts]
     return {name: np.concatenate([own[name] for own in thinned]) for name in thinned[0]}
 
 
@@ -336,7 +336,7 @@ def _extended_plan(rows: Arrays, earlier: Partner) -> Plan:
 
 def _gains(rows: Arrays, additive: Partner, groups: Sequence[Group]) -> np.ndarray:
     """For each group, how much more than by chance the errors of the `additive` model agree within its combinations."""
-    rows = {name: array[:: len(array) // SCREENED_ROWS + 1] for name, array in rows.items()}
+    rows = {name: array[spaced(len(array), SCREENED_ROWS)] for name, array in rows.items()}
     chances = partner_logits(additive, rows).sigmoid().numpy()
     errors = rows["label"] - chances
     gains = []
@@ -367,6 +367,6 @@ def pair_gains(train: Rows) -> np.ndarray | None:
     fields = range(train.arrays["ids"].shape[1])
     if len(fields) > MAX_CROSSED_FIELDS:
         return None
-    rows = in_memory(train, every=len(train) // SCREENED_ROWS + 1)
+    rows = in_memory(train, SCREENED_ROWS)
     additive = fit(rows, _additive_plan(len(fields), USUAL_PENALTY))
     return _gains(rows, additive, list(combinations(fields, 2)))

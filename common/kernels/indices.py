@@ -10,6 +10,11 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) + np.repeat(starts - places_in_result, counts)
 
 
+def spaced(count: int, most: float) -> np.ndarray:
+    """The numbers below `count`, or an evenly spaced sample of the `most` that there is room for."""
+    return np.linspace(0, count - 1, int(min(count, most))).astype(int)
+
+
 def look_up(known: np.ndarray | Tensor, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The keys' places among the `known` ones, which are sorted, and which keys are there. Others get some place."""
     known = np.asarray(known)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from common import edits, stop
 from common.hardware import Hardware, to_device
+from common.kernels.indices import spaced
 from common.ratings.data import Encoders
 from common.ratings.matrix import Biases, Ratings, in_batches
 from common.ratings.partner import Ease, Partner
@@ -97,7 +98,7 @@ def takes_sparse_batches(model: Any, vectors: Ratings) -> bool:
 
 def evenly(values: np.ndarray, most: int) -> np.ndarray:
     """An evenly spaced sample."""
-    return values[np.linspace(0, len(values) - 1, min(len(values), most)).astype(int)]
+    return values[spaced(len(values), most)]
 
 
 def _look_up(values: np.ndarray, numbers: np.ndarray, default: float = 0.0) -> np.ndarray:
@@ -291,7 +292,7 @@ class Recommender:
     @cached_property
     def _choice_patterns(self) -> Tensor:
         """(items, 16): the leading singular vectors of who rated what (PureSVD, Cremonesi et al. 2010)."""
-        sample = self.known.take(evenly(np.arange(self.known.shape[0]), 8000))
+        sample = self.known.take(spaced(self.known.shape[0], 8000))
         weights = sample.counts()[sample.rows()] ** -0.5
         rated = sample.with_values(weights).sparse().to_sparse_coo()
         with torch.random.fork_rng([]):

@@ -22,7 +22,7 @@ from torch import Tensor
 from common import hardware, log, stop
 from common.checkpoint import Memory
 from common.closing import Blending
-from common.kernels.indices import look_up, ranges
+from common.kernels.indices import look_up, ranges, spaced
 from common.run import Run
 from common.sentences.encoding import Encoded
 from common.sentences.texts import ngrams
@@ -114,11 +114,11 @@ def _counted(lengths: list[int] | np.ndarray, columns: np.ndarray) -> Bags:
     return Bags(len(lengths), cells // width, distinct[cells % width], 1 + np.log(counts, dtype=np.float32))
 
 
-def _count(parts: Sequence[Encoded], every: int = 1) -> Counted:
-    """Of one text in `every`. The parts are of one file, so they share its words and tokens."""
+def _count(parts: Sequence[Encoded], chosen: Any = ...) -> Counted:
+    """Of the `chosen` texts. The parts are of one file, so they share its words and tokens."""
     words = parts[0].texts.words
-    starts = np.concatenate([part.texts.starts for part in parts])[::every]
-    lengths = np.concatenate([part.texts.lengths for part in parts])[::every]
+    starts = np.concatenate([part.texts.starts for part in parts])[chosen]
+    lengths = np.concatenate([part.texts.lengths for part in parts])[chosen]
     places = ranges(starts, lengths)
     tokens = parts[0].texts.tokens[places].astype(np.int64)
 
@@ -234,12 +234,14 @@ def _extended(earlier: Partner, features: Features, most: int) -> Partner:
 def fit(parts: Sequence[Encoded], run: Run) -> Partner:
     """Learn from the texts of all these parts of one file."""
     tokens = sum(part.texts.lengths.sum() for part in parts)
-    every = math.ceil(tokens / min(MAX_TOKENS, hardware.spare_memory() / BYTES_PER_TOKEN))
-    if every > 1:
-        log.info(f"the partner learns from one text in {every}")
-    counted = _count(parts, every)
-    means = torch.cat([_mean_vectors(part) for part in parts])[::every]
-    targets = torch.cat([part.targets() for part in parts])[::every]
+    share = min(MAX_TOKENS, hardware.spare_memory() / BYTES_PER_TOKEN) / tokens
+    if share < 1:
+        log.info(f"the partner learns from {share:.1%} of the texts")
+    texts = sum(map(len, parts))
+    chosen = spaced(texts, math.ceil(share * texts))
+    counted = _count(parts, chosen)
+    means = torch.cat([_mean_vectors(part) for part in parts])[chosen]
+    targets = torch.cat([part.targets() for part in parts])[chosen]
 
     name = f"the partner of {len(parts)} parts"
     earlier = _remembered(run.memory, parts[0].classes, means.shape[1])
