@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.contest import ready_split
+from benchmarks.splits import write_molecules
 from benchmarks.timing import seconds
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,7 +21,9 @@ WHOLE_RUNS = [
     ("train_ads_mlp.py", "amazon", "auc"),
     ("train_autofis.py", "amazon", "auc"),
     ("train_textnas.py", "cr", "accuracy"),
+    ("train_textnas.py", "banking77", "accuracy"),
     ("train_graph.py", "bace", "auc"),
+    ("train_graph.py", "esol", "rmse"),
 ]
 LINES = 400_000
 READ_LINES = """
@@ -38,6 +41,8 @@ def run(checkout: Path, *command: str) -> str:
 def whole_runs(checkouts: dict[str, Path], data: Path, folder: Path) -> None:
     for script, name, metric in WHOLE_RUNS:
         train, test = ready_split(data, name)
+        if name == "esol":
+            train, _, test = write_molecules(data / "esol/esol.csv", folder).values()
         for title, checkout in checkouts.items():
             output = Path(tempfile.mkdtemp(dir=folder))
             flags = [f"--train_data={train}", f"--test_data={test}", f"--output_dir={output}"]
@@ -63,7 +68,7 @@ def libffm(checkouts: dict[str, Path], folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="The folder that holds splits/.")
+    parser.add_argument("data", type=Path, help="The folder that holds splits/ and esol/.")
     parser.add_argument("--beside", metavar="COMMIT", help="Also time this commit of the clone, such as a release.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

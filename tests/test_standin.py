@@ -78,7 +78,7 @@ def test_a_resumed_run_equals_an_unbroken_one(command, bench, mode):
 
 @pytest.mark.parametrize("trainer", [GRAPH], ids=["graph"])
 @pytest.mark.parametrize("network", [network.__name__ for network in NETWORKS])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["", "--amp --gpu_ids 0,1"])
 def test_every_graph_network(command, bench, network, mode):
     for name in ("train.csv", "test.csv"):
         write(bench.folder / name, GRAPH.rows(0)[:10])

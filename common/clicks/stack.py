@@ -1,4 +1,8 @@
-"""--stack: the partner is fitted before the network, and its effects are inputs of that (Wolpert 1992)."""
+"""--stack: the partner is fitted before the network, and its effects are inputs of that (Wolpert 1992).
+
+A training row's inputs come from a partner that has not learnt that row. So the layers get no embeddings, with which
+they would undo that precaution.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
