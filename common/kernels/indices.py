@@ -18,5 +18,7 @@ def spaced(count: int, most: float) -> np.ndarray:
 def look_up(known: np.ndarray | Tensor, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The keys' places among the `known` ones, which are sorted, and which keys are there. Others get some place."""
     known = np.asarray(known)
-    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    order = keys.argsort(axis=None)  # in order, each search finds most of its path in the cache
+    places = np.empty(keys.shape, np.int64)
+    places.put(order, np.searchsorted(known, keys.take(order)).clip(max=len(known) - 1))
     return places, known[places] == keys
