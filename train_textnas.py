@@ -174,6 +174,7 @@ def size_to_data(args: Namespace, corpus: sentences.Corpus, vector_width: int | 
     per_epoch = math.ceil(len(lengths) / args.batch_size)
     most_epochs = int(np.clip(600 / per_epoch, 8, 40))  # a tiny set needs its steps too
     epochs = int(np.clip(round(6e6 / lengths.sum()), 3, most_epochs))
+    epochs = max(1, math.ceil(epochs * corpus.new_share))  # so a night's cost follows its new texts
     validations = int(np.clip(per_epoch // 50, 1, 3))
     patience = min(math.ceil(90 / per_epoch), 3)
     cli.settle(args, num_epochs=epochs, evals_per_epoch=validations, patience=patience)

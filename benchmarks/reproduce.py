@@ -32,8 +32,9 @@ def compare(folder: Path) -> None:
 def qm8(data: Path, folder: Path) -> None:
     paths = write_molecules(data / "qm8/qm8.csv", folder)
     files = " ".join(f"--{part}_data {path}" for part, path in paths.items())
-    for model in ("GCN", "LanczosNet"):
+    for model in ("GCNFP", "GCN", "LanczosNet"):
         run(f"train_graph.py --preset paper --model {model} --target all {files} --output_dir {folder}/run-{model}")
+    run(f"train_graph.py --target all {files} --output_dir {folder}/run-tuned")
     compare(folder)
 
 

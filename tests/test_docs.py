@@ -34,6 +34,7 @@ def stand_ins(page):
     files |= {"clicks.csv": clicks, "reviews.csv": sentence_rows(0), "new.txt": ["a good film"]}
     files |= {"molecules.csv": molecule_rows(0), "table.csv": regression_rows(0)}
     files["new.csv"] = {"graph": molecule_rows(1), "gp": regression_rows(1)}.get(page.stem, clicks)
+    files |= {"days_6_to_12.csv": clicks, "day_13.csv": click_rows(1)}
     files["loader.json"] = ['{"train": "clicks.csv", "label": "click", "denseFeatureNames": ["price"]}']
     for name, lines in files.items():
         write(name, lines)

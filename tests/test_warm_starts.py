@@ -143,11 +143,21 @@ def test_a_nightly_autoencoder_does_not_recommend_what_users_had_yesterday():
     assert len(load()["encoders"]["known"][2]) == len(had)
 
 
-def test_a_nightly_autoencoder_takes_as_many_epochs_as_its_new_ratings_need():
-    header, *lines = rating_rows(0)
-    run = runner(train_autoencoder)
-    cold = run(f"--train_data {write('a.csv', [header, *lines[: len(lines) * 9 // 10]])} --hidden_layers 8")
-    night = run(f"--train_data {write('a.csv', [header, *lines])} --restart --init_from out/best.pt")
+@pytest.mark.parametrize(
+    "script, rows, flags",
+    [
+        (train_autoencoder, rating_rows, "--hidden_layers 8"),
+        (train_textnas, sentence_rows, "--child_out_filters 8 --batch_size 16 --patience 0"),
+        (train_graph, molecule_rows, "--num_layer 1"),
+    ],
+    ids=["ratings", "texts", "molecules"],
+)
+def test_a_night_takes_as_many_epochs_as_its_new_rows_need(script, rows, flags):
+    header, *lines = rows(0)[:41]
+    run = runner(script)
+    flags += " --valid_fraction 0 --blend false"
+    cold = run(f"--train_data {write('a.csv', [header, *lines[: len(lines) * 9 // 10]])} {flags}")
+    night = run(f"--train_data {write('a.csv', [header, *lines])} {flags} --restart --init_from out/best.pt")
     assert night["steps"] < cold["steps"] / 4
 
 

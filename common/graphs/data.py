@@ -25,7 +25,7 @@ from common.graphs.molecules import SUFFIXES, read_smiles
 from common.graphs.targets import GraphOptions, find_targets
 from common.run import Run
 from common.tables import text
-from common.tables.checks import as_seen, only_new, warn_of_markers, warn_of_overlap
+from common.tables.checks import as_seen, new_share, only_new, warn_of_markers, warn_of_overlap
 from common.tables.columns import name_key
 from common.tables.options import pick
 from common.tables.table import JSON_LINES
@@ -50,6 +50,13 @@ class Loaded:
     classes: Classes
     seen_rows: Tensor | None  # the keys of the graphs that the starting weights have learnt from
     earlier: Encoder | None  # a warm start's
+
+    def new_share(self) -> float | None:
+        """After a warm start on the same targets, the share of the training graphs that are new to it."""
+        train = self.parts["training"]
+        if not self.earlier or self.earlier["header"]["targets"] != train.header["targets"]:
+            return None
+        return new_share(train.keys, self.seen_rows)
 
 
 def load(args: Namespace, run: Run | None, read: Read, others: Mapping[str, Graphs]) -> Loaded:

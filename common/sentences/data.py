@@ -24,6 +24,7 @@ from common.tables.checks import (
     as_seen,
     check_classes,
     missing_labels,
+    new_share,
     only_new,
     refuse_changed_file,
     warn_of_overlap,
@@ -56,6 +57,7 @@ class Corpus:
     test: Texts
     seen_rows: Tensor | None  # the keys of the texts that the starting weights have learnt from
     known_pieces: list[str]  # their vocabulary, which a warm start keeps
+    new_share: float  # of the training texts, those that are new to a warm start on the same task
 
     def training_texts(self, args: Namespace) -> Texts:
         """Those of an epoch, given --distinct and --max_input_length."""
@@ -86,7 +88,9 @@ def load(args: Namespace, run: Run | None = None) -> Corpus:
         earlier = run.memory.get("encoders", earlier)
     schema: reading.Schema = {}
     parts = _read_parts(args, sources, schema, seen_rows, earlier.get("classes", []))
-    return Corpus(schema, *parts, seen_rows, earlier.get("vocabulary", []))
+    is_same_task = not set(earlier.get("classes", [])).isdisjoint(schema["classes"])
+    share = new_share(parts[0].keys, seen_rows) if is_same_task else 1.0
+    return Corpus(schema, *parts, seen_rows, earlier.get("vocabulary", []), share)
 
 
 def encode(corpus: Corpus, args: Namespace, device: torch.device = CPU.device, earlier: Encoders | None = None) -> Data:

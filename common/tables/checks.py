@@ -144,6 +144,11 @@ def as_seen(keys: np.ndarray, earlier: Tensor | None) -> Tensor:
     return torch.from_numpy(np.append(own, older[:MAX_OLDER_ROWS]))
 
 
+def new_share(keys: np.ndarray, seen_rows: Tensor | None) -> float:
+    """Of the rows with these keys, those that the starting weights have not learnt from."""
+    return 1.0 if seen_rows is None else float(np.mean(~np.isin(keys.astype(np.int32), seen_rows)))
+
+
 def only_new(held: np.ndarray, keys: np.ndarray, seen_rows: Tensor | None) -> np.ndarray:
     """The mask `held`, less the rows that the starting weights have learnt from. Those stay training rows."""
     if seen_rows is None or not held.any():
