@@ -270,6 +270,13 @@ def write_encoder(folder, seed):
     return folder
 
 
+@pytest.mark.parametrize("most, kept", [(100, 100), (20, 0)])
+def test_of_more_texts_than_its_limit_the_kernel_takes_a_sample_unless_that_is_too_thin(most, kept, monkeypatch):
+    monkeypatch.setattr("common.sentences.partner.MAX_ANCHORS", most)
+    texts(f"--train_data {write('a.csv', sentence_rows(0)[:150])} --encoder {write_encoder('bert', 0)}")
+    assert len(load()["partner"].get("anchors", ())) == kept
+
+
 def test_an_encoder_is_stored_by_name_and_checked_by_its_weights(capsys):
     data = f"--train_data {write('a.csv', sentence_rows(0))} --test_data {write('b.csv', sentence_rows(1))}"
     flags = f"{data} --encoder {write_encoder('bert', 0)}"

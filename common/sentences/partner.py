@@ -1,8 +1,8 @@
 """The shallow partner of TextNAS: logistic regression on TF-IDF of words, pairs of words and character n-grams.
 
-A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too, and on few
-texts the logits are averaged with those of kernel ridge regression on these means. A warm start is
-drawn to the earlier weights, where a cold one is drawn to 0.
+A feature is known by a hash. With a pretrained encoder, the mean of a text's vectors is an input too, and the
+logits are averaged with those of kernel ridge regression on these means. A warm start is drawn to the earlier weights,
+where a cold one is drawn to 0.
 N texts, W distinct words, F features, C classes.
 """
 
@@ -42,6 +42,7 @@ TELLING_POWER = 0.4
 ROUNDS = 3  # of L-BFGS. A stop loses at most one
 ITERATIONS = 15  # in a round
 MAX_ANCHORS = 8000  # texts, whose kernel matrix takes 256 MB
+LEAST_ANCHORED = 1 / 3  # of the texts. A kernel on fewer adds nothing to a regression on all
 RIDGE = 0.1
 MIXER = np.int64(0x2545F4914F6CDD1D)
 
@@ -296,12 +297,19 @@ def _logistic_regression(
 
 
 def _with_anchors(partner: Partner, means: Tensor, targets: Tensor) -> Partner:
-    """The texts join any earlier anchors, with votes that make up for those ones' errors. Too many get no kernel."""
+    """The texts, or a sample of them, join any earlier anchors, with votes that make up for those ones' errors.
+
+    There is no kernel if the sample would be too thin, or if a warm start leaves no room for it.
+    """
+    most = min(MAX_ANCHORS, (hardware.spare_memory() / 12) ** 0.5)
+    chosen = spaced(len(means), most)
     partner = partner.copy()
     anchors = partner.pop("anchors", means[:0])
     votes = partner.pop("votes", targets[:0])
-    if len(anchors) + len(means) > min(MAX_ANCHORS, (hardware.spare_memory() / 12) ** 0.5):
+    if len(chosen) < LEAST_ANCHORED * len(means) or len(anchors) + len(chosen) > most:
         return partner
+    means = means[chosen]
+    targets = targets[chosen]
     directions = F.normalize(means - partner["centre"])
     to_logits = 1.5 + 2 * np.log(targets.shape[1])  # the lead that a sure answer needs grows with the classes
     errors = to_logits * targets - _kernel(means, partner | {"anchors": anchors}) @ votes
