@@ -51,7 +51,7 @@ BLOCK_TEXTS = 20_000  # held in memory at a time
 
 
 def add_flags(parser: cli.Parser) -> None:
-    parser.reword(split="What is held out. `last` takes the texts at the end of the file.")
+    parser.reword(split="What is held out. `last` takes the latest texts, or else the end of the file.")
     title = "texts (a column is given by name, or by number from 1)"
     add = parser.group(title, affects="nothing")  # the files are compared by their content
     add(
