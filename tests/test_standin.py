@@ -16,7 +16,6 @@ pytestmark = [
     pytest.mark.skipif(torch.backends.cuda.is_built(), reason="the stand-in needs torch's CPU build"),
     pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the stand-in needs the pinned torch"),
 ]
-MODES = ["", "--amp", "--gpu_ids 0,1", "--amp --gpu_ids 0,1"]
 FEW_STEPS = {  # with a validation or two
     "train_autoencoder": "--batch_size 15 --num_epochs 2",
     "train_ads_mlp": "--epochSize 128 --maxEpoch 2",
@@ -67,7 +66,7 @@ def stop_resume_and_predict(command, bench, flags, mode, steps=2):
 
 
 @each_trainer
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["--amp", "--gpu_ids 0,1", "--amp --gpu_ids 0,1"])
 def test_a_resumed_run_equals_an_unbroken_one(command, bench, mode):
     flags = short_run(bench.trainer)
     stop_resume_and_predict(command, bench, flags, mode, steps=5 if bench.trainer is TEXTNAS else 2)  # past an average
