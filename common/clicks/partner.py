@@ -112,6 +112,7 @@ def _effects(partner: Partner, rows: Arrays) -> tuple[np.ndarray, np.ndarray]:
 def partner_logits(partner: Partner, rows: Arrays) -> Tensor:
     logits = []
     for start in range(0, len(rows["ids"]), BATCH_ROWS):
+        stop.check()
         batch = {name: rows[name][start : start + BATCH_ROWS] for name in rows.keys() & {"ids", "dense"}}
         logits.append(_effects(partner, batch)[1])
     return torch.from_numpy(np.concatenate(logits)).float()

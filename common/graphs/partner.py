@@ -242,6 +242,7 @@ def fit(graphs: Graphs, targets: Tensor, encoder: Encoder, memory: Memory[Encode
         matrix[rows] = _kernel(kernel, examples.take(rows))
     matrix.diagonal().add_(ridge)
     factor = torch.linalg.cholesky(matrix)
+    stop.check()
     weights = torch.cholesky_solve(wanted, factor)
     partner = Partner(**kernel, weights=weights * slopes, bias=bias, learnt=list(map(torch.from_numpy, examples[2:])))
     if not encoder["classes"]:
