@@ -377,7 +377,9 @@ def train_step(
     loss.backward()
     ranks.sum_gradients(model.parameters())
     if args.l2:
-        ramp = 1 if penalty.origins else min(1, step / (PENALTY_RAMP * penalty.steps_per_pass))
+        ramp = min(1, step / (PENALTY_RAMP * penalty.steps_per_pass))
+        if penalty.origins:  # a warm start must be held from its first step, or it forgets
+            ramp = 1
         penalty.add_to_layers(model.fc, ramp)  # a layer outside these two gets no penalty
         if model.fields:
             penalty.add_to_table(model, "fields.weight", batch["ids"], model.wide, ramp)

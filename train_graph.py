@@ -221,7 +221,8 @@ def size_to_data(args: Namespace, loaded: graphs.Loaded) -> None:
     usual_epochs = 18 if classifies else 60  # classes are soon learnt by heart
     most_epochs = int(np.clip(1000 * usual_epochs / len(train), usual_epochs, 100))  # a tiny set needs its steps too
     epochs = int(np.clip(6e6 / len(train.nodes), 5, most_epochs))  # about 6 million nodes in all
-    if (new_share := loaded.new_share()) is not None:  # so a night's cost follows its new graphs
+    new_share = loaded.new_share()
+    if new_share is not None:  # so a night's cost follows its new graphs
         epochs = max(2, round(new_share * min(epochs, usual_epochs)))
     rate = 0.001 if classifies and not is_large else 0.002
     # A small validation set would pick the best epoch by chance. After one cycle, the last weights are a safer choice.

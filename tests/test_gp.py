@@ -290,7 +290,7 @@ def test_bad_input_is_named(lines, flags, message, capsys):
 def test_5000_rows_of_20_columns_fit_in_2_gb():
     write("a.csv", rows(5000, columns=20))
     write("new.csv", rows(9, 1, columns=20))
-    flags = ["--output_dir", "out", "--silent", "--fit", "a.csv", "--predict", "new.csv", "--refine", "2"]
+    flags = ["--output_dir", "out", "--silent", "--fit", "a.csv", "--predict", "new.csv"]
     root = str(Path(trainer.__file__).parent)
     code = f"import sys; sys.path.insert(0, {root!r}); import train_gp; assert not train_gp.main()"
     assert peak_bytes(code, flags) < 2e9

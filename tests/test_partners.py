@@ -1,5 +1,6 @@
 """The shallow partners of the trainers, and their blends with the networks."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -167,7 +168,7 @@ def test_without_the_blend_the_network_stands_alone(run, rows):
 def test_of_a_large_log_the_partner_learns_a_sample(monkeypatch, capsys):
     monkeypatch.setattr(partner, "MAX_CELLS", 100_000)
     summary = mlp(f"--train_data {write('a.csv', crossed_rows(0))} --test_data {write('b.csv', crossed_rows(1))}")
-    assert "the partner learns from" in said(capsys)
+    assert re.search(r"the partner learns from \d+\.\d% of the rows", said(capsys))
     assert summary["partner"]["test"]["auc"] > 0.8
 
 

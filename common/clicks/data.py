@@ -21,7 +21,7 @@ from common.clicks.rows import Arrays, Rows, Store, select
 from common.errors import InputError
 from common.run import Run
 from common.tables.cells import Chunk, Vocabulary, is_day_first
-from common.tables.checks import as_seen, only_new
+from common.tables.checks import as_seen, is_seen, only_new
 from common.tables.options import ReadOptions, Sources, pick
 from common.tables.values import plain
 
@@ -73,8 +73,8 @@ def load(args: Namespace, run: Run, given: Schema | None = None) -> Data:
 
         keys, span = _keys(raw, vocabularies, run.earlier_encoders.get("span"))
         seen_rows = run.state.get("seen_rows")
-        is_old = np.isin(keys.astype(np.int32), seen_rows if earlier and seen_rows is not None else ())
-        has_partner = "partner" in run.memory  # a first one needs all rows
+        is_old = is_seen(keys, seen_rows if earlier else None)
+        has_partner = "partner" in run.memory  # without one, the new partner must learn the old rows too
         is_used = _rows_to_use(is_old & has_partner)
         is_repeated = is_old & is_used
         is_held = only_new(held_out(raw.open(), sources, is_used), keys, seen_rows)

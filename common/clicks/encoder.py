@@ -65,7 +65,7 @@ class Encoder(TypedDict, total=False):
     edges: list[list[float]]  # the bucket edges of each numeric column
     sizes: list[int]  # the number of table rows of each field
     counts: Tensor  # how often training has each table row
-    earlier_counts: Tensor  # and after a warm start, how often the runs before it had it in other rows
+    earlier_counts: Tensor  # after a warm start, how often earlier runs had each, less the rows that are used again
     clicks: list[float]  # the weight of the training rows without and with a click
     seen_rows: Tensor  # a hash of each row that the network learns from
     span: int  # how many rows go into one such hash

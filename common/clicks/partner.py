@@ -278,8 +278,8 @@ def _logistic_regression(
         free[1].grad = ((errors + pulls) @ numbers + SLOPE_PENALTY * slopes) @ whitening
         free[2].grad = bias_scale * (errors.sum() + bias_penalty * bias)
         loss = F.binary_cross_entropy_with_logits(logits, labels, row_weights, reduction="sum")
-        of_slopes = SLOPE_PENALTY * slopes @ slopes + pulls @ lines
-        return loss + (penalties @ weights.square() + of_slopes + bias_penalty * bias**2) / 2
+        slope_cost = SLOPE_PENALTY * slopes @ slopes + pulls @ lines
+        return loss + (penalties @ weights.square() + slope_cost + bias_penalty * bias**2) / 2
 
     optimizer.step(closure)
     return unscaled()

@@ -19,6 +19,7 @@ def look_up(known: np.ndarray | Tensor, keys: np.ndarray) -> tuple[np.ndarray, n
     """The keys' places among the `known` ones, which are sorted, and which keys are there. Others get some place."""
     known = np.asarray(known)
     order = keys.argsort(axis=None)  # in order, each search finds most of its path in the cache
+    sorted_places = np.searchsorted(known, keys.take(order)).clip(max=len(known) - 1)
     places = np.empty(keys.shape, np.int64)
-    places.put(order, np.searchsorted(known, keys.take(order)).clip(max=len(known) - 1))
+    places.put(order, sorted_places)
     return places, known[places] == keys

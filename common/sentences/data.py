@@ -87,10 +87,15 @@ def load(args: Namespace, run: Run | None = None) -> Corpus:
         seen_rows = run.state.get("seen_rows")
         earlier = run.memory.get("encoders", earlier)
     schema: reading.Schema = {}
-    parts = _read_parts(args, sources, schema, seen_rows, earlier.get("classes", []))
-    is_same_task = not set(earlier.get("classes", [])).isdisjoint(schema["classes"])
-    share = new_share(parts[0].keys, seen_rows) if is_same_task else 1.0
-    return Corpus(schema, *parts, seen_rows, earlier.get("vocabulary", []), share)
+    earlier_classes = earlier.get("classes", [])
+    train, valid, test = _read_parts(args, sources, schema, seen_rows, earlier_classes)
+    share = new_share(train.keys, seen_rows) if _is_same_task(earlier_classes, schema) else 1.0
+    return Corpus(schema, train, valid, test, seen_rows, earlier.get("vocabulary", []), share)
+
+
+def _is_same_task(earlier_classes: list[str], schema: reading.Schema) -> bool:
+    """One class in common is enough, since a day may lack some."""
+    return not set(earlier_classes).isdisjoint(schema["classes"])
 
 
 def encode(corpus: Corpus, args: Namespace, device: torch.device = CPU.device, earlier: Encoders | None = None) -> Data:
@@ -158,7 +163,7 @@ def _read_parts(
 
     train = read_part(sources.train_data, keep_neutral=args.graded)
     schema["classes"] = _choose_classes(train, args)
-    if not set(earlier_classes).isdisjoint(schema["classes"]):  # the same task, of which a day may lack some classes
+    if _is_same_task(earlier_classes, schema):
         schema["classes"] = list(dict.fromkeys(earlier_classes + schema["classes"]))
     if args.valid_data:
         valid = read_part(args.valid_data)

@@ -246,11 +246,13 @@ def fit(parts: Sequence[Encoded], run: Run) -> Partner:
 
     name = f"the partner of {len(parts)} parts"
     earlier = _remembered(run.memory, parts[0].classes, means.shape[1])
-    start = partner = run.once(name, partial(_starting_point, counted, means, targets, earlier))
+    start = run.once(name, partial(_starting_point, counted, means, targets, earlier))
     inputs = _weighted(counted, start)
-    improved = partial(_logistic_regression, start, inputs, _transposed(inputs, len(start["keys"])), means, targets)
+    transposed = _transposed(inputs, len(start["keys"]))
+    partner = start
     for number in range(ROUNDS):
-        partner = run.once(f"{name}, round {number}", partial(improved, partner))
+        next_round = partial(_logistic_regression, start, inputs, transposed, means, targets, partner)
+        partner = run.once(f"{name}, round {number}", next_round)
     return _with_anchors(partner, means, targets) if means.shape[1] else partner
 
 
@@ -284,12 +286,13 @@ def _logistic_regression(
     def closure() -> Tensor:
         stop.check()
         logits = _logits(inputs, means, partner) + handicaps
-        errors = logits.softmax(1) * targets.sum(1, keepdim=True) - targets
-        moves = weights - start["weights"], slopes - start["slopes"]
-        weights.grad = _sums_by_feature(transposed, errors).add_(moves[0], alpha=penalty)
-        slopes.grad = directions.T @ errors + penalty * moves[1]
+        errors = logits.softmax(1) * targets.sum(1, keepdim=True) - targets  # 0 for a text of no class
+        weight_moves = weights - start["weights"]
+        slope_moves = slopes - start["slopes"]
+        weights.grad = _sums_by_feature(transposed, errors).add_(weight_moves, alpha=penalty)
+        slopes.grad = directions.T @ errors + penalty * slope_moves
         bias.grad = errors.sum(0)
-        distance = sum(move.square().sum() for move in moves)
+        distance = weight_moves.square().sum() + slope_moves.square().sum()
         return F.cross_entropy(logits, targets, reduction="sum") + penalty / 2 * distance
 
     optimizer.step(closure)

@@ -144,9 +144,13 @@ def as_seen(keys: np.ndarray, earlier: Tensor | None) -> Tensor:
     return torch.from_numpy(np.append(own, older[:MAX_OLDER_ROWS]))
 
 
+def is_seen(keys: np.ndarray, seen_rows: Tensor | None) -> np.ndarray:
+    """For each row's key, whether the starting weights have learnt from that row."""
+    return np.isin(keys.astype(np.int32), () if seen_rows is None else seen_rows)
+
+
 def new_share(keys: np.ndarray, seen_rows: Tensor | None) -> float:
-    """Of the rows with these keys, those that the starting weights have not learnt from."""
-    return 1.0 if seen_rows is None else float(np.mean(~np.isin(keys.astype(np.int32), seen_rows)))
+    return float(np.mean(~is_seen(keys, seen_rows)))
 
 
 def only_new(held: np.ndarray, keys: np.ndarray, seen_rows: Tensor | None) -> np.ndarray:
@@ -154,7 +158,7 @@ def only_new(held: np.ndarray, keys: np.ndarray, seen_rows: Tensor | None) -> np
     if seen_rows is None or not held.any():
         return held
     is_new = held.copy()
-    is_new[held] = ~np.isin(keys[held].astype(np.int32), seen_rows)
+    is_new[held] = ~is_seen(keys[held], seen_rows)
     log.info(f"of {held.sum():,} rows to hold out, {is_new.sum():,} are new to the starting weights")
     return is_new
 
